@@ -1,0 +1,52 @@
+"""The shape of a decoder-only transformer, whatever format it came from."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from nemo_inference.errors import StartupError
+
+Activation = Literal["gelu", "gelu_tanh", "relu", "squared_relu", "silu"]
+
+
+@dataclass(frozen=True)
+class Architecture:
+    layers: int
+    width: int
+    heads: int
+    groups: int  # key-value heads
+    head_size: int
+    mlp_width: int
+    vocab_size: int  # ids that the tokenizer really has; a checkpoint may hold more rows
+    context_length: int
+    norm: Literal["layer", "rms"]
+    norm_epsilon: float
+    activation: Activation
+    gated: bool
+    tied_embeddings: bool
+    norm_plus_one: bool = False  # a norm multiplies by 1 + its stored weight
+    query_key_norms: bool = False
+    qkv_bias: bool = False
+    projection_bias: bool = False
+    mlp_bias: bool = False
+    learned_positions: bool = False
+    rotary_frequencies: tuple[float, ...] = ()  # one for each rotated pair, from a head's first channel
+    rotary_interleaved: bool = False  # a pair is two neighbours, not one channel from each half
+    window: int = 0  # how many positions a token sees, its own included; 0 is all
+
+    def tensor_parallel_sizes(self) -> list[int]:
+        return [size for size in range(1, self.groups + 1) if self.groups % size == 0 == self.mlp_width % size]
+
+    def shard(self, ranks: int) -> "Architecture":
+        """One tensor-parallel rank's part. The last rank's vocabulary is filled up with zeros."""
+        if ranks not in (sizes := self.tensor_parallel_sizes()):
+            raise StartupError(
+                f"--tensor-parallel {ranks} cannot split {self.groups} key-value heads and an MLP of width "
+                f"{self.mlp_width}; the sizes that can are {', '.join(map(str, sizes))}"
+            )
+        return replace(
+            self,
+            heads=self.heads // ranks,
+            groups=self.groups // ranks,
+            mlp_width=self.mlp_width // ranks,
+            vocab_size=-(-self.vocab_size // ranks),
+        )

@@ -1,0 +1,1 @@
+"""A model's files in; one architecture, one tokenizer and Megatron's global weight layout out."""

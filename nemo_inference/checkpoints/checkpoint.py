@@ -1,0 +1,44 @@
+"""A model as the rest of the project sees it, and the names and shapes of its tensors."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from nemo_inference.architecture import Architecture
+from nemo_inference.checkpoints.tokenizer import Tokenizer
+
+ALL = slice(None)
+
+WORDS = "embedding.word_embeddings"
+POSITIONS = "embedding.position_embeddings"
+FINAL_NORM = "decoder.final_layernorm"
+OUTPUT = "output_layer"
+# These follow `layer_prefix`.
+ATTENTION_NORM = "input_layernorm"
+QKV = "self_attention.linear_qkv"  # rows go group by group: its query heads, its key head, its value head
+QUERY_NORM = "self_attention.q_layernorm"
+KEY_NORM = "self_attention.k_layernorm"
+PROJECTION = "self_attention.linear_proj"
+MLP_NORM = "pre_mlp_layernorm"
+FC1 = "mlp.linear_fc1"  # if gated: all the gate rows, then all the up rows
+FC2 = "mlp.linear_fc2"
+
+
+def layer_prefix(layer: int) -> str:
+    return f"decoder.layers.{layer}."
+
+
+class StoredTensor(Protocol):
+    def read(self, rows: slice = ALL, columns: slice = ALL) -> Tensor:
+        """Read this part and no more. A matrix is [outputs, inputs]; a vector has only rows."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    architecture: Architecture
+    tokenizer: Tokenizer
+    dtype: torch.dtype
+    tensors: Mapping[str, StoredTensor]  # by Megatron's names, each ending in ".weight" or ".bias"

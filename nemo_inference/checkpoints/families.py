@@ -1,0 +1,144 @@
+"""The Hugging Face model families: how each one's config and tensor names become ours."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from nemo_inference.architecture import Activation, Architecture
+from nemo_inference.checkpoints import checkpoint as names
+from nemo_inference.errors import StartupError
+
+_ACTIVATIONS: dict[str, Activation] = {
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "relu": "relu",
+    "relu2": "squared_relu",
+    "silu": "silu",
+    "swish": "silu",
+}
+
+
+@dataclass(frozen=True)
+class Family:
+    describe: Callable[[Any], Architecture]
+    required: Mapping[str, object]  # config options that we implement at one value only
+    base: str  # before every name but the output layer's; some checkpoints leave it out
+    layer: str
+    modules: Mapping[str, tuple[str, ...]]  # each of our modules, and those that it is made from
+    transposed: bool = False  # the layers' matrices are stored as [inputs, outputs]
+    buffers: tuple[str, ...] = ()  # the endings of stored tensors that are not weights
+
+
+def _activation(name: str) -> Activation:
+    if name not in _ACTIVATIONS:
+        raise StartupError(f"the activation {name!r} is not supported; those that are: {', '.join(_ACTIVATIONS)}")
+    return _ACTIVATIONS[name]
+
+
+def _rotary_frequencies(rope: Mapping[str, Any], channels: int) -> tuple[float, ...]:
+    """In float32, as the models were trained."""
+    frequencies = 1.0 / rope["rope_theta"] ** (torch.arange(0, channels, 2, dtype=torch.float32) / channels)
+    match rope["rope_type"]:
+        case "default":
+            pass
+        case "linear":
+            frequencies /= rope["factor"]
+        case "llama3":
+            turns = rope["original_max_position_embeddings"] * frequencies / (2 * math.pi)
+            low, high = rope["low_freq_factor"], rope["high_freq_factor"]
+            kept = ((turns - low) / (high - low)).clamp(0, 1)
+            frequencies *= kept + (1 - kept) / rope["factor"]
+        case other:
+            raise StartupError(f"the rope_type {other!r} is not supported; those that are: default, linear, llama3")
+    return tuple(frequencies.tolist())
+
+
+def _gpt2(config: Any) -> Architecture:
+    return Architecture(
+        layers=config.n_layer,
+        width=config.n_embd,
+        heads=config.n_head,
+        groups=config.n_head,
+        head_size=config.n_embd // config.n_head,
+        mlp_width=config.n_inner or 4 * config.n_embd,
+        vocab_size=config.vocab_size,
+        context_length=config.n_positions,
+        norm="layer",
+        norm_epsilon=config.layer_norm_epsilon,
+        activation=_activation(config.activation_function),
+        gated=False,
+        tied_embeddings=config.tie_word_embeddings,
+        qkv_bias=True,
+        projection_bias=True,
+        mlp_bias=True,
+        learned_positions=True,
+    )
+
+
+def _llama(config: Any) -> Architecture:
+    return Architecture(
+        layers=config.num_hidden_layers,
+        width=config.hidden_size,
+        heads=config.num_attention_heads,
+        groups=config.num_key_value_heads,
+        head_size=config.head_dim,
+        mlp_width=config.intermediate_size,
+        vocab_size=config.vocab_size,
+        context_length=config.max_position_embeddings,
+        norm="rms",
+        norm_epsilon=config.rms_norm_eps,
+        activation=_activation(config.hidden_act),
+        gated=True,
+        tied_embeddings=config.tie_word_embeddings,
+        qkv_bias=config.attention_bias,
+        projection_bias=config.attention_bias,
+        mlp_bias=config.mlp_bias,
+        rotary_frequencies=_rotary_frequencies(config.rope_parameters, config.head_dim),
+    )
+
+
+FAMILIES = {
+    "gpt2": Family(
+        describe=_gpt2,
+        required={"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False, "add_cross_attention": False},
+        base="transformer.",
+        layer="h.{}.",
+        modules={
+            names.WORDS: ("wte",),
+            names.POSITIONS: ("wpe",),
+            names.ATTENTION_NORM: ("ln_1",),
+            names.QKV: ("attn.c_attn",),
+            names.PROJECTION: ("attn.c_proj",),
+            names.MLP_NORM: ("ln_2",),
+            names.FC1: ("mlp.c_fc",),
+            names.FC2: ("mlp.c_proj",),
+            names.FINAL_NORM: ("ln_f",),
+            names.OUTPUT: ("lm_head",),
+        },
+        transposed=True,
+        buffers=(".attn.bias", ".attn.masked_bias"),
+    ),
+    "llama": Family(
+        describe=_llama,
+        required={},
+        base="model.",
+        layer="layers.{}.",
+        modules={
+            names.WORDS: ("embed_tokens",),
+            names.ATTENTION_NORM: ("input_layernorm",),
+            names.QKV: ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+            names.PROJECTION: ("self_attn.o_proj",),
+            names.MLP_NORM: ("post_attention_layernorm",),
+            names.FC1: ("mlp.gate_proj", "mlp.up_proj"),
+            names.FC2: ("mlp.down_proj",),
+            names.FINAL_NORM: ("norm",),
+            names.OUTPUT: ("lm_head",),
+        },
+        buffers=(".rotary_emb.inv_freq",),
+    ),
+}

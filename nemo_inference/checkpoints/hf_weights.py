@@ -1,0 +1,157 @@
+"""Presents Hugging Face safetensors files in Megatron's layout, without reading them yet."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from nemo_inference.architecture import Architecture
+from nemo_inference.checkpoints import checkpoint as names
+from nemo_inference.checkpoints.checkpoint import ALL
+from nemo_inference.checkpoints.families import Family
+from nemo_inference.errors import StartupError
+
+_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+
+
+class _Entry(NamedTuple):
+    file: Path
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+
+
+class _Module(NamedTuple):
+    """One of our modules. Its rows are `parts` laid end to end, each dealt out among `groups`."""
+
+    name: str
+    parts: tuple[int, ...]
+    inputs: int | None  # None for a norm
+    bias: bool
+    groups: int = 1
+
+
+@dataclass(frozen=True)
+class JoinedTensor:
+    """Runs of rows from stored tensors, end to end."""
+
+    runs: list[tuple[_Entry, range]]
+    transposed: bool
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return _DTYPES[self.runs[0][0].dtype]
+
+    def read(self, rows: slice = ALL, columns: slice = ALL) -> Tensor:
+        start, stop, _ = rows.indices(sum(len(run) for _, run in self.runs))
+        parts = []
+        for entry, run in self.runs:
+            if wanted := run[max(0, start) : max(0, stop)]:
+                parts.append(self._read(entry, slice(wanted.start, wanted.stop), columns))
+            start, stop = start - len(run), stop - len(run)
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def _read(self, entry: _Entry, rows: slice, columns: slice) -> Tensor:
+        # Opened for each read: a mapped file's pages count as this process's memory until it is closed.
+        with safe_open(entry.file, "pt") as file:
+            stored = file.get_slice(entry.name)
+            if len(entry.shape) == 1:
+                part: Tensor = stored[rows]
+            else:
+                part = stored[columns, rows].T if self.transposed else stored[rows, columns]
+            return part
+
+
+def find_tensors(folder: Path, family: Family, shape: Architecture) -> dict[str, JoinedTensor]:
+    """Every tensor of the model. One that is missing, misshapen or left over is an error."""
+    stored = {entry.name.removeprefix(family.base): entry for entry in _entries(folder)}
+    tensors = {}
+    places = [("", "", _outer_modules(shape))]
+    places += [(names.layer_prefix(n), family.layer.format(n), _layer_modules(shape)) for n in range(shape.layers)]
+    for ours, theirs, modules in places:
+        transposed = family.transposed and bool(theirs)
+        for module in modules:
+            for ending in (".weight", ".bias") if module.bias else (".weight",):
+                sources = [theirs + source + ending for source in family.modules[module.name]]
+                columns = (module.inputs,) if module.inputs and ending == ".weight" else ()
+                tensors[ours + module.name + ending] = _join(stored, sources, module, columns, transposed)
+    if shape.tied_embeddings:
+        stored.pop(family.modules[names.OUTPUT][0] + ".weight", None)
+    if unused := [entry.name for entry in stored.values() if not entry.name.endswith(family.buffers)]:
+        raise StartupError(f"the weights hold {unused[0]}, for which config.json has no place")
+    return tensors
+
+
+def _outer_modules(shape: Architecture) -> list[_Module]:
+    modules = [_Module(names.WORDS, (shape.vocab_size,), shape.width, False), _norm(names.FINAL_NORM, shape)]
+    if shape.learned_positions:
+        modules.append(_Module(names.POSITIONS, (shape.context_length,), shape.width, False))
+    if not shape.tied_embeddings:
+        modules.append(_Module(names.OUTPUT, (shape.vocab_size,), shape.width, False))
+    return modules
+
+
+def _layer_modules(shape: Architecture) -> list[_Module]:
+    queries, keys = shape.heads * shape.head_size, shape.groups * shape.head_size
+    return [
+        _norm(names.ATTENTION_NORM, shape),
+        _Module(names.QKV, (queries, keys, keys), shape.width, shape.qkv_bias, shape.groups),
+        _Module(names.PROJECTION, (shape.width,), queries, shape.projection_bias),
+        _norm(names.MLP_NORM, shape),
+        _Module(names.FC1, (shape.mlp_width,) * (1 + shape.gated), shape.width, shape.mlp_bias),
+        _Module(names.FC2, (shape.width,), shape.mlp_width, shape.mlp_bias),
+    ]
+
+
+def _norm(name: str, shape: Architecture) -> _Module:
+    return _Module(name, (shape.width,), None, shape.norm == "layer")
+
+
+def _join(
+    stored: dict[str, _Entry], sources: list[str], module: _Module, columns: tuple[int, ...], transposed: bool
+) -> JoinedTensor:
+    def take(name: str, rows: int) -> _Entry:
+        expected = (*columns, rows) if transposed else (rows, *columns)
+        if (entry := stored.pop(name, None)) is None:
+            raise StartupError(f"the weights lack {name}")
+        if entry.shape != expected:
+            raise StartupError(f"{entry.name} has the shape {list(entry.shape)}; config.json implies {list(expected)}")
+        if entry.dtype not in _DTYPES:
+            raise StartupError(f"{entry.name} is stored as {entry.dtype}; only F32, BF16 and F16 are supported")
+        return entry
+
+    if len(sources) == 1:  # the parts are stored as one tensor
+        whole = take(sources[0], sum(module.parts))
+        parts = [(whole, sum(module.parts[:n]), rows) for n, rows in enumerate(module.parts)]
+    else:
+        parts = [(take(name, rows), 0, rows) for name, rows in zip(sources, module.parts, strict=True)]
+    runs = [
+        (entry, range(first + group * rows // module.groups, first + (group + 1) * rows // module.groups))
+        for group in range(module.groups)
+        for entry, first, rows in parts
+    ]
+    return JoinedTensor(runs, transposed)
+
+
+def _entries(folder: Path) -> Iterator[_Entry]:
+    files, index = [folder / "model.safetensors"], folder / "model.safetensors.index.json"
+    if not files[0].exists() and index.exists():
+        try:
+            files = [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
+        except (ValueError, KeyError) as error:
+            raise StartupError(f"{index} is not an index of weights: {error}") from error
+    for path in files:
+        if not path.exists():
+            raise StartupError(f"{path} is missing; weights are read from safetensors files only")
+        try:
+            with safe_open(path, "pt") as file:
+                for name in file.keys():  # noqa: SIM118 (not a dict)
+                    part = file.get_slice(name)
+                    yield _Entry(path, name, tuple(part.get_shape()), part.get_dtype())
+        except (SafetensorError, OSError) as error:
+            raise StartupError(f"cannot read {path}: {error}") from error

@@ -1,0 +1,80 @@
+"""Opens a Hugging Face model, by hub name or folder."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+from transformers import AutoConfig, AutoTokenizer
+
+from nemo_inference.checkpoints.checkpoint import WORDS, Checkpoint
+from nemo_inference.checkpoints.families import FAMILIES, Family
+from nemo_inference.checkpoints.hf_weights import find_tensors
+from nemo_inference.checkpoints.tokenizer import Tokenizer
+from nemo_inference.errors import StartupError
+
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_SMALL_FILES = [
+    *_VOCABULARIES,
+    "added_tokens.json",
+    "config.json",
+    "merges.txt",
+    "special_tokens_map.json",
+    "tokenizer_config.json",
+]
+
+
+def open_checkpoint(model: str, tokenizer_name: str | None = None) -> Checkpoint:
+    # The config comes first, so that a model that we cannot run is refused before its download.
+    folder = _folder(model, _SMALL_FILES)
+    family, config = _read_config(folder / "config.json")
+    with _explained(f"cannot use {folder / 'config.json'}"):
+        architecture = family.describe(config)
+    tokenizer = _read_tokenizer(_folder(tokenizer_name, _SMALL_FILES) if tokenizer_name else folder, config)
+    tensors = find_tensors(_folder(model, ["model*.safetensors", "model.safetensors.index.json"]), family, architecture)
+    architecture = replace(architecture, vocab_size=min(architecture.vocab_size, tokenizer.size))
+    return Checkpoint(architecture, tokenizer, tensors[WORDS + ".weight"].dtype, tensors)
+
+
+@contextmanager
+def _explained(problem: str) -> Iterator[None]:
+    """The libraries raise many kinds of error for a bad file or name; each becomes one line."""
+    try:
+        yield
+    except Exception as error:
+        cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
+        raise StartupError(f"{problem}: {cause}") from error
+
+
+def _folder(name: str, files: list[str]) -> Path:
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return path
+    if path.exists():
+        raise StartupError(f"{name} is a file; give the folder of a Hugging Face model, or its name on the hub")
+    if name.startswith(("/", ".", "~")):
+        raise StartupError(f"there is no folder {name}")
+    with _explained(f"{name} is not a folder, and cannot be fetched from the Hugging Face hub"):
+        return Path(snapshot_download(name, allow_patterns=files))
+
+
+def _read_config(path: Path) -> tuple[Family, Any]:
+    with _explained(f"cannot use {path}"):
+        values = json.loads(path.read_bytes())
+        if (family := FAMILIES.get(kind := values.get("model_type"))) is None:
+            raise StartupError(f"the model_type {kind!r} is not supported; those that are: {', '.join(FAMILIES)}")
+        config = AutoConfig.for_model(**values)
+        for option, value in {"quantization_config": None, **family.required}.items():
+            if getattr(config, option, value) != value:
+                raise StartupError(f"{option} is supported only as {json.dumps(value)}")
+        return family, config
+
+
+def _read_tokenizer(folder: Path, config: Any) -> Tokenizer:
+    if not any((folder / name).exists() for name in _VOCABULARIES):  # transformers would make up an empty one
+        raise StartupError(f"{folder} holds no tokenizer; name one with --tokenizer")
+    with _explained(f"cannot read the tokenizer in {folder}"):
+        return Tokenizer(AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False))

@@ -1,0 +1,97 @@
+"""The command line. It imports no torch until the arguments and the port are known to be good."""
+
+import logging
+import math
+import os
+from typing import Annotated, Any
+
+import typer
+
+from nemo_inference.errors import FatalError, StartupError
+from nemo_inference.server.listener import Listener
+from nemo_inference.settings import DType, KernelChoice, Settings
+
+log = logging.getLogger(__name__)
+
+_PREFIX = "NEMO_INFERENCE_"
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+
+def _option(name: str, help: str, **more: Any) -> Any:
+    return typer.Option(envvar=_PREFIX + name.upper(), help=help, **more)
+
+
+@app.callback()
+def _commands() -> None:
+    """A text-generation server whose answers never depend on who else is in the batch."""
+
+
+@app.command()
+def serve(
+    context: typer.Context,
+    model: Annotated[
+        str, typer.Argument(envvar=_PREFIX + "MODEL", help="A Hugging Face model: its name on the hub, or its folder.")
+    ] = Settings.model,
+    host: Annotated[str, _option("host", "The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, _option("port", "The port; 0 takes a free one.", min=0, max=65535)] = 5555,
+    dtype: Annotated[DType, _option("dtype", "Of the weights and the cache; auto is as stored.")] = Settings.dtype,
+    tokenizer: Annotated[str | None, _option("tokenizer", "A hub name or folder, if not the model's.")] = None,
+    tensor_parallel: Annotated[
+        int, _option("tensor_parallel", "Ranks that share each layer.", min=1)
+    ] = Settings.tensor_parallel,
+    max_batch_size: Annotated[
+        int, _option("max_batch_size", "The most queries in a step.", min=1, max=4096)
+    ] = Settings.max_batch_size,
+    batch_wait_ms: Annotated[
+        float, _option("batch_wait_ms", "How long an idle engine waits for more queries.", min=0, max=60_000)
+    ] = Settings.batch_wait_ms,
+    max_queue: Annotated[
+        int, _option("max_queue", "The most queries that wait beyond a full batch.", min=0, max=65_536)
+    ] = Settings.max_queue,
+    kv_cache_tokens: Annotated[
+        int | None, _option("kv_cache_tokens", "The size of the KV cache, if not from the memory at hand.", min=1)
+    ] = None,
+    kernels: Annotated[KernelChoice, _option("kernels", "The back end, or one CPU path.")] = Settings.kernels,
+    threads: Annotated[
+        int | None, _option("threads", "For each rank, if not its share of the cores.", min=1, max=1024)
+    ] = None,
+) -> None:
+    """Serve a model over HTTP."""
+    leads = os.environ.get("LOCAL_RANK", "0") == "0"  # Lightning sets it for the ranks that it starts
+    logging.basicConfig(
+        format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING if leads else logging.ERROR
+    )
+    logging.getLogger("nemo_inference").setLevel(logging.INFO if leads else logging.ERROR)
+    known = {_PREFIX + name.upper() for name in context.params}
+    for name in sorted(name for name in os.environ if name.startswith(_PREFIX) and name not in known):
+        log.warning("%s is not a setting, and has no effect", name)
+    if math.isnan(batch_wait_ms):
+        raise typer.BadParameter("it must be a number", param_hint="--batch-wait-ms")
+    settings = Settings(
+        model=model,
+        tokenizer=tokenizer,
+        dtype=dtype,
+        kernels=kernels,
+        tensor_parallel=tensor_parallel,
+        threads=threads,
+        max_batch_size=max_batch_size,
+        batch_wait_ms=batch_wait_ms,
+        max_queue=max_queue,
+        kv_cache_tokens=kv_cache_tokens,
+    )
+    listener = Listener(host, port) if leads or tensor_parallel == 1 else None
+    log.info("loading %s", model)
+    from nemo_inference.cli import serving
+
+    if listener:
+        serving.lead(settings, listener)
+    else:
+        serving.follow(settings)
+
+
+def main() -> None:
+    try:
+        app()
+    except (StartupError, FatalError) as error:
+        raise SystemExit(f"error: {error}") from None

@@ -1,0 +1,53 @@
+"""Puts the parts together, and serves until a signal comes or the engine fails."""
+
+import logging
+import signal
+
+from nemo_inference.checkpoints.checkpoint import Checkpoint
+from nemo_inference.checkpoints.huggingface import open_checkpoint
+from nemo_inference.engine.buffer import BatchBuffer
+from nemo_inference.engine.loop import Engine
+from nemo_inference.engine.scheduler import Scheduler
+from nemo_inference.errors import FatalError
+from nemo_inference.runner.runner import ModelRunner
+from nemo_inference.server.app import create_app
+from nemo_inference.server.listener import Listener
+from nemo_inference.server.service import Service
+from nemo_inference.settings import Settings
+from nemo_inference.step import Runner
+
+log = logging.getLogger(__name__)
+
+
+def start_service(settings: Settings, checkpoint: Checkpoint, runner: Runner, cache_blocks: int) -> Service:
+    shape = checkpoint.architecture
+    buffer = BatchBuffer(settings.max_batch_size, settings.max_queue, settings.batch_wait_ms / 1000)
+    scheduler = Scheduler(cache_blocks, shape.context_length, settings.max_batch_size, settings.step_tokens)
+    return Service(settings.model, shape, checkpoint.tokenizer, Engine(buffer, scheduler, runner))
+
+
+def lead(settings: Settings, listener: Listener) -> None:
+    """Rank 0's life."""
+    checkpoint = open_checkpoint(settings.model, settings.tokenizer)
+    runner = ModelRunner(checkpoint, settings)
+    service = start_service(settings, checkpoint, runner, runner.cache_blocks)
+    engine = service.engine
+
+    def on_signal(number: int, _: object) -> None:
+        signal.signal(number, signal.SIG_DFL)  # a second one ends the process at once
+        engine.stop()
+
+    signal.signal(signal.SIGINT, on_signal)
+    signal.signal(signal.SIGTERM, on_signal)
+    listener.start(create_app(service), engine.buffer.capacity)
+    log.info("ready at %s", listener.url)
+    engine.join()
+    listener.stop()
+    if engine.failed:
+        raise FatalError("the engine failed; the cause is above")
+    runner.ranks.send_stop()
+
+
+def follow(settings: Settings) -> None:
+    """Any other rank's life."""
+    ModelRunner(open_checkpoint(settings.model, settings.tokenizer), settings).follow()

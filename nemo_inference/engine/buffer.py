@@ -1,0 +1,181 @@
+"""The batch buffer: where callers' threads and the engine's thread meet, under one lock."""
+
+import threading
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from queue import Empty, SimpleQueue
+from typing import NamedTuple
+
+from nemo_inference.errors import CancelledError, DeadlineError, QueryError, QueueFullError
+from nemo_inference.query import Output, Query, Ticket
+
+
+class Call:
+    """One caller's queries. Iterating gives a query's index and its new outputs, until all have ended.
+
+    A streaming call is woken at every step, and any other once for each query.
+    """
+
+    def __init__(self, buffer: "BatchBuffer", streaming: bool, deadline: float | None) -> None:
+        self._buffer = buffer
+        self.streaming = streaming
+        self.deadline = deadline
+        self.tickets: list[Ticket] = []
+        self.mailbox: SimpleQueue[tuple[int, list[Output]]] = SimpleQueue()
+
+    def __iter__(self) -> Iterator[tuple[int, list[Output]]]:
+        unfinished = len(self.tickets)
+        try:
+            while unfinished:
+                index, outputs = self._receive()
+                if outputs[-1].error:
+                    raise outputs[-1].error
+                unfinished -= outputs[-1].is_last
+                yield index, outputs
+        finally:
+            self.cancel()
+
+    def results(self) -> list[list[Output]]:
+        """All the outputs of each query."""
+        results: list[list[Output]] = [[] for _ in self.tickets]
+        for index, outputs in self:
+            results[index] += outputs
+        return results
+
+    def cancel(self) -> None:
+        self._buffer.end(self, CancelledError("the request was cancelled"))
+
+    def _receive(self) -> tuple[int, list[Output]]:
+        try:
+            return self.mailbox.get(timeout=None if self.deadline is None else max(0, self.deadline - time.monotonic()))
+        except Empty:  # the caller keeps its own time, so that it leaves even if a step is stuck
+            self._buffer.expire()
+            return self._receive()
+
+
+@dataclass(slots=True)
+class _Slot:
+    ticket: Ticket
+    call: Call
+    index: int
+    unsent: list[Output] = field(default_factory=list)
+
+
+class Drained(NamedTuple):
+    arrived: dict[Ticket, Query]
+    retired: list[Ticket]  # from earlier drains, and no longer awaited
+
+
+class BatchBuffer:
+    def __init__(self, batch_size: int, queue_size: int, wait_window: float) -> None:
+        self.capacity = batch_size + queue_size
+        self.stale_outputs = 0
+        self._batch_size = batch_size
+        self._wait_window = wait_window
+        self._lock = threading.Condition()
+        self._generation = 0
+        self._free_ids = list(reversed(range(self.capacity)))
+        self._slots: dict[int, _Slot] = {}
+        self._timed: dict[Ticket, float] = {}
+        self._next = Drained({}, [])
+        self._first_arrival = 0.0
+        self._closed: QueryError | None = None
+
+    @property
+    def closed(self) -> bool:
+        return self._closed is not None
+
+    def put(self, queries: Sequence[Query], streaming: bool = False, timeout: float | None = None) -> Call:
+        """Accept all of the queries, or none."""
+        now = time.monotonic()
+        call = Call(self, streaming, None if timeout is None else now + timeout)
+        with self._lock:
+            if self._closed:
+                raise _copy(self._closed)
+            if len(queries) > len(self._free_ids):
+                raise QueueFullError(f"the server is full: it holds at most {self.capacity} queries at once")
+            if not self._next.arrived:
+                self._first_arrival = now
+            for index, query in enumerate(queries):
+                ticket = Ticket(self._generation, self._free_ids.pop())
+                self._slots[ticket.id] = _Slot(ticket, call, index)
+                self._next.arrived[ticket] = query
+                call.tickets.append(ticket)
+                if call.deadline is not None:
+                    self._timed[ticket] = call.deadline
+            self._lock.notify()
+        return call
+
+    def drain(self, wait: bool) -> Drained | None:
+        """Take what is new, as one batch generation. Returns None once the buffer is closed.
+
+        With `wait`, block until a query comes, and then for the wait window or until a batch is full.
+        """
+        with self._lock:
+            if wait:
+                self._lock.wait_for(lambda: self.closed or self._next.arrived)
+                self._lock.wait_for(
+                    lambda: self.closed or len(self._next.arrived) >= self._batch_size,
+                    self._first_arrival + self._wait_window - time.monotonic(),
+                )
+            self.expire()
+            drained, self._next = self._next, Drained({}, [])
+            self._generation += 1
+            return None if self.closed else drained
+
+    def deliver(self, outputs: Iterable[Output]) -> None:
+        with self._lock:
+            for output in outputs:
+                slot = self._slots.get(output.ticket.id)
+                if slot is None or slot.ticket.generation != output.ticket.generation:
+                    self.stale_outputs += 1
+                else:
+                    self._send(slot, output)
+
+    def end(self, call: Call, error: QueryError) -> None:
+        """End those of a call's queries that have not ended."""
+        with self._lock:
+            for ticket in call.tickets:
+                if (slot := self._slots.get(ticket.id)) and slot.call is call:
+                    self._retire(slot, error)
+
+    def end_all(self, error: QueryError) -> None:
+        with self._lock:
+            for slot in list(self._slots.values()):
+                self._retire(slot, error)
+
+    def expire(self) -> None:
+        with self._lock:
+            now = time.monotonic()
+            for ticket in [ticket for ticket, deadline in self._timed.items() if deadline <= now]:
+                self._retire(self._slots[ticket.id], DeadlineError("the request ran out of time"))
+
+    def close(self, error: QueryError) -> None:
+        """End every query with this error, and refuse later ones with it."""
+        with self._lock:
+            self._closed = self._closed or error
+            self.end_all(error)
+            self._lock.notify()
+
+    def _retire(self, slot: _Slot, error: QueryError) -> None:
+        if self._next.arrived.pop(slot.ticket, None) is None:
+            self._next.retired.append(slot.ticket)
+        self._send(slot, Output(slot.ticket, error=_copy(error)))
+
+    def _send(self, slot: _Slot, output: Output) -> None:
+        """Pass an output on. A last one is the only way out for a query, and frees its id."""
+        slot.unsent.append(output)
+        if output.is_last:
+            del self._slots[slot.ticket.id]
+            self._timed.pop(slot.ticket, None)
+            self._free_ids.append(slot.ticket.id)
+        elif not slot.call.streaming:
+            return
+        slot.call.mailbox.put((slot.index, slot.unsent))
+        slot.unsent = []
+
+
+def _copy(error: QueryError) -> QueryError:
+    """Raising an error adds to its traceback, so each thread raises its own."""
+    return type(error)(*error.args)

@@ -1,0 +1,59 @@
+"""The engine's thread: drain the buffer, run a step, deliver its outputs."""
+
+import logging
+import threading
+
+from nemo_inference.engine.buffer import BatchBuffer
+from nemo_inference.engine.scheduler import Scheduler
+from nemo_inference.errors import EngineStoppedError, FatalError, StepError
+from nemo_inference.step import Runner
+
+log = logging.getLogger(__name__)
+
+
+class Engine:
+    def __init__(self, buffer: BatchBuffer, scheduler: Scheduler, runner: Runner) -> None:
+        self.buffer = buffer
+        self.scheduler = scheduler
+        self.failed = False
+        self._runner = runner
+        self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
+        self._thread.start()
+
+    @property
+    def healthy(self) -> bool:
+        return not self.buffer.closed
+
+    def stop(self) -> None:
+        """End every query now. The thread leaves after the step that it is in."""
+        self.buffer.close(EngineStoppedError("the server is shutting down"))
+
+    def join(self) -> None:
+        self._thread.join()
+
+    def _run(self) -> None:
+        try:
+            while (drained := self.buffer.drain(wait=self.scheduler.idle)) is not None:
+                for ticket in drained.retired:
+                    self.scheduler.drop(ticket)
+                for ticket, query in drained.arrived.items():
+                    self.scheduler.add(ticket, query)
+                if not self.scheduler.idle:
+                    self._step()
+        except BaseException:
+            self.failed = True
+            self.buffer.close(EngineStoppedError("the engine has failed, and the server is shutting down"))
+            log.exception("the engine cannot go on")
+
+    def _step(self) -> None:
+        step = self.scheduler.plan()
+        try:
+            self._runner.submit(step)
+            outputs = self._runner.collect()
+        except FatalError:
+            raise
+        except Exception:
+            self.buffer.end_all(StepError("a step of the model failed; the server's log has the cause"))
+            log.exception("a step failed")
+        else:
+            self.buffer.deliver(self.scheduler.apply(step, outputs))

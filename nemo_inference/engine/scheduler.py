@@ -1,0 +1,115 @@
+"""Decides which tokens each step computes, and when a query ends.
+
+There are no prompt and decode phases. A sequence has known tokens and computed tokens, and a step
+spends its token budget on closing that gap, oldest sequence first.
+"""
+
+from collections import OrderedDict
+from dataclasses import dataclass, field
+
+from nemo_inference.engine.blocks import BlockPool
+from nemo_inference.query import Finish, Output, Query, Scoring, Ticket
+from nemo_inference.step import BLOCK_TOKENS, Row, Step, blocks_for
+
+
+@dataclass(slots=True)
+class _Sequence:
+    ticket: Ticket
+    query: Query
+    tokens: list[int]
+    computed: int = 0  # tokens whose keys and values are in the cache
+    scored: int = 0  # positions whose log-probabilities have gone out; preemption keeps them
+    blocks: list[int] = field(default_factory=list)
+
+    @property
+    def missing_blocks(self) -> int:
+        return blocks_for(len(self.tokens)) - len(self.blocks)
+
+    def row(self, budget: int) -> Row:
+        stop = min(len(self.tokens), self.computed + budget)
+        first_logit = len(self.tokens) - 1 if self.query.scoring is Scoring.NONE else self.scored
+        return Row(self.ticket, self.query, self.tokens, self.computed, stop, self.blocks, max(0, stop - first_logit))
+
+
+class Scheduler:
+    def __init__(self, cache_blocks: int, context_length: int, batch_size: int, step_tokens: int) -> None:
+        # One sequence alone always fits in the cache, so the oldest always makes progress.
+        self.longest_prompt = min(context_length, cache_blocks * BLOCK_TOKENS)
+        self.preemptions = 0
+        self._pool = BlockPool(cache_blocks)
+        self._batch_size = batch_size
+        self._step_tokens = step_tokens
+        self._running: dict[Ticket, _Sequence] = {}  # both oldest first, and all older than the waiting
+        self._waiting: OrderedDict[Ticket, _Sequence] = OrderedDict()
+
+    @property
+    def idle(self) -> bool:
+        return not self._running and not self._waiting
+
+    def add(self, ticket: Ticket, query: Query) -> None:
+        self._waiting[ticket] = _Sequence(ticket, query, list(query.prompt))
+
+    def drop(self, ticket: Ticket) -> None:
+        """Forget a query, if it is here. No step that holds it may be in flight."""
+        if sequence := self._running.pop(ticket, None) or self._waiting.pop(ticket, None):
+            self._pool.give_back(sequence.blocks)
+
+    def plan(self) -> Step:
+        self._grow()
+        rows: list[Row] = []
+        budget = self._step_tokens
+        running = iter(list(self._running.values()))
+        while budget and (sequence := next(running, None) or self._admit()):
+            rows.append(row := sequence.row(budget))
+            budget -= row.stop - row.start
+        return rows
+
+    def apply(self, step: Step, outputs: list[Output]) -> list[Output]:
+        """Record a step's results, and return those that a caller should see."""
+        for row, output in zip(step, outputs, strict=True):
+            sequence = self._running[row.ticket]
+            sequence.computed = row.stop
+            sequence.scored += len(output.logprobs)
+            if output.token is not None:
+                sequence.tokens.append(output.token)
+                output.finish = self._finish(sequence)
+            if output.is_last:
+                self.drop(row.ticket)
+        return [output for output in outputs if output.token is not None or output.logprobs or output.is_last]
+
+    def blocks_add_up(self) -> bool:
+        sequences = [*self._running.values(), *self._waiting.values()]
+        return self._pool.accounts_for([block for sequence in sequences for block in sequence.blocks])
+
+    def _grow(self) -> None:
+        """Give each running sequence blocks for its known tokens, at the cost of the youngest."""
+        for sequence in [sequence for sequence in self._running.values() if sequence.missing_blocks]:
+            while sequence.ticket in self._running and sequence.missing_blocks > self._pool.free:
+                self._preempt_youngest()
+            if sequence.ticket in self._running:
+                sequence.blocks += self._pool.take(sequence.missing_blocks)
+
+    def _preempt_youngest(self) -> None:
+        ticket, sequence = self._running.popitem()
+        self._pool.give_back(sequence.blocks)
+        sequence.blocks, sequence.computed = [], 0
+        self._waiting[ticket] = sequence
+        self._waiting.move_to_end(ticket, last=False)
+        self.preemptions += 1
+
+    def _admit(self) -> _Sequence | None:
+        """Start the oldest waiting sequence, if there is room for all its known tokens."""
+        sequence = next(iter(self._waiting.values()), None)
+        if not sequence or len(self._running) >= self._batch_size or sequence.missing_blocks > self._pool.free:
+            return None
+        sequence.blocks = self._pool.take(sequence.missing_blocks)
+        self._running[sequence.ticket] = self._waiting.pop(sequence.ticket)
+        return sequence
+
+    def _finish(self, sequence: _Sequence) -> Finish | None:
+        query, tokens = sequence.query, sequence.tokens
+        if tokens[-1] in query.eos_ids or (query.stops and query.stops(tokens)):
+            return Finish.STOP
+        if len(tokens) - len(query.prompt) >= query.max_tokens or len(tokens) > self.longest_prompt:
+            return Finish.LENGTH
+        return None

@@ -1,0 +1,43 @@
+"""The errors that a user or a caller is meant to read. Their messages are one line, and safe to show."""
+
+
+class StartupError(Exception):
+    """The server cannot start with this model or these settings."""
+
+
+class QueryError(Exception):
+    """A query was refused, or ended without its answer."""
+
+
+class InvalidRequestError(QueryError):
+    def __init__(self, field: str | None, problem: str) -> None:
+        super().__init__(f"{field}: {problem}" if field else problem)
+        self.field = field
+
+
+class UnknownModelError(InvalidRequestError):
+    """The request names a model that is not the one served."""
+
+
+class QueueFullError(QueryError):
+    """There is no room for the request now."""
+
+
+class CancelledError(QueryError):
+    """The caller gave the query up."""
+
+
+class DeadlineError(QueryError):
+    """The query's time ran out."""
+
+
+class StepError(QueryError):
+    """The model failed while it worked on the query."""
+
+
+class EngineStoppedError(QueryError):
+    """The engine takes no more queries."""
+
+
+class FatalError(Exception):
+    """No further step can run, as when a failure has left the ranks out of step."""

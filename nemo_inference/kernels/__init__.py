@@ -1,0 +1,1 @@
+"""The arithmetic: one interface, with a torch back end and a C++ one."""

@@ -1,0 +1,82 @@
+// Products with packed weights: the norm on the way in; bias, activation and residual on the way out.
+#pragma once
+
+#include "pointwise.h"
+#include "tile.h"
+
+namespace nemo {
+namespace {
+
+constexpr int kPanelVectors = kAccumulators / kTileRows;
+constexpr int kPanelColumns = kPanelVectors * kLanes;
+constexpr size_t kFetchDistance = 4096;
+
+// Writes one row as `multiply` reads it, in at most inputs + 1 floats.
+void prepare(const Matrix& matrix, const Norm& norm, const float* row, float* prepared) {
+  if (norm.scale)
+    normalize(norm, row, matrix.inputs, prepared);
+  else
+    std::memcpy(prepared, row, matrix.inputs * sizeof(float));
+  prepared[matrix.inputs] = 0;  // the partner of an odd last input
+  if (!kHasPairDot || !matrix.bfloat16) return;
+  using Longs = uint64_t __attribute__((vector_size(8 * kLanes)));
+  int k = 0;
+  for (Longs both; k + kLanes <= matrix.depth; k += kLanes) {
+    std::memcpy(&both, prepared + 2 * k, sizeof both);
+    store(prepared + k, pair(__builtin_convertvector(both, Words), __builtin_convertvector(both >> 32, Words)));
+  }
+  for (; k < matrix.depth; ++k) store(prepared + k, pair(load<Word>(prepared + 2 * k), load<Word>(prepared + 2 * k + 1)));
+}
+
+using PanelRow = Vec[kPanelVectors];
+
+void finish(const Product& product, int panel, int first_row, int rows, const PanelRow* sums) {
+  const Matrix& matrix = product.matrix;
+  const int span = matrix.gated ? 2 : 1;  // vectors of sums behind one vector of outputs
+  auto biased = [&](int r, int v) {
+    return matrix.bias ? sums[r][v] + load(matrix.bias + panel * kPanelColumns + v * kLanes) : sums[r][v];
+  };
+  for (int v = 0; v < kPanelVectors; v += span) {
+    int column = (panel * kPanelColumns + v * kLanes) >> (span - 1), left = matrix.outputs - column;
+    for (int r = 0; r < rows && left > 0; ++r) {
+      float* y = product.y + size_t(first_row + r) * matrix.outputs + column;
+      Vec value = activate(matrix.activation, biased(r, v));
+      if (matrix.gated) value *= biased(r, v + 1);
+      store_some(y, left, product.add ? load_some(y, left) + value : value);
+    }
+  }
+}
+
+template <Format format, int Rows>
+__attribute__((noinline)) void panel_tile(const float* x, size_t x_stride, const Word* w, int depth, Ahead ahead,
+                                          PanelRow* out) {
+  Vec sums[Rows][kPanelVectors] = {};
+  accumulate<format>(sums, x, x_stride, w, kPanelColumns, depth, ahead);
+  UNROLL for (int r = 0; r < Rows; ++r)
+    UNROLL for (int v = 0; v < kPanelVectors; ++v) out[r][v] = sums[r][v];
+}
+
+void multiply(const Product& product, int panel, int first_row, int rows) {
+  constexpr Format kBfloat16 = kHasPairDot ? Format::kPairDot : Format::kInputPairs;
+  const int depth = product.matrix.depth, tiles = ceil_div(rows, kTileRows);
+  const size_t panel_words = size_t(depth) * kPanelColumns, step = sizeof(PanelRow) / tiles;
+  const Word* w = product.matrix.words + panel * panel_words;
+  for (int tile = 0, row = first_row; tile < tiles; ++tile) {
+    // A lone tile waits for memory, and fetches just ahead of itself. Several tiles each fetch
+    // their share of the next panel, so that memory and arithmetic overlap.
+    const Word* next = tiles == 1 ? w + kFetchDistance / sizeof(Word) : w + panel_words + panel_words * tile / tiles;
+    Ahead ahead{next, step, step / ceil_div(sizeof(PanelRow), 64)};
+    int count = (rows + tile) / tiles;
+    const float* x = product.x + row * product.x_stride;
+    PanelRow sums[kTileRows];
+    with_rows(count, [&](auto Rows) {
+      auto run = product.matrix.bfloat16 ? panel_tile<kBfloat16, Rows> : panel_tile<Format::kFloat32, Rows>;
+      run(x, product.x_stride, w, depth, ahead, sums);
+    });
+    finish(product, panel, row, count, sums);
+    row += count;
+  }
+}
+
+}  // namespace
+}  // namespace nemo

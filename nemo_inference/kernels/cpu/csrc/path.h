@@ -1,0 +1,101 @@
+// What one instruction set provides: single-threaded pieces of work on plain records.
+//
+// Every piece computes whole outputs, in an order that follows from the model's shapes alone.
+// However the pieces are cut and whichever thread runs them, a row gets the same bits.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace nemo {
+
+using Word = uint32_t;  // one float32, or two bfloat16
+
+constexpr int kBlockTokens = 32;  // tokens in a block of the KV cache
+constexpr int kTileRows = 6;      // rows that share one pass over a panel, or over keys and values
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+enum class Activation { kNone, kGelu, kGeluTanh, kRelu, kSquaredRelu, kSilu };
+
+struct Norm {
+  const float* scale = nullptr;  // null: no norm
+  const float* bias = nullptr;
+  float epsilon = 0;
+  bool centered = false;  // LayerNorm; otherwise RMSNorm
+};
+
+// A linear layer. A bfloat16 word holds two neighbouring inputs of one column. In a gated matrix,
+// a vector of gate columns and the matching vector of up columns alternate.
+struct Matrix {
+  const Word* words;  // [panels][depth][panel columns]
+  const float* bias;  // [panels][panel columns], or null
+  int panels, depth, inputs, outputs;
+  bool bfloat16, gated;
+  Activation activation;
+};
+
+struct Product {
+  Matrix matrix;
+  const float* x;  // rows as `prepare` leaves them
+  size_t x_stride;
+  float* y;  // [rows][outputs]
+  bool add;  // add to y, instead of replacing it
+};
+
+// One layer's attention over one step.
+struct Attention {
+  int groups, group_heads, head_size;
+  int window;  // 0: unlimited
+  Norm query_norm, key_norm;
+  int rotary_pairs;
+  bool interleaved;
+  const float* turns;  // [tokens][cos, sin][rotary pairs]
+  float* qkv;          // [tokens][groups][group heads + key + value][head size]
+  float* out;          // [tokens][groups][group heads][head size]
+
+  // In a block, each group has keys [key depth][block tokens], then values [block tokens][value words].
+  Word* cache;
+  size_t block_stride;
+  int key_depth, value_words;
+  bool bfloat16;
+};
+
+// Where a token of the step stands in its sequence.
+struct Place {
+  int position;
+  const int32_t* blocks;
+};
+
+// Up to kTileRows queries of one group and one sequence, numbered token * group heads + head.
+struct QueryTile {
+  int group, first, count;
+};
+
+struct Draw {
+  double temperature, top_k, top_p, min_p, uniform;
+};
+
+struct Path {
+  const char* name;
+  int lanes, panel_columns;
+  void (*prepare)(const Matrix&, const Norm&, const float* row, float* prepared);
+  void (*multiply)(const Product&, int panel, int first_row, int rows);
+  void (*cache_token)(const Attention&, int token, Place);
+  void (*attend)(const Attention&, const Place* places, QueryTile, float* scratch);
+  void (*log_softmax)(const float* logits, int count, float* out);
+  int (*sample)(const float* logits, int count, const Draw&, float* scratch);
+};
+
+// Floats of scratch memory that `attend` and `sample` need.
+constexpr int kSumChunk = 256;
+constexpr size_t attend_scratch(int head_size, int length) {
+  return kTileRows * (2 * round_up(head_size, 32) + round_up(length, kBlockTokens) + 16);
+}
+constexpr size_t sample_scratch(int count) { return 4 * round_up(count, kSumChunk); }
+
+// A build holds the portable path, and each other one that its compiler could make.
+extern const Path portable, avx2, avx512, avx512_bf16;
+
+}  // namespace nemo

@@ -1,0 +1,52 @@
+// Norms and activations, which the other kernels apply on their way in and out.
+#pragma once
+
+#include "simd.h"
+
+namespace nemo {
+namespace {
+
+// `out` may be `row`.
+void normalize(const Norm& norm, const float* row, int count, float* out) {
+  float mean = 0;
+  if (norm.centered) {
+    Vec sum = {};
+    for (int i = 0; i < count; i += kLanes) sum += load_some(row + i, count - i);
+    mean = lane_sum(sum) / count;
+  }
+  Vec squares = {};
+  for (int i = 0; i < count; i += kLanes) {
+    Vec x = load_some(row + i, count - i, mean) - mean;
+    squares = fma(x, x, squares);
+  }
+  float factor = 1 / sqrtf(lane_sum(squares) / count + norm.epsilon);
+  for (int i = 0; i < count; i += kLanes) {
+    Vec x = (load_some(row + i, count - i) - mean) * factor * load_some(norm.scale + i, count - i);
+    store_some(out + i, count - i, norm.bias ? x + load_some(norm.bias + i, count - i) : x);
+  }
+}
+
+// The normal distribution function, by Abramowitz and Stegun's 7.1.26: within 1e-7.
+INLINE Vec normal_cdf(Vec x) {
+  Vec z = max(x, -x) * 0.70710678f, t = 1.0f / fma(z, splat(0.3275911f), splat(1));
+  Vec series = splat(1.061405429f);
+  constexpr float terms[] = {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f};
+  UNROLL for (float term : terms) series = fma(series, t, splat(term));
+  Vec tail = 0.5f * series * t * exp(-z * z);
+  return x < 0.0f ? tail : 1.0f - tail;
+}
+
+INLINE Vec activate(Activation activation, Vec x) {
+  switch (activation) {
+    case Activation::kGelu: return x * normal_cdf(x);
+    case Activation::kGeluTanh: return x / (1.0f + exp(-1.59576912f * fma(x * x * 0.044715f, x, x)));
+    case Activation::kRelu: return max(Vec{}, x);
+    case Activation::kSquaredRelu: return max(Vec{}, x) * x;
+    case Activation::kSilu: return x / (1.0f + exp(-x));
+    case Activation::kNone: break;
+  }
+  return x;
+}
+
+}  // namespace
+}  // namespace nemo

@@ -1,0 +1,134 @@
+// The vector type that the kernels are written over. Only this file knows the instruction set.
+//
+// The build turns contraction off, so a multiply and an add fuse only where `fma` says so.
+// Otherwise two instances of one template could round the same row differently.
+#pragma once
+
+#include <cmath>
+#include <cstring>
+
+#include "path.h"
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+namespace nemo {
+namespace {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16, kAccumulators = 24;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kAccumulators = 12;
+#else
+constexpr int kLanes = 4, kAccumulators = 12;
+#endif
+
+using Vec = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Words = Word __attribute__((vector_size(4 * kLanes)));
+
+INLINE Vec fma(Vec a, Vec b, Vec c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
+#if defined(__AVX512BF16__)
+constexpr bool kHasPairDot = true;
+INLINE Vec pair_dot(Words a, Words b, Vec c) { return _mm512_dpbf16_ps(c, (__m512bh)a, (__m512bh)b); }
+#else
+constexpr bool kHasPairDot = false;
+template <class T>
+Vec pair_dot(T a, T b, Vec c);  // named, but never called
+#endif
+
+template <class T = Vec>
+INLINE T load(const void* from) {
+  T value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T>
+INLINE void store(void* to, T value) { std::memcpy(to, &value, sizeof value); }
+
+INLINE Vec splat(float x) { return x - Vec{}; }
+INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
+INLINE Vec min(Vec a, Vec b) { return a < b ? a : b; }
+INLINE Vec keep(Ints mask, Vec v) { return (Vec)(mask & (Ints)v); }
+
+// The first `count` lanes from memory, or all of them if there are enough.
+INLINE Vec load_some(const float* from, int count, float fill = 0) {
+  if (count >= kLanes) return load(from);
+  Vec v = splat(fill);
+  for (int i = 0; i < count; ++i) v[i] = from[i];
+  return v;
+}
+
+INLINE void store_some(float* to, int count, Vec v) {
+  if (count >= kLanes) return store(to, v);
+  for (int i = 0; i < count; ++i) to[i] = v[i];
+}
+
+INLINE Ints lane_numbers() {
+  static constexpr int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load<Ints>(numbers);
+}
+
+// Folds the lanes as a fixed tree.
+template <class Op>
+INLINE float fold(Vec v, Op op) {
+  float lanes[kLanes];
+  store(lanes, v);
+  UNROLL for (int width = kLanes / 2; width > 0; width /= 2)
+    UNROLL for (int i = 0; i < width; ++i) lanes[i] = op(lanes[i], lanes[i + width]);
+  return lanes[0];
+}
+INLINE float lane_sum(Vec v) { return fold(v, [](float a, float b) { return a + b; }); }
+INLINE float lane_max(Vec v) { return fold(v, [](float a, float b) { return a > b ? a : b; }); }
+
+INLINE bool any(Ints mask) {
+#if defined(__AVX512F__)
+  return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask);
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps((Vec)mask);
+#else
+  return mask[0] | mask[1] | mask[2] | mask[3];
+#endif
+}
+
+// The two bfloat16 halves of each word, as float32.
+INLINE Vec low_half(Words w) { return (Vec)(w << 16); }
+INLINE Vec high_half(Words w) { return (Vec)(w & 0xffff0000u); }
+
+// Two float32 bit patterns as one word of bfloat16, rounded to nearest even. T is Word or Words.
+template <class T>
+INLINE T pair(T low, T high) {
+  auto rounded = [](T bits) { return bits + 0x7fffu + ((bits >> 16) & 1u); };
+  return (rounded(low) >> 16) | (rounded(high) & 0xffff0000u);
+}
+
+// e^x to about one unit in the last place. It is 0 below -64, which keeps slow denormal numbers out
+// of later products, and stops growing at 64.
+INLINE Vec exp(Vec x) {
+  Ints vanishes = x < -64.0f;
+  x = min(splat(64), x);
+  const Vec shift = splat(12583039.0f);  // 1.5 * 2^23 + 127: leaves a biased exponent in the low bits
+  Vec shifted = fma(x, splat(1.44269504f), shift), n = shifted - shift;
+  Vec r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), x));  // x - n ln 2
+  Vec series = splat(1.0f / 5040);
+  constexpr float terms[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
+  UNROLL for (float term : terms) series = fma(series, r, splat(term));
+  return keep(~vanishes, series * (Vec)((Words)shifted << 23));
+}
+
+}  // namespace
+}  // namespace nemo

@@ -1,0 +1,1 @@
+"""Megatron's `GPTModel` with our layer."""

@@ -1,0 +1,91 @@
+"""Our modules inside Megatron's model. Each loads its own shard into the kernels."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from nemo_inference.checkpoints import checkpoint as names
+from nemo_inference.kernels.interface import Branch, Kernels
+from nemo_inference.model.shard import Shard
+
+
+class StepInputs(NamedTuple):
+    """Travels to each layer as Megatron's `packed_seq_params`."""
+
+    plan: object
+    wanted: Tensor
+
+
+class Layer(nn.Module):
+    """A whole transformer layer, built by Megatron from our `ModuleSpec`."""
+
+    def __init__(self, layer_number: int, **_: object) -> None:
+        super().__init__()
+        self.layer_number = layer_number  # from 1
+
+    def load(self, shard: Shard, kernels: Kernels[Any, Any]) -> None:
+        shape, index = shard.architecture, self.layer_number - 1
+        prefix = names.layer_prefix(index)
+        attention = Branch(
+            shard.copied(prefix + names.ATTENTION_NORM),
+            shard.column_parallel(prefix + names.QKV, (shape.heads + 2 * shape.groups) * shape.head_size),
+            shard.row_parallel(prefix + names.PROJECTION, shape.heads * shape.head_size),
+            adds_residual=shard.rank == 0,
+            query_norm=shard.copied(prefix + names.QUERY_NORM) if shape.query_key_norms else None,
+            key_norm=shard.copied(prefix + names.KEY_NORM) if shape.query_key_norms else None,
+        )
+        mlp = Branch(
+            shard.copied(prefix + names.MLP_NORM),
+            shard.column_parallel(prefix + names.FC1, shape.mlp_width, parts=1 + shape.gated),
+            shard.row_parallel(prefix + names.FC2, shape.mlp_width),
+            adds_residual=shard.rank == 0,
+        )
+        self._attention, self._mlp = kernels.attention(attention, index), kernels.mlp(mlp)
+        self._add_up = shard.add_up
+        self._is_last = self.layer_number == shape.layers
+
+    def forward(self, hidden_states: Tensor, packed_seq_params: StepInputs, **_: object) -> tuple[Tensor, None]:
+        self._attention(packed_seq_params.plan, hidden_states)
+        if self._is_last:  # the cache is complete, so only tokens that need logits go on
+            hidden_states = hidden_states[packed_seq_params.wanted]
+        self._add_up(hidden_states)
+        self._mlp(hidden_states)
+        self._add_up(hidden_states)
+        return hidden_states, None
+
+
+class Embedding(nn.Module):
+    def __init__(self, shard: Shard, kernels: Kernels[Any, Any]) -> None:
+        super().__init__()
+        self.table = kernels.table(shard.vocabulary(names.WORDS))
+        self._shard = shard
+        self._kernels = kernels
+        self._positions = None
+        if shard.architecture.learned_positions:
+            self._positions = shard.copied(names.POSITIONS).weight.to(kernels.device, kernels.dtype, copy=True)
+
+    def forward(self, input_ids: Tensor, position_ids: Tensor) -> Tensor:
+        shard = self._shard
+        if shard.size == 1:
+            hidden = self._kernels.lookup(self.table, input_ids)
+        else:
+            count = shard.architecture.vocab_size
+            mine = (input_ids // count == shard.rank)[:, None]
+            hidden = torch.where(mine, self._kernels.lookup(self.table, input_ids % count), 0.0)
+            shard.add_up(hidden)
+        return hidden if self._positions is None else hidden + self._positions[position_ids]
+
+
+class OutputLayer(nn.Module):
+    """The final norm and the logits, in one kernel."""
+
+    def __init__(self, shard: Shard, kernels: Kernels[Any, Any], embedding: Embedding) -> None:
+        super().__init__()
+        tied = shard.architecture.tied_embeddings
+        table = embedding.table if tied else kernels.table(shard.vocabulary(names.OUTPUT))
+        self._head = kernels.head(shard.copied(names.FINAL_NORM), table)
+        self._gather = shard.gather_logits
+
+    def forward(self, hidden_states: Tensor, **_: object) -> tuple[Tensor, None]:
+        return self._gather(self._head(hidden_states))[:, None], None  # Megatron's [sequence, batch, vocabulary]

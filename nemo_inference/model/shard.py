@@ -1,0 +1,64 @@
+"""One tensor-parallel rank: which part of each weight it reads, and how parts are put together."""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn import functional
+
+from nemo_inference.checkpoints.checkpoint import ALL, Checkpoint
+from nemo_inference.kernels.interface import Weights
+
+
+class Shard:
+    def __init__(self, checkpoint: Checkpoint, rank: int, size: int, group: dist.ProcessGroup | None) -> None:
+        self.whole = checkpoint.architecture
+        self.architecture = checkpoint.architecture.shard(size)
+        self.rank = rank
+        self.size = size
+        self._tensors = checkpoint.tensors
+        self._group = group
+
+    def copied(self, module: str) -> Weights:
+        return Weights(self._tensors[module + ".weight"].read(), self._bias(module, [ALL]))
+
+    def column_parallel(self, module: str, outputs: int, parts: int = 1) -> Weights:
+        """This rank's `outputs` rows from each of `parts` equal parts, such as gate and up."""
+        rows = [self._run(outputs, part * outputs * self.size) for part in range(parts)]
+        weight = torch.cat([self._tensors[module + ".weight"].read(run) for run in rows])
+        return Weights(weight, self._bias(module, rows))
+
+    def row_parallel(self, module: str, inputs: int) -> Weights:
+        """This rank's columns. Only rank 0 has the bias, so that the sum holds it once."""
+        weight = self._tensors[module + ".weight"].read(ALL, self._run(inputs))
+        return Weights(weight, None if self.rank else self._bias(module, [ALL]))
+
+    def vocabulary(self, module: str) -> Tensor:
+        count = self.architecture.vocab_size
+        weight = self._tensors[module + ".weight"].read(self._run(count))
+        return functional.pad(weight, [0, 0, 0, count - len(weight)]) if len(weight) < count else weight
+
+    def add_up(self, partial: Tensor) -> None:
+        """Replace each rank's tensor by the sum of all, in rank order. An all-reduce's order
+        changes with the size of the message, and so with the batch."""
+        if self.size == 1 or not len(partial):
+            return
+        parts = [torch.empty_like(partial) for _ in range(self.size)]
+        dist.all_gather(parts, partial, self._group)
+        partial.copy_(parts[0])
+        for part in parts[1:]:
+            partial += part
+
+    def gather_logits(self, logits: Tensor) -> Tensor:
+        """Rank 0 gets the whole vocabulary's; the other ranks keep their own."""
+        if self.size == 1 or not len(logits):
+            return logits
+        parts = None if self.rank else [torch.empty_like(logits) for _ in range(self.size)]
+        dist.gather(logits, parts, group=self._group, group_dst=0)
+        return logits if parts is None else torch.cat(parts, dim=1)[:, : self.whole.vocab_size]
+
+    def _run(self, count: int, offset: int = 0) -> slice:
+        return slice(offset + self.rank * count, offset + (self.rank + 1) * count)
+
+    def _bias(self, module: str, rows: list[slice]) -> Tensor | None:
+        bias = self._tensors.get(module + ".bias")
+        return None if bias is None else torch.cat([bias.read(run) for run in rows])

@@ -1,0 +1,1 @@
+"""A step in, tokens out: the KV cache, sampling and the ranks."""

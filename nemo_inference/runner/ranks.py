@@ -1,0 +1,87 @@
+"""Starts the ranks, and carries rank 0's steps to the others as integer tensors."""
+
+import logging
+import os
+import signal
+import socket
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+_FOREVER = timedelta(days=3650)  # how long a rank may wait for the next step
+_STOP = 0
+
+
+class Ranks:
+    """With several ranks, Lightning runs this program's command line again for each of the others."""
+
+    def __init__(self, size: int, on_gpu: bool) -> None:
+        if "MASTER_ADDR" not in os.environ or size == 1:  # nobody else started us: one host
+            loopback = socket.if_nameindex()[0][1]
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", loopback)
+        if size == 1:
+            self.device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
+            if not dist.is_initialized():  # Megatron wants a process group, even of one
+                dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        else:
+            self._launch(size, on_gpu)
+            self._control = dist.new_group(backend="gloo", timeout=_FOREVER)
+        self.rank, self.size = dist.get_rank(), size
+        if self.rank:  # rank 0 decides when to stop, and if it dies the closed socket ends this rank
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+
+    def bind_thread(self) -> None:
+        """The current GPU is a property of each thread."""
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+
+    def minimum(self, value: int) -> int:
+        least = torch.tensor([value])
+        if self.size > 1:
+            dist.all_reduce(least, dist.ReduceOp.MIN, self._control)
+        return int(least)
+
+    def send(self, message: Tensor) -> None:
+        if self.size > 1:
+            dist.broadcast(torch.tensor([len(message)]), 0, self._control)
+            dist.broadcast(message, 0, self._control)
+
+    def send_stop(self) -> None:
+        if self.size > 1:
+            dist.broadcast(torch.tensor([_STOP]), 0, self._control)
+
+    def receive(self) -> Tensor | None:
+        """The next message, or None when it is time to stop."""
+        dist.broadcast(length := torch.tensor([_STOP]), 0, self._control)
+        if length == _STOP:
+            return None
+        dist.broadcast(message := torch.empty(int(length), dtype=torch.int32), 0, self._control)
+        return message
+
+    def _launch(self, size: int, on_gpu: bool) -> None:
+        # Imported here, because it takes seconds that one rank need not spend.
+        from lightning_fabric import Fabric
+        from lightning_fabric.plugins.environments import LightningEnvironment
+
+        logging.getLogger("lightning_fabric").setLevel(logging.WARNING)
+        if "MASTER_ADDR" not in os.environ:
+            self._store = _loopback_store()
+        fabric = Fabric(
+            accelerator="cuda" if on_gpu else "cpu", strategy="ddp", devices=size, plugins=LightningEnvironment()
+        )
+        fabric.launch()
+        self.device = fabric.device
+
+
+def _loopback_store() -> dist.TCPStore:
+    """Torch's rendezvous would listen on every interface. It shares a store that already has its port."""
+    listener = socket.create_server(("127.0.0.1", 0))
+    host, port = listener.getsockname()
+    os.environ.update(MASTER_ADDR=host, MASTER_PORT=str(port))
+    return dist.TCPStore(
+        host, port, is_master=True, wait_for_workers=False, multi_tenant=True, master_listen_fd=listener.detach()
+    )

@@ -1,0 +1,95 @@
+"""JSON in and out: checked request bodies, replies, and the one error body."""
+
+import logging
+from typing import Annotated, Any, TypeVar
+
+import orjson
+from flask import Response, request
+from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, ValidationError
+from werkzeug.exceptions import HTTPException
+
+from nemo_inference import errors
+from nemo_inference.errors import InvalidRequestError
+
+log = logging.getLogger(__name__)
+
+MAX_BODY_BYTES = 32 << 20
+
+_STATUSES: dict[type[Exception], tuple[int, str]] = {
+    errors.InvalidRequestError: (400, "invalid_request"),
+    errors.UnknownModelError: (404, "model_not_found"),
+    errors.QueueFullError: (429, "queue_full"),
+    errors.StepError: (500, "step_failed"),
+    errors.CancelledError: (503, "cancelled"),
+    errors.EngineStoppedError: (503, "engine_stopped"),
+    errors.DeadlineError: (504, "deadline_exceeded"),
+}
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(strict=True, allow_inf_nan=False, extra="forbid")
+
+
+def _prompt_form(value: object) -> str | None:
+    return "<text>" if isinstance(value, str) else "<ids>" if isinstance(value, list) else None
+
+
+# A tag is in angle brackets, so that it can be told from a field in an error's location.
+PromptField = Annotated[
+    Annotated[str, Tag("<text>")] | Annotated[list[int], Field(fail_fast=True), Tag("<ids>")],
+    Discriminator(
+        _prompt_form,
+        custom_error_type="prompt_type",
+        custom_error_message="Input should be a string or a list of token ids",
+    ),
+]
+
+B = TypeVar("B", bound=Body)
+
+
+def parse(schema: type[B]) -> B:
+    """The request's body, whatever its content type says."""
+    try:
+        return schema.model_validate_json(request.get_data(cache=False).decode("utf-8-sig"))
+    except UnicodeDecodeError as error:
+        raise InvalidRequestError("body", f"it is not UTF-8, at byte {error.start}") from None
+    except ValidationError as error:
+        first = error.errors(include_url=False, include_input=False)[0]
+        parts = (part for part in first["loc"] if not str(part).startswith("<"))
+        field = "".join(f"[{part}]" if isinstance(part, int) else f".{part:.80}" for part in parts)[1:]
+        problem = "this field is not supported" if first["type"] == "extra_forbidden" else first["msg"]
+        raise InvalidRequestError(field or "body", problem.removeprefix("Value error, ")) from None
+
+
+def reply(body: object, status: int = 200) -> Response:
+    return Response(orjson.dumps(body), status, mimetype="application/json")
+
+
+def event(body: object) -> bytes:
+    return b"data: " + orjson.dumps(body) + b"\n\n"
+
+
+def describe(error: Exception) -> tuple[int, dict[str, Any]]:
+    """An error's status and body. An unexpected one goes to the log, and not to the caller."""
+    if type(error) in _STATUSES:
+        (status, code), message = _STATUSES[type(error)], str(error)
+    elif isinstance(error, HTTPException) and error.code:
+        status, code, message = error.code, error.name.lower().replace(" ", "_"), str(error.description)
+        if status == 413:
+            message = f"body: the limit is {MAX_BODY_BYTES} bytes"
+    else:
+        log.error("a request failed", exc_info=error)
+        status, code, message = 500, "internal_error", "the server failed; its log has the cause"
+    kind = "rate_limit_error" if status == 429 else "invalid_request_error" if status < 500 else "server_error"
+    field = error.field if isinstance(error, InvalidRequestError) else None
+    return status, {"error": {"message": message, "type": kind, "param": field, "code": code}}
+
+
+def error_reply(error: Exception) -> Response:
+    status, body = describe(error)
+    response = reply(body, status)
+    if status == 429:
+        response.headers["Retry-After"] = "1"
+    if methods := getattr(error, "valid_methods", None):
+        response.headers["Allow"] = ", ".join(methods)
+    return response

@@ -1,0 +1,40 @@
+"""How a model is loaded and batched, with the defaults."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class DType(StrEnum):
+    AUTO = "auto"
+    FLOAT32 = "float32"
+    BFLOAT16 = "bfloat16"
+    FLOAT16 = "float16"
+
+
+class KernelChoice(StrEnum):
+    AUTO = "auto"
+    TORCH = "torch"
+    CPU = "cpu"
+    PORTABLE = "portable"
+    AVX2 = "avx2"
+    AVX512 = "avx512"
+    AVX512_BF16 = "avx512_bf16"
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    tokenizer: str | None = None
+    dtype: DType = DType.AUTO
+    kernels: KernelChoice = KernelChoice.AUTO
+    tensor_parallel: int = 1
+    threads: int | None = None
+    max_batch_size: int = 256
+    batch_wait_ms: float = 2.0
+    max_queue: int = 1024
+    kv_cache_tokens: int | None = None
+
+    @property
+    def step_tokens(self) -> int:
+        """A step's token budget: enough to keep the arithmetic busy, and a token for every query."""
+        return max(512, self.max_batch_size)

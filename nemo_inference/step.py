@@ -1,0 +1,42 @@
+"""What the scheduler hands to the runner."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from nemo_inference.query import Output, Query, Ticket
+
+BLOCK_TOKENS = 32
+"""Tokens in a block of the KV cache. The C++ kernels are compiled for this number."""
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_TOKENS)
+
+
+@dataclass(slots=True)
+class Row:
+    """One query's share of a step: compute `tokens[start:stop]`."""
+
+    ticket: Ticket
+    query: Query
+    tokens: Sequence[int]  # all that are known: the prompt, then the output so far
+    start: int
+    stop: int
+    blocks: Sequence[int]
+    logits: int  # how many of the positions before `stop` need logits
+
+    @property
+    def samples(self) -> bool:
+        return self.stop == len(self.tokens)
+
+
+Step = Sequence[Row]
+
+
+class Runner(Protocol):
+    def submit(self, step: Step) -> None:
+        """Start a step."""
+
+    def collect(self) -> list[Output]:
+        """Wait for the oldest step, and return one output for each of its rows."""

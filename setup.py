@@ -1,0 +1,80 @@
+"""Package metadata, and the build of the CPU kernels."""
+
+import platform
+from pathlib import Path
+
+import pybind11
+from setuptools import Extension, find_packages, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError
+
+SOURCES = Path("nemo_inference/kernels/cpu/csrc")
+FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden", "-pthread"]
+AVX2 = ["-mavx2", "-mfma"]
+AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+# Plainest first: of an inline function that several objects hold, the linker keeps the first copy.
+PATHS: dict[str, list[str]] = {"portable": []}
+if platform.machine() == "x86_64":
+    PATHS |= {"avx2": AVX2, "avx512": AVX512, "avx512_bf16": [*AVX512, "-mavx512bf16"]}
+
+
+class BuildKernels(build_ext):
+    """Compiles the kernels once for each instruction set, and links them into one module."""
+
+    def build_extension(self, ext: Extension) -> None:
+        for name, flags in PATHS.items():
+            try:
+                ext.extra_objects += self.compiler.compile(
+                    [str(SOURCES / "path.cpp")],
+                    output_dir=str(Path(self.build_temp, name)),
+                    macros=[("PATH", name)],
+                    extra_postargs=FLAGS + flags,
+                )
+            except CompileError:
+                if name == "portable":
+                    raise
+                self.warn(f"this compiler cannot build the {name} kernels")
+            else:
+                ext.define_macros.append((f"HAS_{name}", None))
+        super().build_extension(ext)
+
+
+setup(
+    name="nemo-inference",
+    version="0.1.0",
+    description="A fast text-generation server whose answers never depend on who else is in the batch",
+    long_description=Path("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    python_requires=">=3.11",
+    packages=find_packages(include=["nemo_inference*"]),
+    include_package_data=False,
+    install_requires=[
+        "flask>=3.1,<4",
+        "huggingface-hub>=1.3,<3",
+        "megatron-core>=0.16.1,<0.17",
+        "numpy>=1.26,<3",
+        "orjson>=3.9,<4",
+        "pydantic>=2.9,<3",
+        "pytorch-lightning>=2.5,<3",
+        "safetensors>=0.5,<1",
+        "tokenizers>=0.22,<1",
+        "torch>=2.8,<3",
+        "transformers>=5,<6",
+        "typer>=0.16,<1",
+        "waitress>=3.0.1,<4",
+    ],
+    entry_points={"console_scripts": ["nemo-inference = nemo_inference.cli.main:main"]},
+    ext_modules=[
+        Extension(
+            "nemo_inference.kernels.cpu._native",
+            [str(SOURCES / "module.cpp")],
+            depends=sorted(map(str, SOURCES.iterdir())),
+            include_dirs=[pybind11.get_include()],
+            extra_compile_args=FLAGS,
+            extra_link_args=["-pthread"],
+            language="c++",
+            optional=True,  # without a compiler, the torch back end serves
+        )
+    ],
+    cmdclass={"build_ext": BuildKernels},
+)
