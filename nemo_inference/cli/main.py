@@ -1,8 +1,11 @@
 """The command line. It imports no torch until the arguments and the port are known to be good."""
 
+import gc
 import logging
 import math
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated, Any
 
 import typer
@@ -82,12 +85,24 @@ def serve(
     )
     listener = Listener(host, port) if leads or tensor_parallel == 1 else None
     log.info("loading %s", model)
-    from nemo_inference.cli import serving
+    with _quick_start():
+        from nemo_inference.cli import serving
 
+        checkpoint, runner = serving.load(settings)
     if listener:
-        serving.lead(settings, listener)
+        serving.lead(settings, checkpoint, runner, listener)
     else:
-        serving.follow(settings)
+        runner.follow()
+
+
+@contextmanager
+def _quick_start() -> Iterator[None]:
+    """Takes seconds off the libraries' imports."""
+    os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")  # Megatron would compile layers that we do not use
+    gc.disable()
+    yield
+    gc.freeze()  # also keeps the libraries' million objects out of collections during a step
+    gc.enable()
 
 
 def main() -> None:

@@ -19,6 +19,11 @@ from nemo_inference.step import Runner
 log = logging.getLogger(__name__)
 
 
+def load(settings: Settings) -> tuple[Checkpoint, ModelRunner]:
+    checkpoint = open_checkpoint(settings.model, settings.tokenizer)
+    return checkpoint, ModelRunner(checkpoint, settings)
+
+
 def start_service(settings: Settings, checkpoint: Checkpoint, runner: Runner, cache_blocks: int) -> Service:
     shape = checkpoint.architecture
     buffer = BatchBuffer(settings.max_batch_size, settings.max_queue, settings.batch_wait_ms / 1000)
@@ -26,10 +31,8 @@ def start_service(settings: Settings, checkpoint: Checkpoint, runner: Runner, ca
     return Service(settings.model, shape, checkpoint.tokenizer, Engine(buffer, scheduler, runner))
 
 
-def lead(settings: Settings, listener: Listener) -> None:
+def lead(settings: Settings, checkpoint: Checkpoint, runner: ModelRunner, listener: Listener) -> None:
     """Rank 0's life."""
-    checkpoint = open_checkpoint(settings.model, settings.tokenizer)
-    runner = ModelRunner(checkpoint, settings)
     service = start_service(settings, checkpoint, runner, runner.cache_blocks)
     engine = service.engine
 
@@ -46,8 +49,3 @@ def lead(settings: Settings, listener: Listener) -> None:
     if engine.failed:
         raise FatalError("the engine failed; the cause is above")
     runner.ranks.send_stop()
-
-
-def follow(settings: Settings) -> None:
-    """Any other rank's life."""
-    ModelRunner(open_checkpoint(settings.model, settings.tokenizer), settings).follow()

@@ -15,22 +15,20 @@ with warnings.catch_warnings():
     warnings.simplefilter("ignore")  # about Transformer Engine and Apex, which only its own layers use
     from megatron.core import parallel_state
     from megatron.core.models.gpt import GPTModel
+    from megatron.core.process_groups_config import ProcessGroupCollection
     from megatron.core.transformer.spec_utils import ModuleSpec
     from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
     from megatron.core.transformer.transformer_config import TransformerConfig
 
 
 class Model:
-    """This rank's part of the model. torch.distributed must be running."""
+    """This rank's part of the model. With several ranks, torch.distributed must be running."""
 
-    def __init__(self, checkpoint: Checkpoint, kernels: Kernels[Any, Any]) -> None:
-        if not parallel_state.model_parallel_is_initialized():
-            size = torch.distributed.get_world_size()
-            parallel_state.initialize_model_parallel(size, create_gloo_process_groups=False)
-        group = parallel_state.get_tensor_model_parallel_group()
-        shard = Shard(checkpoint, group.rank(), group.size(), group)
+    def __init__(self, checkpoint: Checkpoint, kernels: Kernels[Any, Any], ranks: int) -> None:
+        groups = _process_groups(ranks)
+        shard = Shard(checkpoint, groups.tp.rank() if groups.tp else 0, ranks, groups.tp)
         self.kernels = kernels
-        self.gpt = _skeleton(shard)
+        self.gpt = _skeleton(shard, groups)
         # Megatron's own two ends need unpacked weights, which would hold a tied embedding twice.
         self.gpt.embedding = Embedding(shard, kernels)
         for layer in self.gpt.decoder.layers:
@@ -45,7 +43,14 @@ class Model:
         return logits[0]
 
 
-def _skeleton(shard: Shard) -> Any:
+def _process_groups(ranks: int) -> Any:
+    if ranks == 1:  # each of Megatron's groups would cost a socket and a polling thread
+        return ProcessGroupCollection(tp=None, pp=None, cp=None, embd=None)
+    parallel_state.initialize_model_parallel(ranks, create_gloo_process_groups=False)
+    return ProcessGroupCollection.use_mpu_process_groups()
+
+
+def _skeleton(shard: Shard, groups: Any) -> Any:
     """The model with no weights. Positions and the final norm are our modules' work."""
     shape = shard.whole
     config = TransformerConfig(
@@ -58,6 +63,7 @@ def _skeleton(shard: Shard) -> Any:
         tensor_model_parallel_size=shard.size,
         use_cpu_initialization=True,
         perform_initialization=False,
+        cuda_graph_scope=[],  # its default draws a deprecation warning
     )
     layers = TransformerBlockSubmodules(layer_specs=[ModuleSpec(module=Layer)] * shape.layers)
     with torch.device("meta"):
@@ -67,4 +73,5 @@ def _skeleton(shard: Shard) -> Any:
             vocab_size=shard.architecture.vocab_size * shard.size,
             max_sequence_length=shape.context_length,
             position_embedding_type="none",
+            pg_collection=groups,
         )

@@ -18,21 +18,10 @@ class Ranks:
     """With several ranks, Lightning runs this program's command line again for each of the others."""
 
     def __init__(self, size: int, on_gpu: bool) -> None:
-        if "MASTER_ADDR" not in os.environ or size == 1:  # nobody else started us: one host
-            loopback = socket.if_nameindex()[0][1]
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", loopback)
-        if size == 1:
-            self.device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
-            if not dist.is_initialized():  # Megatron wants a process group, even of one
-                dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-        else:
+        self.rank, self.size = 0, size
+        self.device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
+        if size > 1:
             self._launch(size, on_gpu)
-            self._control = dist.new_group(backend="gloo", timeout=_FOREVER)
-        self.rank, self.size = dist.get_rank(), size
-        if self.rank:  # rank 0 decides when to stop, and if it dies the closed socket ends this rank
-            signal.signal(signal.SIGINT, signal.SIG_IGN)
-            signal.signal(signal.SIGTERM, signal.SIG_IGN)
 
     def bind_thread(self) -> None:
         """The current GPU is a property of each thread."""
@@ -68,13 +57,20 @@ class Ranks:
         from lightning_fabric.plugins.environments import LightningEnvironment
 
         logging.getLogger("lightning_fabric").setLevel(logging.WARNING)
-        if "MASTER_ADDR" not in os.environ:
+        if "MASTER_ADDR" not in os.environ:  # nobody else started us, so all the ranks are on this host
             self._store = _loopback_store()
+            for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+                os.environ.setdefault(variable, socket.if_indextoname(1))
+        os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"  # for the new ranks, which find the files in the cache
         fabric = Fabric(
             accelerator="cuda" if on_gpu else "cpu", strategy="ddp", devices=size, plugins=LightningEnvironment()
         )
         fabric.launch()
-        self.device = fabric.device
+        self.rank, self.device = fabric.global_rank, fabric.device
+        self._control = dist.new_group(backend="gloo", timeout=_FOREVER)
+        if self.rank:  # rank 0 decides when to stop, and if it dies the closed socket ends this rank
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
 
 
 def _loopback_store() -> dist.TCPStore:

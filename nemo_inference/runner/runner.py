@@ -10,7 +10,6 @@ from nemo_inference.checkpoints.checkpoint import Checkpoint
 from nemo_inference.errors import FatalError, StartupError
 from nemo_inference.host import usable_memory
 from nemo_inference.kernels.choice import Backend
-from nemo_inference.model.gpt import Model
 from nemo_inference.query import Output
 from nemo_inference.runner.batch import pack, unpack
 from nemo_inference.runner.ranks import Ranks
@@ -31,8 +30,11 @@ class ModelRunner:
         shard = checkpoint.architecture.shard(settings.tensor_parallel)
         backend = Backend(settings, checkpoint.dtype)
         self.ranks = Ranks(settings.tensor_parallel, backend.on_gpu)
+        # Imported once the ranks are up, so that they spend Megatron's seconds together and not in turn.
+        from nemo_inference.model.gpt import Model
+
         self._kernels = backend.kernels(shard, self.ranks.device)
-        self._model = Model(checkpoint, self._kernels)
+        self._model = Model(checkpoint, self._kernels, self.ranks.size)
         self.cache_blocks = self._allocate_cache(settings)
         self._in_flight: deque[tuple[Step, Tensor]] = deque()
         log.info(

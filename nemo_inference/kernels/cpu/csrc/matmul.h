@@ -30,6 +30,14 @@ void prepare(const Matrix& matrix, const Norm& norm, const float* row, float* pr
 
 using PanelRow = Vec[kPanelVectors];
 
+// The outputs lie a row apart, often in another core's cache: fetch them while the tile works.
+INLINE void fetch_outputs(const Product& product, int panel, int first_row, int rows) {
+  const int columns = product.matrix.gated ? kPanelColumns / 2 : kPanelColumns;
+  for (int r = first_row; r < first_row + rows; ++r)
+    for (int column = 0; column < columns; column += 16)
+      __builtin_prefetch(product.y + size_t(r) * product.matrix.outputs + panel * columns + column, 1);
+}
+
 void finish(const Product& product, int panel, int first_row, int rows, const PanelRow* sums) {
   const Matrix& matrix = product.matrix;
   const int span = matrix.gated ? 2 : 1;  // vectors of sums behind one vector of outputs
@@ -69,6 +77,7 @@ void multiply(const Product& product, int panel, int first_row, int rows) {
     int count = (rows + tile) / tiles;
     const float* x = product.x + row * product.x_stride;
     PanelRow sums[kTileRows];
+    fetch_outputs(product, panel, row, count);
     with_rows(count, [&](auto Rows) {
       auto run = product.matrix.bfloat16 ? panel_tile<kBfloat16, Rows> : panel_tile<Format::kFloat32, Rows>;
       run(x, product.x_stride, w, depth, ahead, sums);

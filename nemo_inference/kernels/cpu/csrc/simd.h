@@ -41,6 +41,16 @@ INLINE Vec fma(Vec a, Vec b, Vec c) {
 #endif
 }
 
+// sum = fma(a, b, sum). A full tile needs nearly every register, and GCC spills some unless each sum
+// is made to stay in its own.
+INLINE void add_product(Vec& sum, Vec a, Vec b) {
+#if defined(__FMA__)
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#else
+  sum = fma(a, b, sum);
+#endif
+}
+
 #if defined(__AVX512BF16__)
 constexpr bool kHasPairDot = true;
 INLINE Vec pair_dot(Words a, Words b, Vec c) { return _mm512_dpbf16_ps(c, (__m512bh)a, (__m512bh)b); }

@@ -35,7 +35,7 @@ INLINE void accumulate(Vec (&sums)[Rows][Vectors], const float* x, size_t x_stri
         if constexpr (std::is_same_v<decltype(column(0)), Words>)
           sums[r][v] = pair_dot(load<Word>(x + r * x_stride) + Words{}, columns[v], sums[r][v]);
         else
-          sums[r][v] = fma(splat(x[r * x_stride]), columns[v], sums[r][v]);
+          add_product(sums[r][v], splat(x[r * x_stride]), columns[v]);
       }
     ++x;
   };

@@ -1,0 +1,42 @@
+// The stages of .ci/run, and one more for an agent with a GPU.
+// Agents need Python 3.11 or later with its headers, and a C++ compiler.
+pipeline {
+    agent none
+    parameters {
+        booleanParam(name: 'GPU', defaultValue: true, description: 'Run the GPU tests on an agent labelled "gpu"')
+    }
+    options {
+        timeout(time: 60, unit: 'MINUTES')
+    }
+    stages {
+        stage('CPU') {
+            agent any
+            stages {
+                stage('Set up') {
+                    steps { sh 'scripts/setup dev' }
+                }
+                stage('Lint') {
+                    steps { sh 'scripts/lint' }
+                }
+                stage('Test') {
+                    steps { sh 'scripts/test --junitxml=build/cpu-tests.xml' }
+                    post { always { junit 'build/cpu-tests.xml' } }
+                }
+            }
+        }
+        stage('GPU') {
+            when {
+                beforeAgent true
+                expression { params.GPU }
+            }
+            agent { label 'gpu' }
+            steps {
+                sh 'scripts/setup dev'
+                // Without a device the tests would skip, and the stage would pass.
+                sh '.venv/bin/python -c "import torch; assert torch.cuda.is_available()"'
+                sh 'scripts/test -m gpu --junitxml=build/gpu-tests.xml'
+            }
+            post { always { junit 'build/gpu-tests.xml' } }
+        }
+    }
+}

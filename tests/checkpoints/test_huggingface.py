@@ -1,0 +1,77 @@
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from nemo_inference.checkpoints.huggingface import open_checkpoint
+from nemo_inference.errors import StartupError
+from tests.support.models import edit_json
+
+NORM = "model.norm.weight"
+
+
+@pytest.fixture
+def folder(tiny_model, tmp_path):
+    return shutil.copytree(tiny_model, tmp_path / "model")
+
+
+def refusal(folder):
+    with pytest.raises(StartupError) as caught:
+        open_checkpoint(str(folder))
+    assert "\n" not in str(caught.value)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"model_type": "mixtral"}, "'mixtral' is not supported"),
+        ({"hidden_act": "mish"}, "'mish' is not supported"),
+        ({"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0}}, "'yarn' is not supported"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),
+        ({"intermediate_size": 80}, "gate_proj.weight has the shape [84, 48]; config.json implies [80, 48]"),
+        ({"num_hidden_layers": 3}, "lack layers.2.input_layernorm.weight"),
+        ({"num_hidden_layers": 1}, "hold model.layers.1."),
+        ({"hidden_size": "wide"}, "hidden_size"),
+    ],
+)
+def test_a_config_that_we_cannot_honour_is_refused_by_name(folder, changes, named):
+    edit_json(folder / "config.json", **changes)
+    assert named in refusal(folder)
+
+
+@pytest.mark.parametrize(
+    ("file", "named"),
+    [("config.json", "config.json"), ("model.safetensors", "model.safetensors"), ("tokenizer.json", "tokenizer")],
+)
+@pytest.mark.parametrize("cut_off", [False, True])
+def test_a_missing_or_cut_off_file_is_named(folder, file, named, cut_off):
+    data = (folder / file).read_bytes()
+    (folder / file).unlink()
+    if cut_off:
+        (folder / file).write_bytes(data[: len(data) // 2])
+    assert named in refusal(folder)
+
+
+def test_integer_weights_are_refused(folder):
+    weights = load_file(folder / "model.safetensors")
+    save_file(weights | {NORM: weights[NORM].to(torch.int8)}, folder / "model.safetensors")
+    assert f"{NORM} is stored as I8" in refusal(folder)
+
+
+def test_a_path_that_is_no_folder_is_not_taken_for_a_hub_name(folder):
+    assert "there is no folder" in refusal(folder / "absent")
+    assert "is a file" in refusal(folder / "config.json")
+
+
+def test_a_config_saved_on_windows_reads_the_same(folder, tiny_model):
+    config = folder / "config.json"
+    config.write_text(config.read_text(), encoding="utf-8-sig", newline="\r\n")
+    assert open_checkpoint(str(folder)).architecture == open_checkpoint(tiny_model).architecture
+
+
+def test_the_tokenizer_may_come_from_elsewhere(folder, tiny_model):
+    (folder / "tokenizer.json").unlink()
+    tokenizer = open_checkpoint(str(folder), tiny_model).tokenizer
+    assert tokenizer.decode(tokenizer.encode("the fox")) == "the fox"

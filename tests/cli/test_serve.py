@@ -1,0 +1,54 @@
+import os
+import signal
+import socket
+import subprocess
+
+import pytest
+
+from nemo_inference.cli.serving import load
+from nemo_inference.errors import StartupError
+from nemo_inference.server.listener import Listener
+from nemo_inference.settings import KernelChoice, Settings
+from tests.support.servers import PATIENCE, SERVE, command
+
+
+def last_words(*arguments, **environment):
+    done = subprocess.run([*SERVE, *map(str, arguments)], capture_output=True, text=True, env=os.environ | environment)
+    assert done.returncode == 1
+    assert "Traceback" not in done.stderr
+    return done.stderr.splitlines()[-1]
+
+
+def test_a_busy_port_is_one_line():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert last_words("--port", port).startswith(f"error: cannot listen on 127.0.0.1 port {port}: ")
+
+
+def test_a_missing_model_is_one_line():
+    line = last_words("nobody/nothing", "--port", 0, HF_HUB_OFFLINE="1")
+    assert line.startswith("error: nobody/nothing is not a folder, and cannot be fetched")
+
+
+def test_the_port_refuses_connections_until_the_model_is_ready():
+    listener = Listener("127.0.0.1", 0)
+    with pytest.raises(ConnectionRefusedError):
+        socket.create_connection(("127.0.0.1", int(listener.url.rpartition(":")[2])))
+
+
+def test_a_cache_larger_than_memory_is_refused(tiny_model):
+    with pytest.raises(StartupError, match=r"--kv-cache-tokens \d+ needs \d+ MiB"):
+        load(Settings(tiny_model, kernels=KernelChoice.CPU, kv_cache_tokens=10**13))
+
+
+def test_settings_come_from_the_environment_and_ctrl_c_exits_cleanly(tiny_model):
+    settings = {"MODEL": tiny_model, "KV_CACHE_TOKENS": "64", "KERNELS": "portable", "DTYPE": "float16", "TYPO": "1"}
+    with command(env=os.environ | {f"NEMO_INFERENCE_{name}": value for name, value in settings.items()}) as server:
+        assert server.ok("GET", "/v1/models").json["data"][0]["max_model_len"] == 64
+        server.process.send_signal(signal.SIGINT)
+        assert server.process.wait(PATIENCE) == 0
+    log = "".join(server.log)
+    assert "float16 runs as float32" in log
+    assert "float32, portable kernels" in log
+    assert "NEMO_INFERENCE_TYPO is not a setting" in log
+    assert "Warning" not in log

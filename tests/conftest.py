@@ -1,0 +1,33 @@
+import pytest
+import torch
+
+from tests.support.models import DISTILGPT2, SMOL, save_tiny
+from tests.support.servers import in_process
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tiny(tiny_model):
+    with in_process(tiny_model) as client:
+        yield client
+
+
+@pytest.fixture(scope="session")
+def distilgpt2():
+    with in_process(DISTILGPT2) as client:
+        yield client
+
+
+@pytest.fixture(scope="session")
+def smol():
+    with in_process(SMOL) as client:
+        yield client

@@ -1,0 +1,73 @@
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from nemo_inference.engine.buffer import BatchBuffer
+from nemo_inference.errors import CancelledError, DeadlineError, QueueFullError
+from nemo_inference.query import Finish, Output, Query
+from tests.support.servers import PATIENCE
+
+QUERY = Query([1], 5)
+
+
+def test_an_idle_drain_waits_out_the_window():
+    buffer, start = BatchBuffer(4, 0, 0.05), time.monotonic()
+    buffer.put([QUERY])
+    assert len(buffer.drain(wait=True).arrived) == 1
+    assert time.monotonic() - start >= 0.05
+
+
+def test_a_full_batch_ends_the_window_and_a_busy_drain_never_waits():
+    buffer = BatchBuffer(2, 2, wait_window=PATIENCE * 2)
+    with ThreadPoolExecutor() as pool:
+        drain = pool.submit(buffer.drain, wait=True)
+        calls = [buffer.put([QUERY]), buffer.put([QUERY])]
+        assert list(drain.result(PATIENCE).arrived) == [call.tickets[0] for call in calls]
+        buffer.put([QUERY])
+        assert len(pool.submit(buffer.drain, wait=False).result(PATIENCE).arrived) == 1
+
+
+def test_a_request_that_does_not_fit_is_refused_whole():
+    buffer = BatchBuffer(1, 2, 0)
+    buffer.put([QUERY] * 2)
+    with pytest.raises(QueueFullError):
+        buffer.put([QUERY] * 2)
+    buffer.put([QUERY])
+    assert len(buffer.drain(wait=False).arrived) == 3
+
+
+def test_cancelling_twice_does_not_touch_the_next_owner_of_the_ticket():
+    buffer = BatchBuffer(1, 0, 0)
+    first = buffer.put([QUERY])
+    first.cancel()
+    second = buffer.put([QUERY])
+    assert second.tickets == first.tickets  # the first was never drained, so no output can carry its ticket
+    first.cancel()
+    assert buffer.drain(wait=False) == ({second.tickets[0]: QUERY}, [])
+    buffer.deliver([last := Output(second.tickets[0], 7, finish=Finish.LENGTH)])
+    assert second.results() == [[last]]
+    with pytest.raises(CancelledError):
+        first.results()
+
+
+def test_the_engine_ends_a_query_at_its_deadline_though_its_caller_is_not_waiting():
+    buffer = BatchBuffer(1, 0, 0)
+    call = buffer.put([QUERY], timeout=0.2)
+    buffer.drain(wait=False)
+    while not (retired := buffer.drain(wait=False).retired):
+        assert time.monotonic() < call.deadline + PATIENCE
+    assert retired == call.tickets
+    assert time.monotonic() >= call.deadline
+    with pytest.raises(DeadlineError):
+        call.results()
+
+
+def test_one_query_s_error_ends_the_rest_of_its_call():
+    buffer = BatchBuffer(2, 0, 0)
+    call = buffer.put([QUERY] * 2)
+    buffer.drain(wait=False)
+    buffer.deliver([Output(call.tickets[1], error=DeadlineError("late"))])
+    with pytest.raises(DeadlineError):
+        call.results()
+    assert buffer.drain(wait=False).retired == call.tickets[:1]

@@ -1,0 +1,108 @@
+import random
+
+import pytest
+
+from nemo_inference.engine.blocks import BlockPool
+from nemo_inference.engine.scheduler import Scheduler
+from nemo_inference.query import Finish, Query, Scoring, Ticket
+from nemo_inference.step import BLOCK_TOKENS
+from tests.support.runners import HashRunner, continuation
+
+
+def run_step(scheduler, runner):
+    step = scheduler.plan()
+    runner.submit(step)
+    return step, scheduler.apply(step, runner.collect())
+
+
+def expected_answer(query, longest_prompt):
+    tokens = continuation(query.prompt, min(query.max_tokens, longest_prompt + 1 - len(query.prompt)))
+    for count, token in enumerate(tokens, 1):
+        if token in query.eos_ids:
+            return tokens[:count], Finish.STOP
+    return tokens, Finish.LENGTH
+
+
+def simulate(seed):
+    """Random arrivals and cancellations under random limits. Returns the number of preemptions."""
+    rng = random.Random(seed)
+    batch_size, step_tokens = rng.randint(1, 8), rng.choice([3, 8, 50, 512])
+    scheduler, runner = Scheduler(rng.randint(1, 10), rng.choice([60, 150]), batch_size, step_tokens), HashRunner()
+    queries, received, live, dropped = {}, {}, [], set()
+    while len(queries) < 25 or not scheduler.idle:
+        while len(queries) < 25 and (scheduler.idle or rng.random() < 0.2):
+            ticket = Ticket(len(queries), 0)
+            prompt = [rng.randrange(50) for _ in range(rng.randint(1, rng.choice([20, scheduler.longest_prompt])))]
+            scoring, eos_ids = rng.choice(list(Scoring)), frozenset(rng.sample(range(50), rng.randint(0, 1)))
+            queries[ticket], received[ticket] = Query(prompt, rng.randint(1, 60), scoring=scoring, eos_ids=eos_ids), []
+            scheduler.add(ticket, queries[ticket])
+            live.append(ticket)
+        step, outputs = run_step(scheduler, runner)
+        assert step[0].ticket == live[0]  # the oldest always moves, so nobody starves
+        assert len(step) <= batch_size
+        assert sum(row.stop - row.start for row in step) <= step_tokens
+        assert all(row.samples <= row.logits <= row.stop - row.start for row in step)
+        for output in outputs:
+            assert output.ticket in live
+            received[output.ticket].append(output)
+            if output.is_last:
+                live.remove(output.ticket)
+        if live and rng.random() < 0.01:
+            dropped.add(victim := live.pop(rng.randrange(len(live))))
+            scheduler.drop(victim)
+        assert scheduler.blocks_add_up()
+
+    assert not live
+    for ticket in queries.keys() - dropped:
+        query, outputs = queries[ticket], received[ticket]
+        tokens = [output.token for output in outputs if output.token is not None]
+        assert (tokens, outputs[-1].finish) == expected_answer(query, scheduler.longest_prompt)
+        scored = 0 if query.scoring is Scoring.NONE else len(query.prompt) + len(tokens) - 1
+        assert [position for output in outputs for position in output.logprobs] == list(range(scored))
+    return scheduler.preemptions
+
+
+@pytest.mark.parametrize("seeds", [range(start, start + 20) for start in range(0, 100, 20)], ids=str)
+def test_every_query_ends_once_with_its_own_tokens_and_no_block_leaks(seeds):
+    assert sum(map(simulate, seeds)) > 20
+
+
+def test_a_long_prompt_is_chunked_beside_a_query_that_keeps_decoding():
+    scheduler, runner = Scheduler(100, 1000, 4, 100), HashRunner()
+    scheduler.add(Ticket(0, 0), Query([1], 9))
+    scheduler.add(Ticket(0, 1), Query([2] * 250, 9))
+    steps = [run_step(scheduler, runner)[0] for _ in range(4)]
+    assert [[row.stop - row.start for row in step] for step in steps] == [[1, 99], [1, 99], [1, 52], [1, 1]]
+    assert [step[1].logits for step in steps] == [0, 0, 1, 1]
+
+
+def test_a_full_cache_preempts_the_youngest():
+    scheduler, runner = Scheduler(2, 1000, 4, 100), HashRunner()
+    for id in 0, 1:
+        scheduler.add(Ticket(0, id), Query([id] * BLOCK_TOKENS, 2))
+    steps = [run_step(scheduler, runner)[0] for _ in range(3)]
+    spans = [[(row.ticket.id, row.start, row.stop) for row in step] for step in steps]
+    assert spans == [[(0, 0, 32), (1, 0, 32)], [(0, 32, 33)], [(1, 0, 33)]]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_pool_never_reaches_past_the_most_blocks_held_at_once(seed):
+    rng, pool, owners, peak = random.Random(seed), BlockPool(40), [], 0
+    for _ in range(300):
+        if owners and rng.random() < 0.5:
+            pool.give_back(owners.pop(rng.randrange(len(owners))))
+        else:
+            owners.append(pool.take(rng.randint(0, min(5, pool.free))))
+        held = [block for blocks in owners for block in blocks]
+        peak = max(peak, len(held))
+        assert pool.accounts_for(held)
+        assert pool.free == 40 - len(held)
+        assert all(block < peak for block in held)
+
+
+def test_the_pool_s_invariant_notices_a_leak_and_a_double_return():
+    pool = BlockPool(4)
+    blocks = pool.take(2)
+    assert not pool.accounts_for(blocks[:1])
+    pool.give_back(blocks)
+    assert not pool.accounts_for(blocks)

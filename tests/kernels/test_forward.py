@@ -1,0 +1,81 @@
+import platform
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+
+from nemo_inference.checkpoints import checkpoint as names
+from nemo_inference.kernels.choice import native_module
+from nemo_inference.kernels.reference import TorchKernels
+from tests.support.shapes import all_logits, build, random_architecture, random_checkpoint, random_prompts
+
+CPU = torch.device("cpu")
+DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["float32", "bfloat16"])
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the tuned paths are for x86-64")
+def test_every_path_is_compiled():
+    assert list(native_module().paths()) == ["avx512_bf16", "avx512", "avx2", "portable"]
+
+
+@DTYPES
+@pytest.mark.parametrize("seed", range(20))
+def test_logits_match_the_torch_back_end(cpu_kernels, dtype, seed):
+    shape = random_architecture(seed)
+    prompts, kernels = random_prompts(shape, [1, 33, 100]), cpu_kernels(shape, dtype)
+    expected = torch.cat(all_logits(build(TorchKernels(shape, dtype, CPU)), prompts))
+    error = (torch.cat(all_logits(build(kernels), prompts)) - expected).abs()
+    if dtype == torch.float32:
+        assert error.max() < 5e-5
+    elif kernels.name == "avx512_bf16":  # it rounds each product's inputs too
+        assert error.mean() < 1e-2
+        assert error.max() < 0.2
+    else:  # a key or value now and then rounds the other way
+        assert error.mean() < 2e-4
+        assert error.max() < 2e-2
+
+
+@DTYPES
+@pytest.mark.parametrize("seed", range(10))
+def test_a_row_has_the_same_bits_in_any_batch_chunking_cache_and_thread_count(cpu_kernels, dtype, seed):
+    shape = random_architecture(seed)
+    prompts = random_prompts(shape, [1, 2, 31, 32, 70, 150])
+    lone = build(cpu_kernels(shape, dtype, threads=1))
+    alone = [all_logits(lone, [prompt])[0] for prompt in prompts]
+    crowded = build(cpu_kernels(shape, dtype, threads=3))
+    for rng in None, random.Random(seed):
+        crowded.kernels._cache[:] = 0x7FC07FC0  # the blocks' last owners left NaN
+        assert all(map(torch.equal, all_logits(crowded, prompts, rng), alone))
+
+
+def test_a_step_of_several_bands_of_rows_has_the_same_bits(cpu_kernels):
+    shape = replace(random_architecture(1), mlp_width=1500)
+    model, prompts = build(cpu_kernels(shape, torch.bfloat16)), random_prompts(shape, [40, 45, 46])
+    assert all(map(torch.equal, all_logits(model, prompts), [all_logits(model, [prompt])[0] for prompt in prompts]))
+
+
+def test_interleaved_rotation_is_rotation_by_halves_with_the_channels_reordered():
+    halves = replace(random_architecture(0), query_key_norms=False, qkv_bias=False, rotary_interleaved=False)
+    neighbours = replace(halves, rotary_interleaved=True)
+    reordered, order = random_checkpoint(neighbours), torch.arange(halves.head_size).view(2, -1).T.flatten()
+    for layer in range(halves.layers):
+        weight = reordered.tensors[names.layer_prefix(layer) + names.QKV + ".weight"].tensor
+        heads = weight.view(halves.groups, -1, halves.head_size, halves.width)
+        heads[:, :-1] = heads[:, :-1, order]
+    prompts = random_prompts(halves, [50])
+    torch.testing.assert_close(
+        all_logits(build(TorchKernels(neighbours, torch.float32, CPU), reordered), prompts),
+        all_logits(build(TorchKernels(halves, torch.float32, CPU)), prompts),
+    )
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2), (torch.float16, 3e-3)])
+@pytest.mark.parametrize("seed", range(4))
+def test_the_torch_back_end_in_chunks_is_close_to_one_float32_step(device, dtype, tolerance, seed):
+    shape = random_architecture(seed)
+    prompts = random_prompts(shape, [1, 33, 100])
+    expected = all_logits(build(TorchKernels(shape, torch.float32, CPU)), prompts)
+    chunked = all_logits(build(TorchKernels(shape, dtype, torch.device(device))), prompts, random.Random(seed))
+    assert (torch.cat(chunked) - torch.cat(expected)).abs().mean() < tolerance

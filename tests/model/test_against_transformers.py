@@ -1,0 +1,74 @@
+import pytest
+import torch
+from transformers import AutoTokenizer
+
+from nemo_inference.settings import DType, KernelChoice
+from tests.support.models import (
+    DISTILGPT2,
+    SMOL,
+    chosen,
+    load_reference,
+    reference_greedy,
+    reference_logprobs,
+    save_tiny,
+)
+from tests.support.servers import in_process
+
+PROMPTS = ["The capital of France is", "def fibonacci(n):\n", "Über den Wolken, 東京 and 🦊"]
+PASSAGE = (
+    "The harbour froze early that year, and the ferry stayed at its mooring until March. People crossed on foot, "
+    "following a line of spruce branches that the pilot had set into the ice. By the time the thaw came, the island's "
+    "one shop had run out of coffee, lamp oil and patience, in that order. Nobody could remember a longer winter."
+)
+LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+TINY = {
+    "llama": {},
+    "llama tied, biased, in shards": {
+        "tie_word_embeddings": True,
+        "attention_bias": True,
+        "mlp_bias": True,
+        "shard_size": "30KB",
+    },
+    "llama with spare rows": {"spare_rows": 9},
+    "llama with wide heads": {"head_dim": 20, "num_key_value_heads": 1, "hidden_act": "relu2"},
+    "llama with linear scaling": {"rope_parameters": {"rope_type": "linear", "rope_theta": 500.0, "factor": 3.0}},
+    "llama 3": {"rope_parameters": {"rope_type": "llama3", "rope_theta": 5000.0, **LLAMA3}},
+    "llama in float16": {"dtype": torch.float16},
+    "gpt2": {"kind": "gpt2"},
+    "gpt2 untied, erf": {"kind": "gpt2", "tie_word_embeddings": False, "activation_function": "gelu", "n_inner": 50},
+    "gpt2 relu": {"kind": "gpt2", "activation_function": "relu"},
+}
+
+
+@pytest.mark.parametrize("kernels", [KernelChoice.CPU, KernelChoice.TORCH])
+@pytest.mark.parametrize("model", [DISTILGPT2, SMOL])
+def test_float32_greedy_tokens_equal_transformers(model, kernels):
+    reference, tokenizer = load_reference(model), AutoTokenizer.from_pretrained(model)
+    with in_process(model, dtype=DType.FLOAT32, kernels=kernels) as server:
+        reply = server.generate(*PROMPTS, greedy=True, tokens_to_generate=24, compute_logprob=True)
+    for prompt, ids, logprobs, text in zip(
+        PROMPTS, reply["token_ids"], reply["logprob"], reply["sentences"], strict=True
+    ):
+        assert ids == reference_greedy(reference, tokenizer.encode(prompt), 24)
+        assert text == tokenizer.decode(ids, skip_special_tokens=True)
+        assert logprobs == pytest.approx(chosen(reference_logprobs(reference, ids), ids).tolist(), abs=3e-4)
+
+
+@pytest.mark.parametrize("model", [DISTILGPT2, SMOL])
+def test_bfloat16_is_no_further_from_float32_than_transformers_own(model):
+    with in_process(model, dtype=DType.BFLOAT16) as server:
+        reply = server.generate(PASSAGE, greedy=True, tokens_to_generate=1, compute_logprob=True)
+    ids, ours = reply["token_ids"][0], torch.tensor(reply["logprob"][0])
+    exact, theirs = (
+        chosen(reference_logprobs(load_reference(model, dtype), ids), ids) for dtype in (torch.float32, torch.bfloat16)
+    )
+    assert 0 < (ours - exact).abs().mean() <= (theirs - exact).abs().mean()
+
+
+@pytest.mark.parametrize("name", TINY)
+def test_a_tiny_model_gives_transformers_whole_distributions(tmp_path, name):
+    folder = save_tiny(tmp_path, **TINY[name])
+    with in_process(folder) as server:
+        reply = server.generate(list(range(3, 103)), tokens_to_generate=8, all_probs=True, random_seed=0)
+    expected = reference_logprobs(load_reference(folder), reply["token_ids"][0], server.service.tokenizer.size)
+    torch.testing.assert_close(torch.tensor(reply["full_logprob"][0]), expected, atol=1e-4, rtol=0)

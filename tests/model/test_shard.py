@@ -1,0 +1,35 @@
+import pytest
+import torch
+
+from nemo_inference.checkpoints.hf_weights import JoinedTensor
+from nemo_inference.checkpoints.huggingface import open_checkpoint
+from nemo_inference.errors import StartupError
+from nemo_inference.kernels.reference import TorchKernels
+from nemo_inference.model.layers import Embedding, Layer
+from nemo_inference.model.shard import Shard
+from tests.support.models import DISTILGPT2
+
+
+def test_each_rank_reads_only_its_own_shard(tiny_model, monkeypatch):
+    checkpoint, read, counts = open_checkpoint(tiny_model), JoinedTensor._read, []
+
+    def counted(*arguments):
+        part = read(*arguments)
+        counts[-1] += part.numel() if part.dim() == 2 else 0
+        return part
+
+    monkeypatch.setattr(JoinedTensor, "_read", counted)
+    for rank, size in (0, 1), (0, 2), (1, 2):
+        counts.append(0)
+        shard = Shard(checkpoint, rank, size, None)
+        kernels = TorchKernels(shard.architecture, torch.float32, torch.device("cpu"))
+        Embedding(shard, kernels)
+        Layer(1).load(shard, kernels)
+    whole, first, second = counts
+    assert first + second == whole
+    assert first - second == 48  # the odd row of the vocabulary
+
+
+def test_a_size_that_cannot_split_the_model_is_refused_with_those_that_can():
+    with pytest.raises(StartupError, match=r"--tensor-parallel 5 .* the sizes that can are 1, 2, 3, 4, 6, 12$"):
+        open_checkpoint(DISTILGPT2).architecture.shard(5)

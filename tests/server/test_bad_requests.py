@@ -1,0 +1,130 @@
+import math
+
+import pytest
+
+from tests.support.servers import in_process
+
+
+class Unreachable:
+    def __init__(self, _):
+        self.steps = 0
+
+    def submit(self, _):
+        self.steps += 1
+
+
+@pytest.fixture(scope="module")
+def server(tiny_model):
+    with in_process(tiny_model, wrap_runner=Unreachable, max_batch_size=8, max_queue=120 - 8) as client:
+        yield client
+
+
+def assert_refused(server, path, body, field, limit, status=400):
+    reply = server.request("POST", path, body)
+    assert reply.status == status, reply.data
+    error = reply.json["error"]
+    assert error["param"] == field
+    assert error["message"].startswith(f"{field}: ")
+    assert limit in error["message"]
+    assert server.runner.steps == 0
+
+
+@pytest.mark.parametrize(
+    ("fields", "field", "limit"),
+    [
+        ({"sentences": "abc"}, "sentences", "array"),
+        ({"sentences": []}, "sentences", "at least 1"),
+        ({"sentences": ["a"] * 129}, "sentences", "at most 128"),
+        ({"sentences": ["a"] * 121}, "sentences", "at most 120"),
+        ({"sentences": ["a", ""]}, "sentences[1]", "at least 1 token"),
+        ({"sentences": ["a", 3]}, "sentences[1]", "a string or a list of token ids"),
+        ({"sentences": [[1, 2.5]]}, "sentences[0][1]", "integer"),
+        ({"sentences": [[True]]}, "sentences[0][0]", "integer"),
+        ({"sentences": [[1, 311]]}, "sentences[0]", "0 to 310"),
+        ({"sentences": [[-1]]}, "sentences[0]", "0 to 310"),
+        ({"sentences": [[10**40]]}, "sentences[0]", "0 to 310"),
+        ({"sentences": [[1] * 700], "add_BOS": True}, "sentences[0]", "701 tokens, but the model's context holds 700"),
+        ({"sentences": ["x" * 5_000_000]}, "sentences[0]", "5000000 characters"),
+        ({"tokens_to_generate": 0}, "tokens_to_generate", "greater than or equal to 1"),
+        ({"tokens_to_generate": "5"}, "tokens_to_generate", "integer"),
+        ({"min_tokens_to_generate": -1}, "min_tokens_to_generate", "greater than or equal to 0"),
+        ({"temperature": 101, "greedy": True}, "temperature", "less than or equal to 100"),
+        ({"temperature": -1}, "temperature", "greater than or equal to 0"),
+        ({"temperature": math.nan}, "temperature", "finite"),
+        ({"top_k": -1}, "top_k", "greater than or equal to 0"),
+        ({"top_k": 2.5}, "top_k", "whole number"),
+        ({"top_k": 10**400}, "top_k", "number"),
+        ({"top_p": 1.1}, "top_p", "less than or equal to 1"),
+        ({"repetition_penalty": 0.9}, "repetition_penalty", "greater than or equal to 1"),
+        ({"repetition_penalty": math.inf}, "repetition_penalty", "finite"),
+        ({"end_strings": "x"}, "end_strings", "array"),
+        ({"end_strings": [1]}, "end_strings[0]", "string"),
+        ({"end_strings": ["x" * 1025]}, "end_strings[0]", "1024"),
+        ({"random_seed": -1}, "random_seed", "greater than or equal to 0"),
+        ({"neighbors": -1}, "neighbors", "greater than or equal to 0"),
+        ({"task_ids": [0]}, "task_ids", "not supported"),
+        *(({flag: 1}, flag, "boolean") for flag in ("greedy", "add_BOS", "compute_logprob", "all_probs")),
+    ],
+)
+def test_generate_names_the_field_and_the_limit(server, fields, field, limit):
+    assert_refused(server, "/generate", {"sentences": ["a"]} | fields, field, limit)
+
+
+@pytest.mark.parametrize(
+    ("fields", "field", "limit"),
+    [
+        ({"prompt": None}, "prompt", "required"),
+        ({"prompt": ""}, "prompt", "at least 1 token"),
+        ({"prompt": [311], "stream": True}, "prompt", "0 to 310"),
+        ({"prompt": [1] * 701}, "prompt", "holds 700"),
+        ({"max_tokens": -1}, "max_tokens", "greater than or equal to"),
+        ({"temperature": -0.1}, "temperature", "greater than or equal to 0"),
+        ({"top_p": 2}, "top_p", "less than or equal to 1"),
+        ({"top_k": -2}, "top_k", "greater than or equal to -1"),
+        ({"min_p": 2}, "min_p", "less than or equal to 1"),
+        ({"seed": 1.5}, "seed", "integer"),
+        ({"stream": "yes"}, "stream", "boolean"),
+        ({"stream_options": {"include_usage": True}}, "stream_options", "stream"),
+        ({"stream": True, "stream_options": {"include_usage": 1}}, "stream_options.include_usage", "boolean"),
+        ({"suffix": "x"}, "suffix", "not supported"),
+    ],
+)
+def test_completions_names_the_field_and_the_limit(server, fields, field, limit):
+    assert_refused(server, "/v1/completions", {"prompt": "a"} | fields, field, limit)
+
+
+def test_another_model_s_name_is_a_404(server):
+    assert_refused(server, "/v1/completions", {"prompt": "a", "model": "other"}, "model", server.service.name, 404)
+
+
+@pytest.mark.parametrize("path", ["/generate", "/v1/completions"])
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (b"", "Invalid JSON"),
+        (b'{"a": ', "Invalid JSON"),
+        (b"[1]", "object"),
+        (b'{"a": "\xff"}', "UTF-8"),
+        (rb'{"a": "\ud800"}', "Invalid JSON"),
+        pytest.param(b'{"a":' * 100_000, "recursion limit", id="nested"),
+    ],
+)
+def test_a_body_that_is_no_json_object_is_a_400(server, path, data, cause):
+    assert_refused(server, path, data, "body", cause)
+
+
+def test_a_reply_too_large_to_hold_is_refused(smol):
+    reply = smol.request("PUT", "/generate", {"sentences": ["a"], "all_probs": True, "tokens_to_generate": 8000})
+    assert (reply.status, reply.json["error"]["param"]) == (400, "all_probs")
+
+
+def test_http_errors_have_the_same_body(server):
+    replies = [
+        server.request("PUT", "/"),
+        server.request("GET", "/generate"),
+        server.request("PUT", "/generate", b" " * (33 << 20)),
+    ]
+    assert [reply.status for reply in replies] == [404, 405, 413]
+    assert all(reply.json["error"]["type"] == "invalid_request_error" for reply in replies)
+    assert "PUT" in replies[1].headers["Allow"]
+    assert "33554432 bytes" in replies[2].json["error"]["message"]

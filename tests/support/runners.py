@@ -1,0 +1,76 @@
+"""Runners with no weights, and a wrapper that lets a test hold or break each step."""
+
+import queue
+import zlib
+
+from nemo_inference.query import Output, Scoring
+from nemo_inference.step import BLOCK_TOKENS
+from tests.support.servers import PATIENCE
+
+
+def next_token(tokens):
+    return zlib.crc32(repr(list(tokens)).encode()) % 50
+
+
+def continuation(prompt, count):
+    tokens = list(prompt)
+    for _ in range(count):
+        tokens.append(next_token(tokens))
+    return tokens[len(prompt) :]
+
+
+class HashRunner:
+    """A model whose next token is a hash of all before it, as read back from a paged cache.
+    A position's log-probability is its number."""
+
+    def __init__(self):
+        self.cache = {}
+
+    def submit(self, step):
+        self.step = step
+        for row in step:
+            for position in range(row.start, row.stop):
+                self.cache[self._slot(row, position)] = row.tokens[position]
+
+    def collect(self):
+        return [self._output(row) for row in self.step]
+
+    def _slot(self, row, position):
+        return row.blocks[position // BLOCK_TOKENS], position % BLOCK_TOKENS
+
+    def _output(self, row):
+        cached = [self.cache[self._slot(row, position)] for position in range(row.stop)]
+        scored = [] if row.query.scoring is Scoring.NONE else list(range(row.stop - row.logits, row.stop))
+        return Output(row.ticket, next_token(cached) if row.samples else None, scored)
+
+
+class Gate:
+    """Holds each step between `submit` and `collect`, until the test lets it go."""
+
+    def __init__(self, runner):
+        self._runner = runner
+        self._held = queue.SimpleQueue()
+        self._verdicts = queue.SimpleQueue()
+        self._open = False
+
+    def submit(self, step):
+        self._runner.submit(step)
+        self._held.put(step)
+
+    def collect(self):
+        error = None if self._open else self._verdicts.get(timeout=PATIENCE)
+        outputs = self._runner.collect()
+        if error:
+            raise error
+        return outputs
+
+    def held(self):
+        """Wait for the next step."""
+        return self._held.get(timeout=PATIENCE)
+
+    def release(self, error=None):
+        self._verdicts.put(error)
+
+    def open(self, error=None):
+        self._open = True
+        self.release(error)

@@ -1,0 +1,142 @@
+"""Servers on real loopback sockets, in this process or as the command, and a client for them."""
+
+import json
+import queue
+import re
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from http.client import HTTPConnection
+
+from nemo_inference.cli.serving import load, start_service
+from nemo_inference.server.app import create_app
+from nemo_inference.server.listener import Listener
+from nemo_inference.settings import KernelChoice, Settings
+
+PATIENCE = 120  # seconds after which a wait has failed
+SERVE = [sys.executable, "-m", "nemo_inference", "serve"]
+
+
+def strict_json(data):
+    def refuse(constant):
+        raise AssertionError(f"{constant} is not JSON")
+
+    return json.loads(data, parse_constant=refuse)
+
+
+@dataclass
+class Reply:
+    status: int
+    headers: object
+    data: bytes
+
+    @property
+    def json(self):
+        return strict_json(self.data)
+
+    @property
+    def events(self):
+        """The JSON events of a whole stream."""
+        *events, done, rest = self.data.decode().split("\n\n")
+        assert (done, rest) == ("data: [DONE]", "")
+        return [strict_json(event.removeprefix("data: ")) for event in events]
+
+
+class Client:
+    def __init__(self, url):
+        self.url = url
+        self.port = int(url.rpartition(":")[2])
+
+    def send(self, method, path, body=None):
+        """Returns the connection, with the reply unread."""
+        connection = HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        connection.request(method, path, data, {"Content-Type": "application/json"})
+        return connection
+
+    def request(self, method, path, body=None):
+        return read_reply(self.send(method, path, body))
+
+    def ok(self, method, path, body=None):
+        reply = self.request(method, path, body)
+        assert reply.status == 200, reply.data
+        return reply
+
+    def generate(self, *sentences, **fields):
+        return self.ok("PUT", "/generate", {"sentences": sentences, **fields}).json
+
+    def complete(self, prompt, **fields):
+        return self.ok("POST", "/v1/completions", {"prompt": prompt, **fields}).json
+
+    def stream(self, prompt, **fields):
+        return self.ok("POST", "/v1/completions", {"prompt": prompt, "stream": True, **fields}).events
+
+
+def read_reply(connection):
+    response = connection.getresponse()
+    reply = Reply(response.status, response.headers, response.read())
+    connection.close()
+    return reply
+
+
+def together(function, items):
+    """One thread for each item, all released at once."""
+    start = threading.Barrier(len(items))
+
+    def run(item):
+        start.wait(PATIENCE)
+        return function(item)
+
+    with ThreadPoolExecutor(len(items)) as pool:
+        return list(pool.map(run, items))
+
+
+@contextmanager
+def in_process(model, wrap_runner=lambda runner: runner, **settings):
+    settings = Settings(model=str(model), **{"kernels": KernelChoice.CPU, "max_queue": 64} | settings)
+    checkpoint, runner = load(settings)
+    wrapped = wrap_runner(runner)
+    service = start_service(settings, checkpoint, wrapped, runner.cache_blocks)
+    listener = Listener("127.0.0.1", 0)
+    listener.start(create_app(service), service.engine.buffer.capacity)
+    client = Client(listener.url)
+    client.service, client.engine, client.runner = service, service.engine, wrapped
+    try:
+        yield client
+    finally:
+        service.engine.stop()
+        listener.stop()
+
+
+@contextmanager
+def command(*arguments, program=SERVE, **popen):
+    """`nemo-inference serve`. The client has the `process`, and its `log` so far."""
+    process = subprocess.Popen(
+        [*program, "--port", "0", *map(str, arguments)], stderr=subprocess.PIPE, text=True, **popen
+    )
+    log, urls = [], queue.SimpleQueue()
+
+    def read():
+        for line in process.stderr:
+            log.append(line)
+            if ready := re.search(r"ready at (\S+)", line):
+                urls.put(ready[1])
+        urls.put(None)
+
+    reader = threading.Thread(target=read, daemon=True)
+    reader.start()
+    try:
+        url = urls.get(timeout=PATIENCE)
+        assert url, "".join(log)
+        client = Client(url)
+        client.process, client.log, client.reader = process, log, reader
+        yield client
+    finally:
+        process.terminate()
+        try:
+            process.wait(30)
+        finally:
+            process.kill()
