@@ -34,19 +34,21 @@ class Architecture:
     window: int = 0  # how many positions a token sees, its own included; 0 is all
 
     def tensor_parallel_sizes(self) -> list[int]:
-        return [size for size in range(1, self.groups + 1) if self.groups % size == 0 == self.mlp_width % size]
+        """With more ranks than key-value heads, each of those is held by several ranks."""
+        sizes = (size for size in range(1, self.heads + 1) if self.heads % size == 0 == self.mlp_width % size)
+        return [size for size in sizes if self.groups % size == 0 or size % self.groups == 0]
 
     def shard(self, ranks: int) -> "Architecture":
         """One tensor-parallel rank's part. The last rank's vocabulary is filled up with zeros."""
         if ranks not in (sizes := self.tensor_parallel_sizes()):
             raise StartupError(
-                f"--tensor-parallel {ranks} cannot split {self.groups} key-value heads and an MLP of width "
-                f"{self.mlp_width}; the sizes that can are {', '.join(map(str, sizes))}"
+                f"--tensor-parallel {ranks} cannot split {self.heads} heads, {self.groups} key-value heads and "
+                f"an MLP of width {self.mlp_width}; the sizes that can are {', '.join(map(str, sizes))}"
             )
         return replace(
             self,
             heads=self.heads // ranks,
-            groups=self.groups // ranks,
+            groups=max(1, self.groups // ranks),
             mlp_width=self.mlp_width // ranks,
             vocab_size=-(-self.vocab_size // ranks),
         )

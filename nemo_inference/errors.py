@@ -19,6 +19,10 @@ class UnknownModelError(InvalidRequestError):
     """The request names a model that is not the one served."""
 
 
+class PromptTooLongError(InvalidRequestError):
+    """The prompt does not fit the model or the cache."""
+
+
 class QueueFullError(QueryError):
     """There is no room for the request now."""
 

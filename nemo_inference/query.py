@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from enum import Enum, auto
+from enum import Enum
 from typing import NamedTuple
 
 import numpy as np
@@ -11,11 +11,19 @@ from numpy.typing import NDArray
 from nemo_inference.errors import QueryError
 
 
+class LogitBias(NamedTuple):
+    ids: NDArray[np.int64]  # each at most once
+    values: NDArray[np.float32]
+
+
 @dataclass(frozen=True, slots=True)
 class Sampling:
     """How a token is chosen. The settings apply in this order, and each default is off."""
 
-    repetition_penalty: float = 1.0
+    logit_bias: LogitBias | None = None
+    repetition_penalty: float = 1.0  # on the tokens of the prompt and the output
+    frequency_penalty: float = 0.0  # these two on the output's alone
+    presence_penalty: float = 0.0
     temperature: float = 1.0  # 0 is greedy
     top_k: int = 0
     top_p: float = 1.0
@@ -24,12 +32,17 @@ class Sampling:
     stream: int = 0  # separates queries that share a seed and a prompt
 
 
-class Scoring(Enum):
-    """Which log-probabilities come back, for every token after the first."""
+@dataclass(frozen=True, slots=True)
+class Scoring:
+    """Asks for each new token's log-probability, and says what else comes back."""
 
-    NONE = auto()
-    TOKENS = auto()
-    VOCABULARY = auto()
+    prompt: bool = False  # the prompt's tokens too, after the first
+    top: int = 0  # this many of the likeliest tokens at each position
+    vocabulary: bool = False  # all of them
+
+
+StopRule = Callable[[Sequence[int]], bool]
+"""Is given all the tokens once after each new one, and says whether the query has ended."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,10 +50,11 @@ class Query:
     prompt: Sequence[int]
     max_tokens: int
     sampling: Sampling = Sampling()
-    scoring: Scoring = Scoring.NONE
+    scoring: Scoring | None = None
     min_tokens: int = 0
-    eos_ids: frozenset[int] = frozenset()  # end the query, and are barred before `min_tokens`
-    stops: Callable[[Sequence[int]], bool] | None = None  # sees all the tokens after each new one
+    stop_ids: frozenset[int] = frozenset()  # end the query, and are barred before `min_tokens`
+    stop_rules: Sequence[StopRule] = ()
+    allowed: Callable[[], NDArray[np.bool_]] | None = None  # the ids that may come next; may raise a QueryError
 
 
 class Ticket(NamedTuple):
@@ -62,6 +76,7 @@ class Output:
     ticket: Ticket
     token: int | None = None  # None for a chunk of a prompt
     logprobs: list[float] = field(default_factory=list)  # of the next tokens not yet scored
+    top_logprobs: list[dict[int, float]] = field(default_factory=list)  # for each of those, likeliest first
     vocabulary_logprobs: NDArray[np.float32] | None = None  # [len(logprobs), vocabulary]
     finish: Finish | None = None
     error: QueryError | None = None

@@ -25,6 +25,8 @@ class KernelChoice(StrEnum):
 class Settings:
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     tokenizer: str | None = None
+    served_model_name: str | None = None
+    chat_template: str | None = None
     dtype: DType = DType.AUTO
     kernels: KernelChoice = KernelChoice.AUTO
     tensor_parallel: int = 1

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from nemo_inference.architecture import Architecture
+from nemo_inference.checkpoints.chat import ChatTemplate
 from nemo_inference.checkpoints.tokenizer import Tokenizer
 
 ALL = slice(None)
@@ -40,5 +41,7 @@ class StoredTensor(Protocol):
 class Checkpoint:
     architecture: Architecture
     tokenizer: Tokenizer
+    chat_template: ChatTemplate
+    eos_ids: frozenset[int]  # every id that ends a text
     dtype: torch.dtype
     tensors: Mapping[str, StoredTensor]  # by Megatron's names, each ending in ".weight" or ".bias"

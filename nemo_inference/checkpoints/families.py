@@ -80,25 +80,62 @@ def _gpt2(config: Any) -> Architecture:
     )
 
 
-def _llama(config: Any) -> Architecture:
+def _rotary_decoder(config: Any, **options: Any) -> Architecture:
+    """Llama and its relatives. `options` are what a family changes."""
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    rotated = int(head_size * options.pop("rotary_share", 1))
     return Architecture(
         layers=config.num_hidden_layers,
         width=config.hidden_size,
         heads=config.num_attention_heads,
-        groups=config.num_key_value_heads,
-        head_size=config.head_dim,
+        groups=config.num_key_value_heads or config.num_attention_heads,
+        head_size=head_size,
         mlp_width=config.intermediate_size,
         vocab_size=config.vocab_size,
         context_length=config.max_position_embeddings,
-        norm="rms",
-        norm_epsilon=config.rms_norm_eps,
         activation=_activation(config.hidden_act),
-        gated=True,
         tied_embeddings=config.tie_word_embeddings,
-        qkv_bias=config.attention_bias,
-        projection_bias=config.attention_bias,
-        mlp_bias=config.mlp_bias,
-        rotary_frequencies=_rotary_frequencies(config.rope_parameters, config.head_dim),
+        rotary_frequencies=_rotary_frequencies(config.rope_parameters, rotated),
+        norm=options.pop("norm", "rms"),
+        norm_epsilon=getattr(config, options.pop("epsilon_key", "rms_norm_eps")),
+        gated=options.pop("gated", True),
+        **options,
+    )
+
+
+def _attention_bias(config: Any) -> dict[str, bool]:
+    return {"qkv_bias": config.attention_bias, "projection_bias": config.attention_bias}
+
+
+def _window(config: Any) -> int:
+    kinds = set(getattr(config, "layer_types", None) or ["sliding_attention"])
+    if len(kinds) > 1:
+        raise StartupError("layer_types that mix sliding and full attention are not supported")
+    return config.sliding_window or 0 if "sliding_attention" in kinds else 0
+
+
+def _llama_like(
+    options: Callable[[Any], dict[str, Any]], fc1: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
+) -> Family:
+    return Family(
+        describe=lambda config: _rotary_decoder(config, **options(config)),
+        required={},
+        base="model.",
+        layer="layers.{}.",
+        modules={
+            names.WORDS: ("embed_tokens",),
+            names.ATTENTION_NORM: ("input_layernorm",),
+            names.QKV: ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+            names.QUERY_NORM: ("self_attn.q_norm",),
+            names.KEY_NORM: ("self_attn.k_norm",),
+            names.PROJECTION: ("self_attn.o_proj",),
+            names.MLP_NORM: ("post_attention_layernorm",),
+            names.FC1: fc1,
+            names.FC2: ("mlp.down_proj",),
+            names.FINAL_NORM: ("norm",),
+            names.OUTPUT: ("lm_head",),
+        },
+        buffers=(".rotary_emb.inv_freq",),
     )
 
 
@@ -123,22 +160,22 @@ FAMILIES = {
         transposed=True,
         buffers=(".attn.bias", ".attn.masked_bias"),
     ),
-    "llama": Family(
-        describe=_llama,
-        required={},
-        base="model.",
-        layer="layers.{}.",
-        modules={
-            names.WORDS: ("embed_tokens",),
-            names.ATTENTION_NORM: ("input_layernorm",),
-            names.QKV: ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
-            names.PROJECTION: ("self_attn.o_proj",),
-            names.MLP_NORM: ("post_attention_layernorm",),
-            names.FC1: ("mlp.gate_proj", "mlp.up_proj"),
-            names.FC2: ("mlp.down_proj",),
-            names.FINAL_NORM: ("norm",),
-            names.OUTPUT: ("lm_head",),
+    "llama": _llama_like(lambda config: {**_attention_bias(config), "mlp_bias": config.mlp_bias}),
+    "mistral": _llama_like(lambda config: {"window": _window(config)}),
+    "qwen2": _llama_like(lambda config: {"qkv_bias": True, "window": _window(config)}),
+    "qwen3": _llama_like(
+        lambda config: {**_attention_bias(config), "query_key_norms": True, "window": _window(config)}
+    ),
+    "nemotron": _llama_like(
+        lambda config: {
+            **_attention_bias(config),
+            "mlp_bias": config.mlp_bias,
+            "norm": "layer",
+            "epsilon_key": "norm_eps",
+            "norm_plus_one": True,
+            "gated": False,
+            "rotary_share": config.rope_parameters["partial_rotary_factor"],
         },
-        buffers=(".rotary_emb.inv_freq",),
+        fc1=("mlp.up_proj",),
     ),
 }

@@ -98,7 +98,9 @@ def _outer_modules(shape: Architecture) -> list[_Module]:
 
 def _layer_modules(shape: Architecture) -> list[_Module]:
     queries, keys = shape.heads * shape.head_size, shape.groups * shape.head_size
+    head_norms = (names.QUERY_NORM, names.KEY_NORM) if shape.query_key_norms else ()
     return [
+        *(_Module(name, (shape.head_size,), None, shape.norm == "layer") for name in head_norms),
         _norm(names.ATTENTION_NORM, shape),
         _Module(names.QKV, (queries, keys, keys), shape.width, shape.qkv_bias, shape.groups),
         _Module(names.PROJECTION, (shape.width,), queries, shape.projection_bias),

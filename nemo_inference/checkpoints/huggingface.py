@@ -4,12 +4,14 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from operator import index
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import snapshot_download
 from transformers import AutoConfig, AutoTokenizer
 
+from nemo_inference.checkpoints.chat import ChatTemplate
 from nemo_inference.checkpoints.checkpoint import WORDS, Checkpoint
 from nemo_inference.checkpoints.families import FAMILIES, Family
 from nemo_inference.checkpoints.hf_weights import find_tensors
@@ -20,23 +22,28 @@ _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _SMALL_FILES = [
     *_VOCABULARIES,
     "added_tokens.json",
+    "additional_chat_templates/*",
+    "chat_template.jinja",
     "config.json",
+    "generation_config.json",
     "merges.txt",
     "special_tokens_map.json",
     "tokenizer_config.json",
 ]
 
 
-def open_checkpoint(model: str, tokenizer_name: str | None = None) -> Checkpoint:
+def open_checkpoint(model: str, tokenizer_name: str | None = None, chat_template: str | None = None) -> Checkpoint:
     # The config comes first, so that a model that we cannot run is refused before its download.
     folder = _folder(model, _SMALL_FILES)
     family, config = _read_config(folder / "config.json")
     with _explained(f"cannot use {folder / 'config.json'}"):
         architecture = family.describe(config)
     tokenizer = _read_tokenizer(_folder(tokenizer_name, _SMALL_FILES) if tokenizer_name else folder, config)
+    template = ChatTemplate(tokenizer, chat_template)
     tensors = find_tensors(_folder(model, ["model*.safetensors", "model.safetensors.index.json"]), family, architecture)
     architecture = replace(architecture, vocab_size=min(architecture.vocab_size, tokenizer.size))
-    return Checkpoint(architecture, tokenizer, tensors[WORDS + ".weight"].dtype, tensors)
+    eos_ids = frozenset(id for id in _eos_ids(folder, config, tokenizer) if 0 <= id < architecture.vocab_size)
+    return Checkpoint(architecture, tokenizer, template, eos_ids, tensors[WORDS + ".weight"].dtype, tensors)
 
 
 @contextmanager
@@ -71,6 +78,13 @@ def _read_config(path: Path) -> tuple[Family, Any]:
             if getattr(config, option, value) != value:
                 raise StartupError(f"{option} is supported only as {json.dumps(value)}")
         return family, config
+
+
+def _eos_ids(folder: Path, config: Any, tokenizer: Tokenizer) -> set[int]:
+    path = folder / "generation_config.json"
+    with _explained(f"cannot use eos_token_id in {path}"):
+        ids = json.loads(path.read_bytes()).get("eos_token_id") if path.exists() else config.eos_token_id
+        return {index(id) for id in [*(ids if isinstance(ids, list) else [ids]), tokenizer.eos_id] if id is not None}
 
 
 def _read_tokenizer(folder: Path, config: Any) -> Tokenizer:

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Sequence
 from functools import cache
+from itertools import accumulate, pairwise
 from typing import Any
 
 _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
@@ -20,10 +21,10 @@ _BYTE_ALPHABET = _byte_alphabet()
 
 
 class Tokenizer:
-    """Wraps a transformers tokenizer. It calls the Rust back end, because the wrapper changes its
-    own state on every call."""
+    """Wraps a transformers tokenizer, the `source`. Nothing here changes its state after the start."""
 
     def __init__(self, source: Any) -> None:
+        self.source = source
         self._backend = source.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
@@ -40,20 +41,42 @@ class Tokenizer:
         self._byte_level, self._byte_fallback = "ByteLevel" in stages, "ByteFallback" in stages
         self._pieces_are_text = type(source).__name__ == "GPT2Tokenizer"
         self.token_bytes = cache(self._token_bytes)
+        word = self.encode("a")
+        # SentencePiece puts a space before a text's first word, and decoding takes it away.
+        self.adds_leading_space = b"".join(map(self.token_bytes, word)) == b" a" and self.decode(word) == "a"
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
         # Only the batch call releases the GIL.
         return list(self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
 
-    def decode(self, ids: Sequence[int]) -> str:
-        """The text of a whole sequence, without special tokens."""
-        return str(self._backend.decode(ids))
+    def split(self, text: str, add_special_tokens: bool) -> list[str]:
+        """The text, cut into one part for each token. A character split between tokens goes to the last."""
+        spans = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)[0].offsets
+        ends = (min(end, after) if after < last else end for (_, end), (after, last) in pairwise(spans))
+        return [text[start:end] for start, end in pairwise([*accumulate(ends, max, initial=0), len(text)])]
+
+    def decode(self, ids: Sequence[int], special_tokens: bool = False) -> str:
+        """The text of a whole sequence."""
+        return str(self._backend.decode(ids, skip_special_tokens=not special_tokens))
+
+    def spelling(self, id: int) -> str:
+        """A token as the vocabulary writes it."""
+        return self._backend.id_to_token(id) or ""
+
+    def visible_bytes(self, id: int) -> bytes:
+        """As `token_bytes`, but a special token is written out."""
+        return self.spelling(id).encode() if id in self._special_ids else self.token_bytes(id)
+
+    def special_id(self, spelling: str) -> int | None:
+        id: int | None = self._backend.token_to_id(spelling)
+        return id if id in self._special_ids else None
+
+    def to_json(self) -> str:
+        return str(self._backend.to_str())
 
     def piece(self, id: int) -> str:
         """A token as NeMo shows it: the vocabulary's spelling, but for GPT-2's tokenizer its own text."""
-        if self._pieces_are_text:
-            return str(self._backend.decode([id], skip_special_tokens=False))
-        return self._backend.id_to_token(id) or ""
+        return self.decode([id], special_tokens=True) if self._pieces_are_text else self.spelling(id)
 
     def _token_bytes(self, id: int) -> bytes:
         """What a token adds to the text before it."""

@@ -6,6 +6,7 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -40,6 +41,12 @@ def serve(
     port: Annotated[int, _option("port", "The port; 0 takes a free one.", min=0, max=65535)] = 5555,
     dtype: Annotated[DType, _option("dtype", "Of the weights and the cache; auto is as stored.")] = Settings.dtype,
     tokenizer: Annotated[str | None, _option("tokenizer", "A hub name or folder, if not the model's.")] = None,
+    served_model_name: Annotated[
+        str | None, _option("served_model_name", "The model's name in the API, if not MODEL.")
+    ] = None,
+    chat_template: Annotated[
+        str | None, _option("chat_template", "A Jinja file, or the template itself, if not the model's.")
+    ] = None,
     tensor_parallel: Annotated[
         int, _option("tensor_parallel", "Ranks that share each layer.", min=1)
     ] = Settings.tensor_parallel,
@@ -74,6 +81,8 @@ def serve(
     settings = Settings(
         model=model,
         tokenizer=tokenizer,
+        served_model_name=served_model_name,
+        chat_template=chat_template and _template_text(chat_template),
         dtype=dtype,
         kernels=kernels,
         tensor_parallel=tensor_parallel,
@@ -93,6 +102,15 @@ def serve(
         serving.lead(settings, checkpoint, runner, listener)
     else:
         runner.follow()
+
+
+def _template_text(template: str) -> str:
+    if "{{" in template or "{%" in template:
+        return template
+    try:
+        return Path(template).read_text(encoding="utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise StartupError(f"cannot read --chat-template {template}: {error}") from error
 
 
 @contextmanager

@@ -6,6 +6,7 @@ import signal
 from nemo_inference.checkpoints.checkpoint import Checkpoint
 from nemo_inference.checkpoints.huggingface import open_checkpoint
 from nemo_inference.engine.buffer import BatchBuffer
+from nemo_inference.engine.grammar import GrammarCompiler
 from nemo_inference.engine.loop import Engine
 from nemo_inference.engine.scheduler import Scheduler
 from nemo_inference.errors import FatalError
@@ -20,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 def load(settings: Settings) -> tuple[Checkpoint, ModelRunner]:
-    checkpoint = open_checkpoint(settings.model, settings.tokenizer)
+    checkpoint = open_checkpoint(settings.model, settings.tokenizer, settings.chat_template)
     return checkpoint, ModelRunner(checkpoint, settings)
 
 
@@ -28,7 +29,15 @@ def start_service(settings: Settings, checkpoint: Checkpoint, runner: Runner, ca
     shape = checkpoint.architecture
     buffer = BatchBuffer(settings.max_batch_size, settings.max_queue, settings.batch_wait_ms / 1000)
     scheduler = Scheduler(cache_blocks, shape.context_length, settings.max_batch_size, settings.step_tokens)
-    return Service(settings.model, shape, checkpoint.tokenizer, Engine(buffer, scheduler, runner))
+    return Service(
+        name=settings.served_model_name or settings.model,
+        architecture=shape,
+        tokenizer=checkpoint.tokenizer,
+        eos_ids=checkpoint.eos_ids,
+        chat_template=checkpoint.chat_template,
+        grammars=GrammarCompiler(checkpoint.tokenizer.to_json(), checkpoint.eos_ids),
+        engine=Engine(buffer, scheduler, runner),
+    )
 
 
 def lead(settings: Settings, checkpoint: Checkpoint, runner: ModelRunner, listener: Listener) -> None:

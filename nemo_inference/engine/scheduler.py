@@ -8,7 +8,7 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 
 from nemo_inference.engine.blocks import BlockPool
-from nemo_inference.query import Finish, Output, Query, Scoring, Ticket
+from nemo_inference.query import Finish, Output, Query, Ticket
 from nemo_inference.step import BLOCK_TOKENS, Row, Step, blocks_for
 
 
@@ -17,8 +17,8 @@ class _Sequence:
     ticket: Ticket
     query: Query
     tokens: list[int]
+    next_logit: int  # the first position whose logits are still needed; preemption keeps it
     computed: int = 0  # tokens whose keys and values are in the cache
-    scored: int = 0  # positions whose log-probabilities have gone out; preemption keeps them
     blocks: list[int] = field(default_factory=list)
 
     @property
@@ -27,8 +27,8 @@ class _Sequence:
 
     def row(self, budget: int) -> Row:
         stop = min(len(self.tokens), self.computed + budget)
-        first_logit = len(self.tokens) - 1 if self.query.scoring is Scoring.NONE else self.scored
-        return Row(self.ticket, self.query, self.tokens, self.computed, stop, self.blocks, max(0, stop - first_logit))
+        logits = max(0, stop - self.next_logit)
+        return Row(self.ticket, self.query, self.tokens, self.computed, stop, self.blocks, logits)
 
 
 class Scheduler:
@@ -47,7 +47,8 @@ class Scheduler:
         return not self._running and not self._waiting
 
     def add(self, ticket: Ticket, query: Query) -> None:
-        self._waiting[ticket] = _Sequence(ticket, query, list(query.prompt))
+        first_logit = 0 if query.scoring and query.scoring.prompt else len(query.prompt) - 1
+        self._waiting[ticket] = _Sequence(ticket, query, list(query.prompt), first_logit)
 
     def drop(self, ticket: Ticket) -> None:
         """Forget a query, if it is here. No step that holds it may be in flight."""
@@ -69,7 +70,7 @@ class Scheduler:
         for row, output in zip(step, outputs, strict=True):
             sequence = self._running[row.ticket]
             sequence.computed = row.stop
-            sequence.scored += len(output.logprobs)
+            sequence.next_logit += row.logits
             if output.token is not None:
                 sequence.tokens.append(output.token)
                 output.finish = self._finish(sequence)
@@ -108,7 +109,7 @@ class Scheduler:
 
     def _finish(self, sequence: _Sequence) -> Finish | None:
         query, tokens = sequence.query, sequence.tokens
-        if tokens[-1] in query.eos_ids or (query.stops and query.stops(tokens)):
+        if tokens[-1] in query.stop_ids or any(rule(tokens) for rule in query.stop_rules):
             return Finish.STOP
         if len(tokens) - len(query.prompt) >= query.max_tokens or len(tokens) > self.longest_prompt:
             return Finish.LENGTH

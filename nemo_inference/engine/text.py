@@ -1,21 +1,80 @@
 """Tokens to text, at a cost in proportion to the tokens."""
 
 import codecs
+from collections import deque
 from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
 
 TokenBytes = Callable[[int], bytes]
 """What a token adds to a text, in UTF-8. It may be part of a character, or nothing."""
 
 
+@dataclass(frozen=True)
+class TextRules:
+    token_bytes: TokenBytes
+    stop_strings: Sequence[str] = ()
+    min_tokens: int = 0  # a stop string that ends within this many tokens is ordinary text
+    silent_ids: Collection[int] = ()
+    drops_leading_space: bool = False
+
+
 class TextStream:
-    """A continuation's text, piece by piece. A character split between tokens comes with its last byte."""
+    """Gives each token its own part of the text, so that the parts joined are the whole.
 
-    def __init__(self, token_bytes: TokenBytes) -> None:
-        self._token_bytes = token_bytes
+    A character split between tokens belongs to the last of them. A token is held back while a stop
+    string could begin in it; the text ends before that string.
+    """
+
+    def __init__(self, rules: TextRules) -> None:
+        self.stopped = False
+        self._rules = rules
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._drops_space = rules.drops_leading_space
+        self._tokens = 0
+        self._held: deque[str] = deque()
+        self._held_length = 0
+        self._doubtful = ""  # the longest end of the text that a stop string begins with
 
-    def add(self, tokens: Iterable[int], final: bool) -> str:
-        return self._decoder.decode(b"".join(map(self._token_bytes, tokens)), final)
+    def add(self, token: int, final: bool) -> list[str]:
+        """The parts of the tokens that are now settled, oldest first. At the end, that is all of them."""
+        part = self._decode(token, final)
+        self._held.append(part)
+        self._held_length += len(part)
+        unsettled = self._match(part)
+        settled, parts = self._held_length - (unsettled if self.stopped or not final else 0), []
+        while self._held and (self.stopped or len(self._held[0]) <= settled):
+            part = self._held.popleft()
+            parts.append(part[: max(0, settled)])
+            settled -= len(part)
+            self._held_length -= len(part)
+        return parts
+
+    def has_stopped(self, tokens: Sequence[int]) -> bool:
+        """The engine's `StopRule`, on a stream of its own."""
+        self.add(tokens[-1], final=False)
+        return self.stopped
+
+    def _decode(self, token: int, final: bool) -> str:
+        self._tokens += 1
+        part = self._decoder.decode(b"" if token in self._rules.silent_ids else self._rules.token_bytes(token), final)
+        if part and self._drops_space:
+            part, self._drops_space = part.removeprefix(" "), False
+        return part
+
+    def _match(self, part: str) -> int:
+        """How many characters at the end of the text do, or yet may, lie at or past a stop string."""
+        stops, known, text = self._rules.stop_strings, len(self._doubtful), self._doubtful + part
+        if not stops:
+            return 0
+        if self._tokens > self._rules.min_tokens:
+            starts = (text.find(stop, max(0, known - len(stop) + 1)) for stop in stops)
+            if (start := min((start for start in starts if start >= 0), default=None)) is not None:
+                self.stopped = True
+                return len(text) - start
+        while not any(stop.startswith(text) for stop in stops):
+            text = text[1:]
+        self._doubtful = text
+        return len(text)
 
 
 class EndStrings:

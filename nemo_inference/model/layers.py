@@ -29,7 +29,7 @@ class Layer(nn.Module):
         prefix = names.layer_prefix(index)
         attention = Branch(
             shard.copied(prefix + names.ATTENTION_NORM),
-            shard.column_parallel(prefix + names.QKV, (shape.heads + 2 * shape.groups) * shape.head_size),
+            shard.qkv(prefix + names.QKV),
             shard.row_parallel(prefix + names.PROJECTION, shape.heads * shape.head_size),
             adds_residual=shard.rank == 0,
             query_norm=shard.copied(prefix + names.QUERY_NORM) if shape.query_key_norms else None,

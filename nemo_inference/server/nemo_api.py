@@ -14,7 +14,7 @@ from nemo_inference.engine.text import EndStrings
 from nemo_inference.errors import InvalidRequestError
 from nemo_inference.query import Output, Query, Sampling, Scoring
 from nemo_inference.server.service import Service, seeded
-from nemo_inference.server.wire import Body, PromptField, parse, reply
+from nemo_inference.server.wire import Body, PromptField, reply, takes
 
 log = logging.getLogger(__name__)
 
@@ -48,23 +48,29 @@ class GenerateBody(Body):
             return Sampling(temperature=0)
         if self.top_k % 1:
             raise InvalidRequestError("top_k", "Input should be a whole number")
-        return Sampling(self.repetition_penalty, self.temperature, int(self.top_k), self.top_p or 1.0)
+        return Sampling(
+            repetition_penalty=self.repetition_penalty,
+            temperature=self.temperature,
+            top_k=int(self.top_k),
+            top_p=self.top_p or 1.0,
+        )
 
     @property
-    def scoring(self) -> Scoring:
-        return Scoring.VOCABULARY if self.all_probs else Scoring.TOKENS if self.compute_logprob else Scoring.NONE
+    def scoring(self) -> Scoring | None:
+        return Scoring(prompt=True, vocabulary=self.all_probs) if self.compute_logprob or self.all_probs else None
 
 
 def blueprint(service: Service) -> Blueprint:
     routes = Blueprint("nemo", __name__)
 
     @routes.route("/generate", methods=["PUT", "POST"])
-    def generate() -> Response:
-        body = parse(GenerateBody)
+    @takes(GenerateBody)
+    def generate(body: GenerateBody) -> Response:
+        """Continue each of `sentences`, as NeMo's server did."""
         if body.model_extra:
             log.warning("/generate ignores the unknown keys %s", [key[:40] for key in islice(body.model_extra, 8)])
         queries = _queries(service, body)
-        results = service.submit("sentences", queries).results()
+        results = service.engine.buffer.put(queries).results()
         fields = _fields(service.tokenizer, queries, results)
         if body.all_probs:
             return Response(_with_full_logprob(fields, results), mimetype="application/json")
@@ -81,9 +87,10 @@ def _queries(service: Service, body: GenerateBody) -> list[Query]:
         if tokenizer.bos_id is None:
             raise InvalidRequestError("add_BOS", "this model's tokenizer has no BOS token")
         prefix = [tokenizer.bos_id]
+    service.check_count("sentences", len(body.sentences))
     prompts = [service.encode(f"sentences[{n}]", prompt, prefix) for n, prompt in enumerate(body.sentences)]
     if body.all_probs:
-        rows = sum(min(len(prompt) + body.tokens_to_generate - 1, service.longest_prompt) for prompt in prompts)
+        rows = sum(service.most_tokens(prompt, body.tokens_to_generate) - 1 for prompt in prompts)
         if (count := rows * service.architecture.vocab_size) > MAX_FULL_LOGPROBS:
             raise InvalidRequestError(
                 "all_probs", f"the reply could hold {count} numbers; the limit is {MAX_FULL_LOGPROBS}"
@@ -97,7 +104,7 @@ def _queries(service: Service, body: GenerateBody) -> list[Query]:
             body.scoring,
             body.min_tokens_to_generate,
             service.eos_ids,
-            EndStrings(tokenizer.token_bytes, ids, strings) if ids or strings else None,
+            [EndStrings(tokenizer.token_bytes, ids, strings)] if ids or strings else [],
         )
         for prompt, sampling in zip(prompts, seeded(body.sampling, body.random_seed, prompts), strict=True)
     ]
@@ -129,7 +136,7 @@ def _fields(tokenizer: Tokenizer, queries: list[Query], results: list[list[Outpu
     return {
         "sentences": [tokenizer.decode(ids) for ids in token_ids],
         "tokens": tokens,
-        "logprob": None if queries[0].scoring is Scoring.NONE else logprob,
+        "logprob": logprob if queries[0].scoring else None,
         "token_ids": token_ids,
         "offsets": [list(accumulate(row[:-1], initial=0)) for row in lengths],
     }

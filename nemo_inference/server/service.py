@@ -2,15 +2,16 @@
 
 import secrets
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from nemo_inference.architecture import Architecture
+from nemo_inference.checkpoints.chat import ChatTemplate
 from nemo_inference.checkpoints.tokenizer import Tokenizer
-from nemo_inference.engine.buffer import Call
+from nemo_inference.engine.grammar import GrammarCompiler
 from nemo_inference.engine.loop import Engine
-from nemo_inference.errors import InvalidRequestError
-from nemo_inference.query import Query, Sampling
+from nemo_inference.errors import InvalidRequestError, PromptTooLongError, UnknownModelError
+from nemo_inference.query import Sampling
 
 Prompt = str | list[int]
 
@@ -20,6 +21,9 @@ class Service:
     name: str
     architecture: Architecture
     tokenizer: Tokenizer
+    eos_ids: frozenset[int]
+    chat_template: ChatTemplate
+    grammars: GrammarCompiler
     engine: Engine
 
     @property
@@ -27,37 +31,53 @@ class Service:
         return self.engine.scheduler.longest_prompt
 
     @property
-    def eos_ids(self) -> frozenset[int]:
-        eos = self.tokenizer.eos_id
-        return frozenset([eos] if eos is not None and eos < self.architecture.vocab_size else [])
+    def longest_text(self) -> int:
+        """No text of more characters can be a prompt, so none needs to be tokenised to find out."""
+        return self.longest_prompt * self.tokenizer.longest_piece
+
+    def check_name(self, model: str | None) -> None:
+        if model not in (None, self.name):
+            raise UnknownModelError("model", f"this server has only {self.name}")
 
     def encode(
         self, field: str, prompt: Prompt, prefix: Sequence[int] = (), add_special_tokens: bool = False
     ) -> list[int]:
         """A prompt's ids, if the model can take them."""
         if isinstance(prompt, str):
-            if len(prompt) > self.longest_prompt * self.tokenizer.longest_piece:  # not worth tokenising
-                raise self._too_long(field, f"{len(prompt)} characters")
+            self.check_characters(field, len(prompt))
             prompt = self.tokenizer.encode(prompt, add_special_tokens)
         ids = [*prefix, *prompt]
         if not ids:
             raise InvalidRequestError(field, "a prompt needs at least 1 token")
         if len(ids) > self.longest_prompt:
             raise self._too_long(field, f"{len(ids)} tokens")
+        self.check_ids(field, ids)
+        return ids
+
+    def check_characters(self, field: str, count: int) -> None:
+        if count > self.longest_text:
+            raise self._too_long(field, f"{count} characters")
+
+    def check_ids(self, field: str, ids: Iterable[int]) -> None:
         size = self.architecture.vocab_size
         if (outside := next((id for id in ids if not 0 <= id < size), None)) is not None:
             raise InvalidRequestError(field, f"the token id {outside} is outside the vocabulary, 0 to {size - 1}")
-        return ids
 
-    def submit(self, field: str, queries: Sequence[Query], streaming: bool = False) -> Call:
-        if len(queries) > (capacity := self.engine.buffer.capacity):
-            raise InvalidRequestError(field, f"at most {capacity} prompts fit in --max-batch-size plus --max-queue")
-        return self.engine.buffer.put(queries, streaming)
+    def check_count(self, field: str, queries: int) -> None:
+        if queries > (capacity := self.engine.buffer.capacity):
+            raise InvalidRequestError(
+                field,
+                f"the request needs {queries} sequences; at most {capacity} fit (--max-batch-size plus --max-queue)",
+            )
+
+    def most_tokens(self, prompt: Sequence[int], max_tokens: int) -> int:
+        """The length that a prompt and its output can reach."""
+        return min(len(prompt) + max_tokens, self.longest_prompt + 1)
 
     def _too_long(self, field: str, size: str) -> InvalidRequestError:
         by_model = self.longest_prompt == self.architecture.context_length
         limit = "the model's context" if by_model else "the KV cache (--kv-cache-tokens)"
-        return InvalidRequestError(field, f"the prompt has {size}, but {limit} holds {self.longest_prompt} tokens")
+        return PromptTooLongError(field, f"the prompt has {size}, but {limit} holds {self.longest_prompt} tokens")
 
 
 def seeded(sampling: Sampling, seed: int | None, prompts: Sequence[Sequence[int]]) -> list[Sampling]:

@@ -1,6 +1,8 @@
 """JSON in and out: checked request bodies, replies, and the one error body."""
 
 import logging
+from collections.abc import Callable
+from functools import wraps
 from typing import Annotated, Any, TypeVar
 
 import orjson
@@ -17,6 +19,7 @@ MAX_BODY_BYTES = 32 << 20
 
 _STATUSES: dict[type[Exception], tuple[int, str]] = {
     errors.InvalidRequestError: (400, "invalid_request"),
+    errors.PromptTooLongError: (400, "context_length_exceeded"),
     errors.UnknownModelError: (404, "model_not_found"),
     errors.QueueFullError: (429, "queue_full"),
     errors.StepError: (500, "step_failed"),
@@ -30,24 +33,40 @@ class Body(BaseModel):
     model_config = ConfigDict(strict=True, allow_inf_nan=False, extra="forbid")
 
 
-def _prompt_form(value: object) -> str | None:
-    return "<text>" if isinstance(value, str) else "<ids>" if isinstance(value, list) else None
+def forms(expected: str, choose: Callable[[Any], str | None]) -> Discriminator:
+    """For a field with several forms: only the one that `choose` names is checked, so that an error
+    speaks of that one. A form's tag is in angle brackets, to tell it from a field in an error's location."""
+    return Discriminator(choose, custom_error_type="form", custom_error_message=f"Input should be {expected}")
 
 
-# A tag is in angle brackets, so that it can be told from a field in an error's location.
+def text_or_list(value: object) -> str | None:
+    return "<text>" if isinstance(value, str) else "<list>" if isinstance(value, list) else None
+
+
+Text = Annotated[str, Tag("<text>")]
+TokenIds = Annotated[list[int], Field(fail_fast=True)]
 PromptField = Annotated[
-    Annotated[str, Tag("<text>")] | Annotated[list[int], Field(fail_fast=True), Tag("<ids>")],
-    Discriminator(
-        _prompt_form,
-        custom_error_type="prompt_type",
-        custom_error_message="Input should be a string or a list of token ids",
-    ),
+    Text | Annotated[TokenIds, Tag("<list>")], forms("a string or a list of token ids", text_or_list)
 ]
 
 B = TypeVar("B", bound=Body)
 
 
-def parse(schema: type[B]) -> B:
+def takes(schema: type[B]) -> Callable[[Callable[[B], Response]], Callable[[], Response]]:
+    """Gives a view its checked body, and notes the schema for /openapi.json."""
+
+    def decorate(view: Callable[[B], Response]) -> Callable[[], Response]:
+        @wraps(view)
+        def checked() -> Response:
+            return view(_parse(schema))
+
+        vars(checked)["schema"] = schema
+        return checked
+
+    return decorate
+
+
+def _parse(schema: type[B]) -> B:
     """The request's body, whatever its content type says."""
     try:
         return schema.model_validate_json(request.get_data(cache=False).decode("utf-8-sig"))
@@ -55,7 +74,7 @@ def parse(schema: type[B]) -> B:
         raise InvalidRequestError("body", f"it is not UTF-8, at byte {error.start}") from None
     except ValidationError as error:
         first = error.errors(include_url=False, include_input=False)[0]
-        parts = (part for part in first["loc"] if not str(part).startswith("<"))
+        parts = (part for part in first["loc"] if not str(part).startswith(("<", "[key]")))
         field = "".join(f"[{part}]" if isinstance(part, int) else f".{part:.80}" for part in parts)[1:]
         problem = "this field is not supported" if first["type"] == "extra_forbidden" else first["msg"]
         raise InvalidRequestError(field or "body", problem.removeprefix("Value error, ")) from None

@@ -27,6 +27,7 @@ def refusal(folder):
     ("changes", "named"),
     [
         ({"model_type": "mixtral"}, "'mixtral' is not supported"),
+        ({"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 1}, "layer_types that mix"),
         ({"hidden_act": "mish"}, "'mish' is not supported"),
         ({"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0}}, "'yarn' is not supported"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),

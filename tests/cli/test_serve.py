@@ -36,6 +36,20 @@ def test_the_port_refuses_connections_until_the_model_is_ready():
         socket.create_connection(("127.0.0.1", int(listener.url.rpartition(":")[2])))
 
 
+def test_a_chat_template_that_is_missing_or_broken_is_named(tiny_model):
+    assert last_words("--chat-template", "absent.jinja").startswith("error: cannot read --chat-template absent.jinja")
+    with pytest.raises(StartupError, match="--chat-template, line 2"):
+        load(Settings(tiny_model, chat_template="\n{% if %}"))
+
+
+def test_a_name_and_a_chat_template_saved_on_windows_are_served(tiny_model, tmp_path):
+    (file := tmp_path / "chat.jinja").write_text("Q:\n{{ messages[0].content }}\nA:\n", "utf-8-sig", newline="\r\n")
+    with command(tiny_model, "--chat-template", file, "--served-model-name", "team/tiny") as server:
+        assert server.chat("fox", model="team/tiny", max_tokens=1)["model"] == "team/tiny"
+        tokens = server.ok("POST", "/tokenize", {"messages": [{"role": "user", "content": "fox"}]}).json["tokens"]
+        assert server.ok("POST", "/detokenize", {"tokens": tokens}).json == {"prompt": "Q:\nfox\nA:"}
+
+
 def test_a_cache_larger_than_memory_is_refused(tiny_model):
     with pytest.raises(StartupError, match=r"--kv-cache-tokens \d+ needs \d+ MiB"):
         load(Settings(tiny_model, kernels=KernelChoice.CPU, kv_cache_tokens=10**13))

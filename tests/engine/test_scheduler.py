@@ -18,7 +18,7 @@ def run_step(scheduler, runner):
 def expected_answer(query, longest_prompt):
     tokens = continuation(query.prompt, min(query.max_tokens, longest_prompt + 1 - len(query.prompt)))
     for count, token in enumerate(tokens, 1):
-        if token in query.eos_ids:
+        if token in query.stop_ids:
             return tokens[:count], Finish.STOP
     return tokens, Finish.LENGTH
 
@@ -33,8 +33,14 @@ def simulate(seed):
         while len(queries) < 25 and (scheduler.idle or rng.random() < 0.2):
             ticket = Ticket(len(queries), 0)
             prompt = [rng.randrange(50) for _ in range(rng.randint(1, rng.choice([20, scheduler.longest_prompt])))]
-            scoring, eos_ids = rng.choice(list(Scoring)), frozenset(rng.sample(range(50), rng.randint(0, 1)))
-            queries[ticket], received[ticket] = Query(prompt, rng.randint(1, 60), scoring=scoring, eos_ids=eos_ids), []
+            scoring, stop_ids = (
+                rng.choice([None, Scoring(), Scoring(prompt=True)]),
+                frozenset(rng.sample(range(50), rng.randint(0, 1))),
+            )
+            queries[ticket], received[ticket] = (
+                Query(prompt, rng.randint(1, 60), scoring=scoring, stop_ids=stop_ids),
+                [],
+            )
             scheduler.add(ticket, queries[ticket])
             live.append(ticket)
         step, outputs = run_step(scheduler, runner)
@@ -57,8 +63,9 @@ def simulate(seed):
         query, outputs = queries[ticket], received[ticket]
         tokens = [output.token for output in outputs if output.token is not None]
         assert (tokens, outputs[-1].finish) == expected_answer(query, scheduler.longest_prompt)
-        scored = 0 if query.scoring is Scoring.NONE else len(query.prompt) + len(tokens) - 1
-        assert [position for output in outputs for position in output.logprobs] == list(range(scored))
+        positions = list(range(len(query.prompt) + len(tokens) - 1))
+        scored = positions[0 if query.scoring.prompt else -len(tokens) :] if query.scoring else []
+        assert [position for output in outputs for position in output.logprobs] == scored
     return scheduler.preemptions
 
 

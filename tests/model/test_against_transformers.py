@@ -1,12 +1,19 @@
+import shutil
+
 import pytest
+import sentencepiece
 import torch
 from transformers import AutoTokenizer
 
 from nemo_inference.settings import DType, KernelChoice
 from tests.support.models import (
     DISTILGPT2,
+    FAMILIES,
     SMOL,
+    assert_matches_transformers,
     chosen,
+    corpus,
+    edit_json,
     load_reference,
     reference_greedy,
     reference_logprobs,
@@ -20,7 +27,6 @@ PASSAGE = (
     "following a line of spruce branches that the pilot had set into the ice. By the time the thaw came, the island's "
     "one shop had run out of coffee, lamp oil and patience, in that order. Nobody could remember a longer winter."
 )
-LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 TINY = {
     "llama": {},
     "llama tied, biased, in shards": {
@@ -32,7 +38,10 @@ TINY = {
     "llama with spare rows": {"spare_rows": 9},
     "llama with wide heads": {"head_dim": 20, "num_key_value_heads": 1, "hidden_act": "relu2"},
     "llama with linear scaling": {"rope_parameters": {"rope_type": "linear", "rope_theta": 500.0, "factor": 3.0}},
-    "llama 3": {"rope_parameters": {"rope_type": "llama3", "rope_theta": 5000.0, **LLAMA3}},
+    **FAMILIES,
+    "mistral with no window": {"kind": "mistral", "sliding_window": None},
+    "qwen3 with a window": {"kind": "qwen3", "use_sliding_window": True, "sliding_window": 9, "max_window_layers": 0},
+    "nemotron with biases": {"kind": "nemotron", "attention_bias": True, "mlp_bias": True},
     "llama in float16": {"dtype": torch.float16},
     "gpt2": {"kind": "gpt2"},
     "gpt2 untied, erf": {"kind": "gpt2", "tie_word_embeddings": False, "activation_function": "gelu", "n_inner": 50},
@@ -69,6 +78,29 @@ def test_bfloat16_is_no_further_from_float32_than_transformers_own(model):
 def test_a_tiny_model_gives_transformers_whole_distributions(tmp_path, name):
     folder = save_tiny(tmp_path, **TINY[name])
     with in_process(folder) as server:
-        reply = server.generate(list(range(3, 103)), tokens_to_generate=8, all_probs=True, random_seed=0)
-    expected = reference_logprobs(load_reference(folder), reply["token_ids"][0], server.service.tokenizer.size)
-    torch.testing.assert_close(torch.tensor(reply["full_logprob"][0]), expected, atol=1e-4, rtol=0)
+        assert_matches_transformers(server, folder)
+
+
+def test_a_model_with_only_a_sentencepiece_file_gets_its_tokens(tmp_path):
+    save_tiny(tmp_path, spare_rows=30)
+    (tmp_path / "tokenizer.json").unlink()
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
+    options = {"vocab_size": 330, "model_type": "bpe", "byte_fallback": True, "normalization_rule_name": "identity"}
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(corpus()), model_prefix=tmp_path / "tokenizer", **options
+    )
+    text, processor = "the quick fox 🦊 sleeps", sentencepiece.SentencePieceProcessor(str(tmp_path / "tokenizer.model"))
+    with in_process(tmp_path) as server:
+        reply = server.generate(text, tokens_to_generate=1)
+    assert reply["token_ids"][0][:-1] == processor.encode(text)
+    assert reply["sentences"][0].startswith(text)
+
+
+def test_every_eos_id_of_the_generation_config_ends_a_text(tiny, tiny_model, tmp_path):
+    ids = tiny.generate([5], greedy=True, tokens_to_generate=9)["token_ids"][0]
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    edit_json(folder / "generation_config.json", eos_token_id=[2, ids[4]])
+    end = ids.index(ids[4], 1)
+    with in_process(folder) as server:
+        assert server.generate([5], greedy=True)["token_ids"] == [ids[: end + 1]]
+        assert server.complete([5], temperature=0)["usage"]["completion_tokens"] == end

@@ -1,6 +1,8 @@
 import pytest
 import torch
+from safetensors.torch import load_file
 
+from nemo_inference.checkpoints.checkpoint import QKV, layer_prefix
 from nemo_inference.checkpoints.hf_weights import JoinedTensor
 from nemo_inference.checkpoints.huggingface import open_checkpoint
 from nemo_inference.errors import StartupError
@@ -33,3 +35,11 @@ def test_each_rank_reads_only_its_own_shard(tiny_model, monkeypatch):
 def test_a_size_that_cannot_split_the_model_is_refused_with_those_that_can():
     with pytest.raises(StartupError, match=r"--tensor-parallel 5 .* the sizes that can are 1, 2, 3, 4, 6, 12$"):
         open_checkpoint(DISTILGPT2).architecture.shard(5)
+
+
+def test_four_ranks_share_out_the_queries_of_two_groups_and_copy_their_keys_and_values(tiny_model):
+    checkpoint, stored = open_checkpoint(tiny_model), load_file(f"{tiny_model}/model.safetensors")
+    query, key, value = (stored[f"model.layers.0.self_attn.{name}_proj.weight"].split(12) for name in "qkv")
+    for rank in range(4):
+        weight = Shard(checkpoint, rank, 4, None).qkv(layer_prefix(0) + QKV).weight
+        assert torch.equal(weight, torch.cat([query[rank], key[rank // 2], value[rank // 2]]))

@@ -8,7 +8,15 @@ import torch
 from transformers import AutoTokenizer
 
 from tests.support.crowds import replies_alone, replies_together, varied_requests
-from tests.support.models import DISTILGPT2, load_reference, reference_greedy, reference_logprobs, save_tiny
+from tests.support.models import (
+    DISTILGPT2,
+    FAMILIES,
+    assert_matches_transformers,
+    load_reference,
+    reference_greedy,
+    reference_logprobs,
+    save_tiny,
+)
 from tests.support.servers import PATIENCE, command
 
 TWO_RANKS = ["--tensor-parallel", 2, "--kernels", "cpu"]
@@ -55,6 +63,14 @@ def test_three_ranks_match_transformers_keep_the_promise_and_do_not_outlive_rank
         pidfds = [os.pidfd_open(worker) for worker in workers(server)]
         server.process.kill()
         assert list(map(exits, pidfds)) == [True, True]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_matches_transformers_on_two_ranks(tmp_path, family):
+    # Two of them have one key-value head, which both ranks then hold.
+    folder = save_tiny(tmp_path, **FAMILIES[family])
+    with command(folder, *TWO_RANKS) as server:
+        assert_matches_transformers(server, folder)
 
 
 def test_a_rank_s_death_ends_a_stream_with_an_error_and_the_server_with_a_failure(tiny_model):

@@ -87,17 +87,86 @@ def test_generate_names_the_field_and_the_limit(server, fields, field, limit):
         ({"stream_options": {"include_usage": True}}, "stream_options", "stream"),
         ({"stream": True, "stream_options": {"include_usage": 1}}, "stream_options.include_usage", "boolean"),
         ({"suffix": "x"}, "suffix", "not supported"),
+        ({"prompt": []}, "prompt", "at least 1 token"),
+        ({"prompt": ["a", 1]}, "prompt[1]", "string"),
+        ({"prompt": [[1], [311]]}, "prompt[1]", "0 to 310"),
+        ({"prompt": ["a"] * 121}, "prompt", "at most 120"),
+        ({"prompt": ["a"] * 11, "n": 11}, "n", "121 sequences; at most 120"),
+        ({"best_of": 10**30}, "best_of", "at most 120"),
+        ({"n": 3, "best_of": 2}, "best_of", "at least n"),
+        ({"best_of": 2, "stream": True}, "best_of", "streamed"),
+        ({"logprobs": 21}, "logprobs", "20"),
+        ({"stop": ""}, "stop", "at least 1"),
+        ({"stop": ["a", 1]}, "stop[1]", "string"),
+        ({"stop_token_ids": [311]}, "stop_token_ids", "0 to 310"),
+        ({"min_tokens": 17}, "min_tokens", "16"),
+        ({"logit_bias": {"311": 1}}, "logit_bias", "0 to 310"),
+        ({"logit_bias": {"1": 101}}, "logit_bias.1", "100"),
+        ({"logit_bias": {"one": 1}}, "logit_bias.one", "pattern"),
+        ({"presence_penalty": 3}, "presence_penalty", "2"),
+        ({"repetition_penalty": 0}, "repetition_penalty", "greater than 0"),
     ],
 )
 def test_completions_names_the_field_and_the_limit(server, fields, field, limit):
     assert_refused(server, "/v1/completions", {"prompt": "a"} | fields, field, limit)
 
 
+def tool(name="f", **more):
+    return {"type": "function", "function": {"name": name, **more}}
+
+
+def schema(**keywords):
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "s", "schema": keywords}}}
+
+
+@pytest.mark.parametrize(
+    ("fields", "field", "limit"),
+    [
+        ({"messages": []}, "messages", "at least 1"),
+        ({"messages": [{"role": "robot", "content": "a"}]}, "messages[0].role", "'user'"),
+        ({"messages": [{"role": "user"}]}, "messages[0].content", "required"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content[0].type", "'text'"),
+        ({"messages": [{"role": "user", "content": "x" * 800}]}, "messages", "holds 700"),
+        ({"messages": [{"role": "user", "content": "x" * 5_000_000}]}, "messages", "characters"),
+        ({"max_tokens": 2, "max_completion_tokens": 3}, "max_tokens", "max_completion_tokens"),
+        ({"top_logprobs": 2}, "top_logprobs", "logprobs"),
+        ({"n": 121}, "n", "at most 120"),
+        ({"audio": {}}, "audio", "not supported"),
+        ({"chat_template_kwargs": {"chat_template": "x"}}, "chat_template_kwargs", "chat_template cannot"),
+        ({"response_format": {"type": "json_schema"}}, "response_format.json_schema", "json_schema"),
+        (schema(type="thing"), "response_format", "Invalid type: thing"),
+        (schema(type="array", uniqueItems=True), "response_format", "uniqueItems"),
+        (schema(type="array", uniqueItems=True, **{"x-guidance": {"lenient": True}}), "response_format", "uniqueItems"),
+        (schema(type="integer", minimum=2, maximum=1), "response_format", "Unsatisfiable"),
+        (schema(const="x" * 2_000_000), "response_format", "the limit is 1048576"),
+        (schema() | {"guided_regex": "a"}, "guided_regex", "together with response_format"),
+        (schema() | {"min_tokens": 1}, "min_tokens", "together with response_format"),
+        ({"guided_regex": "["}, "guided_regex", "unclosed character class"),
+        ({"structured_outputs": {"choice": []}}, "structured_outputs.choice", "at least 1"),
+        ({"structured_outputs": {"grammar": "x"}}, "structured_outputs.grammar", "not supported"),
+        ({"tool_choice": "required"}, "tool_choice", "needs tools"),
+        ({"tools": [tool()], "tool_choice": tool("g")}, "tool_choice", "g is not in tools"),
+        ({"tools": [tool(), tool()]}, "tools", "same name"),
+        ({"tools": [tool('a"b')]}, "tools[0].function.name", "pattern"),
+        ({"tools": [tool(parameters={"type": "string"})], "tool_choice": "required"}, "tools", "type object"),
+        ({"tools": [tool(parameters={"not": {}}, strict=True)]}, "tools", '"not"'),
+    ],
+)
+def test_chat_names_the_field_and_the_limit(server, fields, field, limit):
+    body = {"messages": [{"role": "user", "content": "a"}]} | fields
+    assert_refused(server, "/v1/chat/completions", body, field, limit)
+
+
+def test_too_many_log_probabilities_are_refused(smol):
+    reply = smol.request("POST", "/v1/completions", {"prompt": "a", "max_tokens": 8000, "n": 100, "logprobs": 20})
+    assert (reply.status, reply.json["error"]["param"]) == (400, "logprobs")
+
+
 def test_another_model_s_name_is_a_404(server):
     assert_refused(server, "/v1/completions", {"prompt": "a", "model": "other"}, "model", server.service.name, 404)
 
 
-@pytest.mark.parametrize("path", ["/generate", "/v1/completions"])
+@pytest.mark.parametrize("path", ["/generate", "/v1/completions", "/v1/chat/completions", "/tokenize"])
 @pytest.mark.parametrize(
     ("data", "cause"),
     [

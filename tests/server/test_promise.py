@@ -27,6 +27,20 @@ def test_the_default_model_keeps_the_promise_also_under_preemption(smol):
         assert server.engine.scheduler.preemptions
 
 
+def test_openai_s_options_keep_the_promise_under_preemption(tiny, tiny_model):
+    options = [
+        {"logprobs": True, "top_logprobs": 5, "n": 2},
+        {"response_format": {"type": "json_object"}},
+        {"guided_regex": "[a-z ]{70}", "logprobs": True},
+        {"frequency_penalty": 1, "logit_bias": {"70": 5}, "stop": ["ee", "!"]},
+    ]
+    bodies = [options[seed % 4] | {"seed": seed, "max_tokens": 60} for seed in range(32)]
+    with in_process(tiny_model, kv_cache_tokens=256, batch_wait_ms=50) as server:
+        crowded = together(lambda body: server.chat("the fox", **body)["choices"], bodies)
+        assert server.engine.scheduler.preemptions
+    assert crowded == [tiny.chat("the fox", **body)["choices"] for body in bodies]
+
+
 def test_streams_in_company_equal_plain_replies_alone(tiny):
     bodies = [{"seed": seed, "max_tokens": 20 + seed, "min_p": seed / 200, "top_p": 0.9} for seed in range(32)]
     streams = together(lambda body: tiny.stream("the fox", **body), bodies)

@@ -11,6 +11,26 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DISTILGPT2 = "distilbert/distilgpt2"
 
 WORDS = "the a fox dog river stone runs sleeps over under quick slow red blue and but café naïve 東京 . , !".split()  # noqa: SIM905
+TEMPLATE = (
+    "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
+)
+FAMILIES = {
+    "mistral": {"kind": "mistral", "sliding_window": 20, "num_key_value_heads": 1},
+    "qwen2": {"kind": "qwen2", "tie_word_embeddings": True, "num_key_value_heads": 1},
+    "qwen3": {"kind": "qwen3", "head_dim": 16},
+    "llama 3": {
+        "rope_parameters": {
+            "rope_type": "llama3",
+            "rope_theta": 5000.0,
+            "factor": 8.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 64,
+        }
+    },
+    "nemotron": {"kind": "nemotron"},
+}
 _SPECIALS = ["<unk>", "<s>", "</s>"]
 _LLAMA = {
     "hidden_size": 48,
@@ -24,7 +44,7 @@ _LLAMA = {
 _GPT2 = {"n_embd": 48, "n_layer": 2, "n_head": 4, "n_positions": 128}
 
 
-def _corpus():
+def corpus():
     rng = random.Random(0)
     return [" ".join(rng.choices(WORDS, k=12)) for _ in range(200)]
 
@@ -34,7 +54,7 @@ def byte_level_tokenizer():
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(vocab_size=311, special_tokens=_SPECIALS, initial_alphabet=alphabet)
-    backend.train_from_iterator(_corpus(), trainer)
+    backend.train_from_iterator(corpus(), trainer)
     return _wrap(backend)
 
 
@@ -43,7 +63,7 @@ def sentencepiece_tokenizer():
     backend = Tokenizer(models.BPE(byte_fallback=True, unk_token="<unk>"))
     backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
     pieces = _SPECIALS + [f"<0x{byte:02X}>" for byte in range(256)]
-    backend.train_from_iterator(_corpus(), trainers.BpeTrainer(vocab_size=341, special_tokens=pieces))
+    backend.train_from_iterator(corpus(), trainers.BpeTrainer(vocab_size=341, special_tokens=pieces))
     state = json.loads(backend.to_str())
     del state["added_tokens"][len(_SPECIALS) :]
     backend = Tokenizer.from_str(json.dumps(state))
@@ -55,7 +75,7 @@ def sentencepiece_tokenizer():
 
 def _wrap(backend):
     return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend, unk_token="<unk>", bos_token="<s>", eos_token="</s>"
+        chat_template=TEMPLATE, tokenizer_object=backend, unk_token="<unk>", bos_token="<s>", eos_token="</s>"
     )
 
 
@@ -72,6 +92,13 @@ def save_tiny(folder, kind="llama", tokenizer=None, spare_rows=0, dtype=torch.fl
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     tokenizer.save_pretrained(folder)
     return str(folder)
+
+
+def assert_matches_transformers(server, folder):
+    reply = server.generate(list(range(3, 103)), tokens_to_generate=8, all_probs=True, random_seed=0)
+    ours = torch.tensor(reply["full_logprob"][0])
+    expected = reference_logprobs(load_reference(folder), reply["token_ids"][0], 311)
+    torch.testing.assert_close(ours, expected, atol=1e-4, rtol=0)
 
 
 def edit_json(path, **changes):

@@ -3,7 +3,7 @@
 import queue
 import zlib
 
-from nemo_inference.query import Output, Scoring
+from nemo_inference.query import Output
 from nemo_inference.step import BLOCK_TOKENS
 from tests.support.servers import PATIENCE
 
@@ -40,7 +40,7 @@ class HashRunner:
 
     def _output(self, row):
         cached = [self.cache[self._slot(row, position)] for position in range(row.stop)]
-        scored = [] if row.query.scoring is Scoring.NONE else list(range(row.stop - row.logits, row.stop))
+        scored = list(range(row.stop - row.logits, row.stop)) if row.query.scoring else []
         return Output(row.ticket, next_token(cached) if row.samples else None, scored)
 
 
@@ -74,3 +74,25 @@ class Gate:
     def open(self, error=None):
         self._open = True
         self.release(error)
+
+
+class Scripted:
+    """Makes the model say `script`, a list of ids, and then EOS, as far as a grammar lets it."""
+
+    def __init__(self, runner):
+        self._runner = runner
+        self.script = []
+
+    def submit(self, step):
+        self._step = step
+        self._runner.submit(step)
+
+    def collect(self):
+        outputs = self._runner.collect()
+        for row, output in zip(self._step, outputs, strict=True):
+            self.prompt, done = row.query.prompt, row.tokens[len(row.query.prompt) :]
+            if output.token is not None and done == self.script[: len(done)]:
+                wanted = [*self.script, 2][len(done)]
+                if not row.query.allowed or row.query.allowed()[wanted]:
+                    output.token = wanted
+        return outputs

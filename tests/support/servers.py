@@ -11,6 +11,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from http.client import HTTPConnection
 
+from openai import OpenAI
+
 from nemo_inference.cli.serving import load, start_service
 from nemo_inference.server.app import create_app
 from nemo_inference.server.listener import Listener
@@ -70,6 +72,14 @@ class Client:
 
     def complete(self, prompt, **fields):
         return self.ok("POST", "/v1/completions", {"prompt": prompt, **fields}).json
+
+    def chat(self, *messages, **fields):
+        messages = [{"role": "user", "content": m} if isinstance(m, str) else m for m in messages]
+        reply = self.ok("POST", "/v1/chat/completions", {"messages": messages, **fields})
+        return reply.events if fields.get("stream") else reply.json
+
+    def openai(self, kind=OpenAI):
+        return kind(base_url=self.url + "/v1", api_key="unused", max_retries=0, _strict_response_validation=True)
 
     def stream(self, prompt, **fields):
         return self.ok("POST", "/v1/completions", {"prompt": prompt, "stream": True, **fields}).events

@@ -85,7 +85,7 @@ def random_checkpoint(shape):
         linear(prefix + names.PROJECTION, shape.width, shape.heads * shape.head_size, shape.projection_bias)
         linear(prefix + names.FC1, shape.mlp_width * (1 + shape.gated), shape.width, shape.mlp_bias)
         linear(prefix + names.FC2, shape.width, shape.mlp_width, shape.mlp_bias)
-    return Checkpoint(shape, None, torch.float32, tensors)
+    return Checkpoint(shape, None, None, frozenset(), torch.float32, tensors)
 
 
 def build(kernels, checkpoint=None):

@@ -1,0 +1,67 @@
+"""Conversations to prompts, by the model's Jinja template, which transformers renders in a sandbox."""
+
+import inspect
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from jinja2 import TemplateSyntaxError
+
+from nemo_inference.checkpoints.tokenizer import Tokenizer
+from nemo_inference.errors import InvalidRequestError, StartupError
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: list[dict[str, Any]]
+    tools: list[dict[str, Any]] | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    variables: Mapping[str, Any] = field(default_factory=dict)
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Tokenizer, override: str | None) -> None:
+        self._source = tokenizer.source
+        self._override = override
+        self._reserved = {
+            "messages",
+            "conversations",
+            "self",
+            *inspect.signature(self._source.apply_chat_template).parameters,
+        }
+        if override:
+            with suppress(InvalidRequestError):  # a template may refuse this conversation and suit others
+                self.render(Conversation([{"role": "user", "content": ""}]))
+
+    def render(self, conversation: Conversation) -> str:
+        return str(self._apply(conversation, tokenize=False))
+
+    def encode(self, conversation: Conversation) -> list[int]:
+        """Only the template writes control tokens: one spelled out in a message stays text."""
+        return list(self._apply(conversation, sanitize_control_tokens=True, return_dict=False))
+
+    def _apply(self, conversation: Conversation, **options: bool) -> Any:
+        if not (self._override or self._source.chat_template):
+            raise InvalidRequestError(
+                "messages", "this model has no chat template; start the server with --chat-template"
+            )
+        if reserved := sorted(self._reserved & conversation.variables.keys()):
+            raise InvalidRequestError("chat_template_kwargs", f"{reserved[0]} cannot be set here")
+        try:
+            return self._source.apply_chat_template(
+                conversation.messages,
+                tools=conversation.tools,
+                chat_template=self._override,
+                add_generation_prompt=conversation.add_generation_prompt,
+                continue_final_message=conversation.continue_final_message,
+                **options,
+                **conversation.variables,
+            )
+        except TemplateSyntaxError as error:
+            if self._override:  # found by the trial at start-up
+                raise StartupError(f"--chat-template, line {error.lineno}: {error.message}") from error
+            raise InvalidRequestError("messages", f"the model's chat template is broken: {error.message}") from None
+        except Exception as error:  # a template is a program, and refuses its input in its own way
+            raise InvalidRequestError("messages", f"the chat template refuses them: {str(error)[:500]}") from None

@@ -1,0 +1,76 @@
+"""Constrained output: llguidance says which tokens a Lark grammar allows next."""
+
+import json
+import logging
+import re
+from collections.abc import Collection, Sequence
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from numpy.typing import NDArray
+
+from nemo_inference.errors import InvalidRequestError
+
+log = logging.getLogger(__name__)
+
+_LIMITS = LLParserLimits(verbose_errors=False)  # a verbose error quotes the output so far
+
+
+class Grammar:
+    """One query's place in a grammar. `field` is where the request asked for it."""
+
+    def __init__(self, field: str, matcher: LLMatcher) -> None:
+        self._field = field
+        self._matcher = matcher
+
+    def fork(self) -> "Grammar":
+        return Grammar(self._field, self._matcher.deep_copy())
+
+    def allowed(self) -> NDArray[np.bool_]:
+        bias = self._matcher.compute_logit_bias()
+        if self._matcher.is_error():  # its mask would let the query end as if all were well
+            raise InvalidRequestError(self._field, f"it cannot be enforced: {_cause(self._matcher.get_error())}")
+        return np.frombuffer(bias, np.uint8).astype(np.bool_)
+
+    def is_complete(self, tokens: Sequence[int]) -> bool:
+        """The engine's `StopRule`, which also moves the grammar on."""
+        return self._matcher.consume_token(tokens[-1]) and self._matcher.is_stopped()
+
+
+class GrammarCompiler:
+    def __init__(self, tokenizer_json: str, eos_ids: Collection[int]) -> None:
+        """Done at start-up, because indexing the vocabulary holds the GIL for up to a second."""
+        self._tokenizer = None
+        if eos_ids:
+            try:
+                self._tokenizer = LLTokenizer(_with_markers_as_text(tokenizer_json), eos_token=sorted(eos_ids))
+            except ValueError as error:
+                log.warning("structured output is off, because llguidance cannot read the tokenizer: %s", error)
+
+    def compile(self, field: str, lark: str) -> Grammar:
+        """Runs in the caller's thread, without the GIL."""
+        if self._tokenizer is None:
+            raise InvalidRequestError(field, "it needs a byte-level or SentencePiece tokenizer with an EOS token")
+        matcher = LLMatcher(self._tokenizer, LLMatcher.grammar_from_lark(lark), log_level=0, limits=_LIMITS)
+        grammar = Grammar(field, matcher)
+        grammar.allowed()  # finds a bad grammar now, and does the costly first step here
+        return grammar
+
+
+def _with_markers_as_text(tokenizer_json: str) -> str:
+    """llguidance takes every added token like <think> or <tool_call> for a special one, which no text
+    matches. Those that are not special become ordinary entries of the vocabulary."""
+    tokenizer = json.loads(tokenizer_json)
+    vocabulary, added = tokenizer["model"].get("vocab"), tokenizer["added_tokens"]
+    markers = [token for token in added if not token["special"] and re.fullmatch("<[!-~]*>", token["content"])]
+    if not markers or not isinstance(vocabulary, dict):
+        return tokenizer_json
+    vocabulary.update({token["content"]: token["id"] for token in added})  # all, so that no id moves
+    tokenizer["added_tokens"] = [token for token in added if token not in markers]
+    return json.dumps(tokenizer)
+
+
+def _cause(error: str) -> str:
+    """Without the place in, and the quotation from, a Lark text that the caller did not write."""
+    cause = re.split(r"\n +\d+ \||\n<non-verbose", re.sub(r"^at \d+\(\d+\): ", "", error))[0]
+    return " ".join(cause.split())[:500]

@@ -1,0 +1,1 @@
+"""OpenAI's API, with the additions that vLLM's clients use."""

@@ -1,0 +1,116 @@
+"""OpenAI's messages and tools, as the model's chat template wants them."""
+
+import json
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from nemo_inference.checkpoints.chat import ChatTemplate, Conversation
+from nemo_inference.errors import InvalidRequestError
+from nemo_inference.server.openai.schemas import ConversationBody, Message, Tool, ToolCall
+from nemo_inference.server.openai.tool_calls import CallReader
+
+_INSTRUCTIONS = """You can call these functions:
+<tools>
+{tools}
+</tools>
+To call one, reply with:
+<tool_call>
+{{"name": <its name>, "arguments": <a JSON object>}}
+</tool_call>"""
+
+
+class Conversations:
+    def __init__(self, template: ChatTemplate) -> None:
+        self._template_has_tools = _has_tools(template)
+
+    def translate(self, body: ConversationBody, offer_tools: bool = True) -> Conversation:
+        if body.continue_final_message and body.add_generation_prompt:
+            raise InvalidRequestError("continue_final_message", "it cannot be used together with add_generation_prompt")
+        conversation = Conversation(
+            [_message(f"messages[{n}]", message) for n, message in enumerate(body.messages)],
+            [_tool(tool) for tool in body.tools if offer_tools] or None,
+            not body.continue_final_message and body.add_generation_prompt is not False,
+            body.continue_final_message,
+            body.chat_template_kwargs,
+        )
+        return conversation if self._template_has_tools else _with_tools_as_text(conversation)
+
+
+def characters(conversation: Conversation) -> int:
+    """About how much text a template is given, to refuse an enormous one before it is tokenised."""
+    parts = [
+        conversation.tools,
+        conversation.variables,
+        *(message.get("tool_calls") for message in conversation.messages),
+    ]
+    return sum(len(m["role"]) + len(m["content"]) for m in conversation.messages) + sum(len(str(p)) for p in parts if p)
+
+
+def _message(field: str, message: Message) -> dict[str, Any]:
+    if message.content is None and message.role != "assistant":
+        raise InvalidRequestError(f"{field}.content", "Field required")
+    if message.tool_calls and message.role != "assistant":
+        raise InvalidRequestError(f"{field}.tool_calls", "only the assistant makes calls")
+    content = message.content or ""
+    optional = {
+        "name": message.name,
+        "tool_call_id": message.tool_call_id,
+        "tool_calls": [_call(call) for call in message.tool_calls],
+    }
+    return {
+        "role": "system" if message.role == "developer" else message.role,
+        "content": content if isinstance(content, str) else "\n".join(part.text for part in content),
+        **{key: value for key, value in optional.items() if value},
+    }
+
+
+def _call(call: ToolCall) -> dict[str, Any]:
+    arguments = call.function.arguments or "{}"
+    with suppress(ValueError, RecursionError):  # templates want an object; a call that was cut short stays text
+        arguments = json.loads(arguments)
+    return {"id": call.id, "type": "function", "function": {"name": call.function.name, "arguments": arguments}}
+
+
+def _tool(tool: Tool) -> dict[str, Any]:
+    return tool.model_dump(exclude_none=True, exclude={"function": {"strict"}})
+
+
+def _has_tools(template: ChatTemplate) -> bool:
+    """Whether the template lists tools, and writes a call in a way that we can read."""
+    call = {"id": "a1b2c3d4e", "type": "function", "function": {"name": "called", "arguments": {"a": 1}}}
+    listed = {"name": "a_listed_tool", "description": "", "parameters": {"type": "object", "properties": {}}}
+    messages: list[dict[str, Any]] = [
+        {"role": "user", "content": "Hello"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "content": "1", "tool_call_id": call["id"]},
+    ]
+    try:
+        text = template.render(Conversation(messages, [{"type": "function", "function": listed}]))
+    except InvalidRequestError:
+        return False
+    reader = CallReader(["called"])
+    reader.add(text, final=True)
+    return reader.calls == 1 and "a_listed_tool" in text
+
+
+def _with_tools_as_text(conversation: Conversation) -> Conversation:
+    """For any other template, the tools, calls and results are written into ordinary messages."""
+    messages: list[dict[str, Any]] = []
+    for message in map(dict, conversation.messages):
+        calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.pop("tool_calls", [])]
+        lines = [message["content"], *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]
+        message["content"] = "\n".join(filter(None, lines))
+        if message["role"] != "tool":
+            messages.append(message)
+            continue
+        result = f"<tool_response>\n{message['content']}\n</tool_response>"
+        if messages and messages[-1]["role"] == "user":  # templates may insist that turns alternate
+            messages[-1]["content"] += "\n" + result
+        else:
+            messages.append({"role": "user", "content": result})
+    if conversation.tools:
+        tools = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in conversation.tools)
+        # Into the first message, whatever its role: not every template has a system turn.
+        messages[0]["content"] = _INSTRUCTIONS.format(tools=tools) + "\n\n" + messages[0]["content"]
+    return replace(conversation, messages=messages, tools=None)

@@ -1,0 +1,161 @@
+"""What completions and chat share: a request becomes queries, and their outputs a reply or a stream."""
+
+import time
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from flask import Response
+
+from nemo_inference.engine.buffer import Call
+from nemo_inference.engine.grammar import Grammar
+from nemo_inference.engine.text import TextRules, TextStream
+from nemo_inference.errors import InvalidRequestError
+from nemo_inference.query import Finish, LogitBias, Query, Sampling, Scoring, StopRule
+from nemo_inference.server.openai.choices import Choice, Token
+from nemo_inference.server.openai.constraints import Constraint
+from nemo_inference.server.openai.schemas import GenerationBody
+from nemo_inference.server.service import Service, seeded
+from nemo_inference.server.wire import describe, event, reply
+
+MAX_LOGPROBS = 1 << 22  # in one reply, alternatives included
+
+Json = dict[str, Any]
+
+
+class Writer(Protocol):
+    """Writes one choice in a route's own form."""
+
+    def whole(self, tokens: list[Token], finish: Finish | None) -> Json: ...
+
+    def chunks(self, tokens: list[Token], finish: Finish | None) -> list[Json]: ...
+
+
+@dataclass(frozen=True)
+class Generation:
+    """A route's reading of its request."""
+
+    id_prefix: str
+    object: str
+    writer: Callable[[], Writer]
+    prompts: Sequence[Sequence[int]]
+    max_tokens: int
+    candidates: int  # for each prompt; if more than `n`, the likeliest are kept
+    scoring: Scoring | None
+    constraint: Constraint | None
+    echoes: Sequence[Sequence[str]] | None = None
+    drops_leading_space: bool = False
+
+
+def respond(service: Service, body: GenerationBody, generation: Generation) -> Response:
+    _check(service, body, generation)
+    choices = _choices(service, body, generation)
+    head = {
+        "id": generation.id_prefix + uuid.uuid4().hex,
+        "object": generation.object,
+        "created": int(time.time()),
+        "model": service.name,
+    }
+    call = service.engine.buffer.put([choice.query for choice in choices], body.stream)
+    if not body.stream:
+        return reply(
+            head | {"choices": _whole(call, choices, generation, body.n), "usage": _usage(generation, choices)}
+        )
+    events = _events(call, choices, generation, head, bool(body.stream_options and body.stream_options.include_usage))
+    response = Response(events, mimetype="text/event-stream", headers={"Cache-Control": "no-cache"})
+    response.call_on_close(call.cancel)
+    return response
+
+
+def _check(service: Service, body: GenerationBody, generation: Generation) -> None:
+    if body.stream_options and not body.stream:
+        raise InvalidRequestError("stream_options", "it needs stream to be true")
+    if body.min_tokens > generation.max_tokens:
+        raise InvalidRequestError("min_tokens", f"it is more than the most tokens, {generation.max_tokens}")
+    service.check_ids("stop_token_ids", body.stop_token_ids)
+    service.check_ids("logit_bias", map(int, body.logit_bias))
+    for option in "min_tokens", "ignore_eos":  # a grammar alone decides where its text may end
+        if generation.constraint and getattr(body, option):
+            raise InvalidRequestError(option, f"it cannot be used together with {generation.constraint.field}")
+    if scoring := generation.scoring:
+        lengths = [(len(prompt), service.most_tokens(prompt, generation.max_tokens)) for prompt in generation.prompts]
+        positions = sum(most if scoring.prompt else most - prompt for prompt, most in lengths)
+        if (count := positions * generation.candidates * (1 + scoring.top)) > MAX_LOGPROBS:
+            raise InvalidRequestError(
+                "logprobs", f"the request could need {count} of them; the limit is {MAX_LOGPROBS}"
+            )
+
+
+def _sampling(body: GenerationBody) -> Sampling:
+    bias = {int(id): value for id, value in body.logit_bias.items()}
+    return Sampling(
+        logit_bias=LogitBias(np.array([*bias], np.int64), np.array([*bias.values()], np.float32)) if bias else None,
+        repetition_penalty=body.repetition_penalty,
+        frequency_penalty=body.frequency_penalty,
+        presence_penalty=body.presence_penalty,
+        temperature=body.temperature,
+        top_k=max(0, body.top_k),
+        top_p=body.top_p,
+        min_p=body.min_p,
+    )
+
+
+def _choices(service: Service, body: GenerationBody, generation: Generation) -> list[Choice]:
+    constraint = generation.constraint
+    grammar = service.grammars.compile(constraint.field, constraint.lark()) if constraint else None
+    stop_ids = frozenset(body.stop_token_ids).union(() if body.ignore_eos else service.eos_ids)
+    stops = [body.stop] if isinstance(body.stop, str) else body.stop
+    rules = TextRules(service.tokenizer.token_bytes, stops, body.min_tokens, stop_ids, generation.drops_leading_space)
+
+    def query(prompt: Sequence[int], sampling: Sampling, grammar: Grammar | None) -> Query:
+        stop_rules: list[StopRule] = [grammar.is_complete] if grammar else []
+        stop_rules += [TextStream(rules).has_stopped] if stops else []
+        allowed, max_tokens = grammar.allowed if grammar else None, max(1, generation.max_tokens)
+        return Query(prompt, max_tokens, sampling, generation.scoring, body.min_tokens, stop_ids, stop_rules, allowed)
+
+    owners = [n for n in range(len(generation.prompts)) for _ in range(generation.candidates)]
+    settings = seeded(_sampling(body), body.seed, [generation.prompts[n] for n in owners])
+    return [
+        Choice(
+            query(generation.prompts[n], sampling, grammar.fork() if grammar else None),
+            rules,
+            generation.echoes[n] if generation.echoes else None,
+            scores_only=generation.max_tokens == 0,
+        )
+        for n, sampling in zip(owners, settings, strict=True)
+    ]
+
+
+def _whole(call: Call, choices: list[Choice], generation: Generation, n: int) -> list[Json]:
+    results = [(choice, choice.add(outputs)) for choice, outputs in zip(choices, call.results(), strict=True)]
+    kept = []
+    for first in range(0, len(results), generation.candidates):
+        candidates = results[first : first + generation.candidates]
+        if n < len(candidates):
+            candidates.sort(key=lambda result: -result[0].mean_logprob)
+        kept += candidates[:n]
+    return [
+        {"index": index, **generation.writer().whole(tokens, choice.finish)}
+        for index, (choice, tokens) in enumerate(kept)
+    ]
+
+
+def _events(call: Call, choices: list[Choice], generation: Generation, head: Json, with_usage: bool) -> Iterator[bytes]:
+    head = head | ({"usage": None} if with_usage else {})
+    writers = [generation.writer() for _ in choices]
+    try:
+        for index, outputs in call:
+            chunks = writers[index].chunks(choices[index].add(outputs), choices[index].finish)
+            yield b"".join(event(head | {"choices": [{"index": index, **chunk}]}) for chunk in chunks)
+        if with_usage:
+            yield event(head | {"choices": [], "usage": _usage(generation, choices)})
+    except Exception as error:  # the status has been sent, so the error is an event
+        yield event(describe(error)[1])
+    yield b"data: [DONE]\n\n"
+
+
+def _usage(generation: Generation, choices: list[Choice]) -> Json:
+    prompt, completion = sum(map(len, generation.prompts)), sum(choice.new_tokens for choice in choices)
+    return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}

@@ -1,0 +1,196 @@
+"""The request bodies. A field that is not here is refused by name."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, Tag, model_validator
+
+from nemo_inference.server.wire import Body, Text, TokenIds, forms, text_or_list
+
+MAX_TOP_LOGPROBS = 20
+TOOL_NAME = "[a-zA-Z0-9_.-]{1,128}"
+
+JsonSchema = dict[str, Any]
+
+
+class OpenAIBody(Body):
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_absent(cls, fields: Any) -> Any:
+        return (
+            {key: value for key, value in fields.items() if value is not None} if isinstance(fields, dict) else fields
+        )
+
+
+class StreamOptions(OpenAIBody):
+    include_usage: bool = False
+    include_obfuscation: bool = False  # changes no output
+
+
+class NamedSchema(OpenAIBody):
+    json_schema: JsonSchema = Field({}, alias="schema")
+    name: str | None = None
+    description: str | None = None
+    strict: bool = False  # a schema is always enforced
+
+
+class ResponseFormat(OpenAIBody):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+
+Choices = Annotated[list[str], Field(min_length=1, fail_fast=True)]
+
+
+class StructuredOutputs(OpenAIBody):
+    json_schema: JsonSchema | None = Field(default=None, alias="json")
+    regex: str | None = None
+    choice: Choices | None = None
+
+
+_Stop = Annotated[str, Field(min_length=1, max_length=1024)]
+_Stops = Annotated[
+    Annotated[_Stop, Tag("<text>")] | Annotated[list[_Stop], Field(max_length=256, fail_fast=True), Tag("<list>")],
+    forms("a string or a list of strings", text_or_list),
+]
+
+
+class GenerationBody(OpenAIBody):
+    """What completions and chat have in common."""
+
+    model: str | None = None
+    n: int = Field(1, ge=1)
+    min_tokens: int = Field(0, ge=0)
+    temperature: float = Field(1.0, ge=0)
+    top_p: float = Field(1.0, ge=0, le=1)
+    top_k: int = Field(0, ge=-1)  # 0 and -1 are both off
+    min_p: float = Field(0.0, ge=0, le=1)
+    seed: int | None = None
+    logit_bias: dict[Annotated[str, Field(pattern="^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]] = {}
+    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    repetition_penalty: float = Field(1.0, gt=0)
+    stop: _Stops = []
+    stop_token_ids: TokenIds = Field([], max_length=256)
+    ignore_eos: bool = False
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs = StructuredOutputs()
+    guided_json: JsonSchema | None = None
+    guided_regex: str | None = None
+    guided_choice: Choices | None = None
+    # These change no output.
+    user: str | None = None
+    metadata: dict[str, Any] | None = None
+    store: bool = False
+    service_tier: str | None = None
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
+
+
+def _prompts_form(value: object) -> str | None:
+    if isinstance(value, list) and value and isinstance(value[0], str | list):
+        return "<texts>" if isinstance(value[0], str) else "<lists>"
+    return text_or_list(value)
+
+
+class CompletionBody(GenerationBody):
+    prompt: Annotated[
+        Text
+        | Annotated[TokenIds, Tag("<list>")]
+        | Annotated[list[str], Field(fail_fast=True), Tag("<texts>")]
+        | Annotated[list[TokenIds], Field(fail_fast=True), Tag("<lists>")],
+        forms("a string, a list of token ids, or a list of either", _prompts_form),
+    ]
+    max_tokens: int = Field(16, ge=0)
+    best_of: int | None = Field(None, ge=1)
+    echo: bool = False
+    logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
+    add_special_tokens: bool = True
+
+
+class Function(OpenAIBody):
+    name: str = Field(pattern=f"^{TOOL_NAME}$")
+    description: str | None = None
+    parameters: JsonSchema | None = None
+    strict: bool = False
+
+
+class Tool(OpenAIBody):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class FunctionCall(OpenAIBody):
+    name: str
+    arguments: str
+    parsed_arguments: Any = None  # the openai package adds it to replies that callers send back
+
+
+class ToolCall(OpenAIBody):
+    id: str
+    type: Literal["function"] = "function"
+    function: FunctionCall
+    index: int | None = None
+
+
+class TextPart(OpenAIBody):
+    type: Literal["text"]
+    text: str
+
+
+class Message(OpenAIBody):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: (
+        Annotated[
+            Text | Annotated[list[TextPart], Field(fail_fast=True), Tag("<list>")],
+            forms("a string or a list of text parts", text_or_list),
+        ]
+        | None
+    ) = None
+    name: str | None = None
+    tool_calls: list[ToolCall] = Field([], fail_fast=True)
+    tool_call_id: str | None = None
+    # The openai package adds these to replies that callers send back.
+    annotations: list[Any] = []
+    parsed: Any = None
+
+
+class ConversationBody(OpenAIBody):
+    messages: list[Message] = Field(min_length=1, fail_fast=True)
+    tools: list[Tool] = Field([], max_length=512, fail_fast=True)
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] = {}
+
+
+def _tool_choice_form(value: object) -> str | None:
+    return "<text>" if isinstance(value, str) else "<tool>" if isinstance(value, dict) else None
+
+
+class ChatBody(ConversationBody, GenerationBody):
+    max_completion_tokens: int | None = Field(None, ge=1)
+    max_tokens: int | None = Field(None, ge=1)
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
+    tool_choice: Annotated[
+        Annotated[Literal["auto", "none", "required"], Tag("<text>")] | Annotated[Tool, Tag("<tool>")],
+        forms("'auto', 'none', 'required' or a function", _tool_choice_form),
+    ] = "auto"
+    parallel_tool_calls: bool | None = None
+    modalities: list[Literal["text"]] = ["text"]
+
+
+class TokenizeBody(ConversationBody):
+    """Takes `prompt` or `messages`."""
+
+    model: str | None = None
+    prompt: str | None = None
+    messages: list[Message] = Field([], fail_fast=True)
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(OpenAIBody):
+    model: str | None = None
+    tokens: TokenIds

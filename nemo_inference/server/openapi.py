@@ -1,0 +1,59 @@
+"""The OpenAPI description, made from the app's routes and the schemas that check their bodies."""
+
+import re
+from importlib.metadata import version
+from typing import Any
+
+from flask import Flask
+from pydantic.json_schema import models_json_schema
+
+_ERROR = {
+    "type": "object",
+    "required": ["error"],
+    "properties": {
+        "error": {
+            "type": "object",
+            "required": ["message", "type", "param", "code"],
+            "properties": {
+                **{name: {"type": "string"} for name in ("message", "type", "code")},
+                "param": {"type": ["string", "null"]},
+            },
+        }
+    },
+}
+
+
+def document(app: Flask) -> dict[str, Any]:
+    bodies = {name: schema for name, view in app.view_functions.items() if (schema := getattr(view, "schema", None))}
+    references, definitions = models_json_schema(
+        [(body, "validation") for body in bodies.values()], ref_template="#/components/schemas/{model}"
+    )
+    paths: dict[str, dict[str, Any]] = {}
+    for rule in app.url_map.iter_rules():
+        answers = _json({"type": "object"})
+        operation: dict[str, Any] = {
+            "summary": app.view_functions[rule.endpoint].__doc__,
+            "parameters": [
+                {"name": name, "in": "path", "required": True, "schema": {"type": "string"}} for name in rule.arguments
+            ],
+            "responses": {
+                "200": {"description": "The answer.", "content": answers},
+                "default": {"description": "An error.", "content": _json({"$ref": "#/components/schemas/Error"})},
+            },
+        }
+        if body := bodies.get(rule.endpoint):
+            operation["requestBody"] = {"required": True, "content": _json(references[body, "validation"])}
+            if "stream" in body.model_fields:
+                answers["text/event-stream"] = {"schema": {"type": "string"}}
+        methods = sorted((rule.methods or set()) - {"HEAD", "OPTIONS"})
+        paths[re.sub(r"<(?:\w+:)?(\w+)>", r"{\1}", rule.rule)] = {method.lower(): operation for method in methods}
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "nemo-inference", "version": version("nemo-inference")},
+        "paths": paths,
+        "components": {"schemas": definitions["$defs"] | {"Error": _ERROR}},
+    }
+
+
+def _json(schema: dict[str, Any]) -> dict[str, Any]:
+    return {"application/json": {"schema": schema}}
