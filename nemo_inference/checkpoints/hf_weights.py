@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -68,8 +68,17 @@ class JoinedTensor:
 
 
 def find_tensors(folder: Path, family: Family, shape: Architecture) -> dict[str, JoinedTensor]:
-    """Every tensor of the model. One that is missing, misshapen or left over is an error."""
+    """Every tensor of the model. One that is missing, misshapen or left over is an error.
+
+    As in transformers, a stored output layer that differs from the embedding is kept, tied or not.
+    """
     stored = {entry.name.removeprefix(family.base): entry for entry in _entries(folder)}
+    words, output = (family.modules[name][0] + ".weight" for name in (names.WORDS, names.OUTPUT))
+    if shape.tied_embeddings and output in stored:
+        if words not in stored or _equal(stored[words], stored[output]):
+            stored.setdefault(words, stored.pop(output))
+        else:
+            shape = replace(shape, tied_embeddings=False)
     tensors = {}
     places = [("", "", _outer_modules(shape))]
     places += [(names.layer_prefix(n), family.layer.format(n), _layer_modules(shape)) for n in range(shape.layers)]
@@ -80,11 +89,16 @@ def find_tensors(folder: Path, family: Family, shape: Architecture) -> dict[str,
                 sources = [theirs + source + ending for source in family.modules[module.name]]
                 columns = (module.inputs,) if module.inputs and ending == ".weight" else ()
                 tensors[ours + module.name + ending] = _join(stored, sources, module, columns, transposed)
-    if shape.tied_embeddings:
-        stored.pop(family.modules[names.OUTPUT][0] + ".weight", None)
     if unused := [entry.name for entry in stored.values() if not entry.name.endswith(family.buffers)]:
         raise StartupError(f"the weights hold {unused[0]}, for which config.json has no place")
     return tensors
+
+
+def _equal(first: _Entry, second: _Entry) -> bool:
+    rows = range(first.shape[0])
+    one, other = (JoinedTensor([(entry, rows)], False) for entry in (first, second))
+    runs = (slice(start, start + 4096) for start in rows[::4096])
+    return first.shape == second.shape and all(torch.equal(one.read(run), other.read(run)) for run in runs)
 
 
 def _outer_modules(shape: Architecture) -> list[_Module]:

@@ -1,6 +1,7 @@
 """Opens a Hugging Face model, by hub name or folder."""
 
 import json
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,12 +13,15 @@ from huggingface_hub import snapshot_download
 from transformers import AutoConfig, AutoTokenizer
 
 from nemo_inference.checkpoints.chat import ChatTemplate
-from nemo_inference.checkpoints.checkpoint import WORDS, Checkpoint
+from nemo_inference.checkpoints.checkpoint import OUTPUT, WORDS, Checkpoint
 from nemo_inference.checkpoints.families import FAMILIES, Family
 from nemo_inference.checkpoints.hf_weights import find_tensors
 from nemo_inference.checkpoints.tokenizer import Tokenizer
 from nemo_inference.errors import StartupError
 
+log = logging.getLogger(__name__)
+
+_MOST_PADDING = 1024  # spare rows of an embedding; more suggests the wrong tokenizer
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _SMALL_FILES = [
     *_VOCABULARIES,
@@ -41,7 +45,13 @@ def open_checkpoint(model: str, tokenizer_name: str | None = None, chat_template
     tokenizer = _read_tokenizer(_folder(tokenizer_name, _SMALL_FILES) if tokenizer_name else folder, config)
     template = ChatTemplate(tokenizer, chat_template)
     tensors = find_tensors(_folder(model, ["model*.safetensors", "model.safetensors.index.json"]), family, architecture)
-    architecture = replace(architecture, vocab_size=min(architecture.vocab_size, tokenizer.size))
+    if architecture.vocab_size - tokenizer.size > _MOST_PADDING:
+        log.warning("the tokenizer has only %d of the model's %d ids", tokenizer.size, architecture.vocab_size)
+    architecture = replace(
+        architecture,
+        vocab_size=min(architecture.vocab_size, tokenizer.size),
+        tied_embeddings=OUTPUT + ".weight" not in tensors,
+    )
     eos_ids = frozenset(id for id in _eos_ids(folder, config, tokenizer) if 0 <= id < architecture.vocab_size)
     return Checkpoint(architecture, tokenizer, template, eos_ids, tensors[WORDS + ".weight"].dtype, tensors)
 
@@ -91,4 +101,6 @@ def _read_tokenizer(folder: Path, config: Any) -> Tokenizer:
     if not any((folder / name).exists() for name in _VOCABULARIES):  # transformers would make up an empty one
         raise StartupError(f"{folder} holds no tokenizer; name one with --tokenizer")
     with _explained(f"cannot read the tokenizer in {folder}"):
-        return Tokenizer(AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False))
+        return Tokenizer(
+            AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False), config.bos_token_id
+        )

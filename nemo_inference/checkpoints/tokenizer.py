@@ -23,7 +23,7 @@ _BYTE_ALPHABET = _byte_alphabet()
 class Tokenizer:
     """Wraps a transformers tokenizer, the `source`. Nothing here changes its state after the start."""
 
-    def __init__(self, source: Any) -> None:
+    def __init__(self, source: Any, default_bos_id: int | None = None) -> None:
         self.source = source
         self._backend = source.backend_tokenizer
         self._backend.no_truncation()
@@ -31,7 +31,7 @@ class Tokenizer:
         vocabulary: dict[str, int] = self._backend.get_vocab()
         self.size = max(vocabulary.values()) + 1
         self.longest_piece = max(map(len, vocabulary))
-        self.bos_id: int | None = source.bos_token_id
+        self.bos_id: int | None = default_bos_id if source.bos_token_id is None else source.bos_token_id
         self.eos_id: int | None = source.eos_token_id
         roles = ("bos", "eos", "pad", "unk", "cls", "sep", "mask")
         self.named_special_ids = {getattr(source, f"{role}_token_id") for role in roles} - {None}

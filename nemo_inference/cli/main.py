@@ -12,6 +12,7 @@ from typing import Annotated, Any
 import typer
 
 from nemo_inference.errors import FatalError, StartupError
+from nemo_inference.runner import lifeline
 from nemo_inference.server.listener import Listener
 from nemo_inference.settings import DType, KernelChoice, Settings
 
@@ -68,6 +69,7 @@ def serve(
     ] = None,
 ) -> None:
     """Serve a model over HTTP."""
+    lifeline.hold()
     leads = os.environ.get("LOCAL_RANK", "0") == "0"  # Lightning sets it for the ranks that it starts
     logging.basicConfig(
         format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING if leads else logging.ERROR

@@ -1,6 +1,7 @@
 """Puts the parts together, and serves until a signal comes or the engine fails."""
 
 import logging
+import os
 import signal
 
 from nemo_inference.checkpoints.checkpoint import Checkpoint
@@ -18,6 +19,8 @@ from nemo_inference.settings import Settings
 from nemo_inference.step import Runner
 
 log = logging.getLogger(__name__)
+
+_LAST_STEP_SECONDS = 5
 
 
 def load(settings: Settings) -> tuple[Checkpoint, ModelRunner]:
@@ -51,10 +54,14 @@ def lead(settings: Settings, checkpoint: Checkpoint, runner: ModelRunner, listen
 
     signal.signal(signal.SIGINT, on_signal)
     signal.signal(signal.SIGTERM, on_signal)
+    runner.ranks.watch(engine.fail)
     listener.start(create_app(service), engine.buffer.capacity)
     log.info("ready at %s", listener.url)
-    engine.join()
+    has_left = engine.join(_LAST_STEP_SECONDS)
     listener.stop()
+    if not has_left:  # Python cannot shut down cleanly around a thread that is inside a kernel or a collective
+        log.warning("leaving a step unfinished")
+        os._exit(engine.failed)
     if engine.failed:
         raise FatalError("the engine failed; the cause is above")
     runner.ranks.send_stop()

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
 from typing import NamedTuple
@@ -17,10 +17,13 @@ class Call:
     A streaming call is woken at every step, and any other once for each query.
     """
 
-    def __init__(self, buffer: "BatchBuffer", streaming: bool, deadline: float | None) -> None:
+    def __init__(
+        self, buffer: "BatchBuffer", streaming: bool, deadline: float | None, has_left: Callable[[], bool]
+    ) -> None:
         self._buffer = buffer
         self.streaming = streaming
         self.deadline = deadline
+        self.has_left = has_left
         self.tickets: list[Ticket] = []
         self.mailbox: SimpleQueue[tuple[int, list[Output]]] = SimpleQueue()
 
@@ -77,7 +80,6 @@ class BatchBuffer:
         self._generation = 0
         self._free_ids = list(reversed(range(self.capacity)))
         self._slots: dict[int, _Slot] = {}
-        self._timed: dict[Ticket, float] = {}
         self._next = Drained({}, [])
         self._first_arrival = 0.0
         self._closed: QueryError | None = None
@@ -86,10 +88,16 @@ class BatchBuffer:
     def closed(self) -> bool:
         return self._closed is not None
 
-    def put(self, queries: Sequence[Query], streaming: bool = False, timeout: float | None = None) -> Call:
-        """Accept all of the queries, or none."""
+    def put(
+        self,
+        queries: Sequence[Query],
+        streaming: bool = False,
+        timeout: float | None = None,
+        has_left: Callable[[], bool] = lambda: False,
+    ) -> Call:
+        """Accept all of the queries, or none. `has_left` is asked at each drain whether the caller has gone."""
         now = time.monotonic()
-        call = Call(self, streaming, None if timeout is None else now + timeout)
+        call = Call(self, streaming, None if timeout is None else now + timeout, has_left)
         with self._lock:
             if self._closed:
                 raise _copy(self._closed)
@@ -102,8 +110,6 @@ class BatchBuffer:
                 self._slots[ticket.id] = _Slot(ticket, call, index)
                 self._next.arrived[ticket] = query
                 call.tickets.append(ticket)
-                if call.deadline is not None:
-                    self._timed[ticket] = call.deadline
             self._lock.notify()
         return call
 
@@ -146,10 +152,14 @@ class BatchBuffer:
                 self._retire(slot, error)
 
     def expire(self) -> None:
+        """End the queries that nobody waits for any more."""
         with self._lock:
             now = time.monotonic()
-            for ticket in [ticket for ticket, deadline in self._timed.items() if deadline <= now]:
-                self._retire(self._slots[ticket.id], DeadlineError("the request ran out of time"))
+            for call in {slot.call for slot in self._slots.values()}:
+                if call.deadline is not None and call.deadline <= now:
+                    self.end(call, DeadlineError("the request ran out of time"))
+                elif call.has_left():
+                    call.cancel()
 
     def close(self, error: QueryError) -> None:
         """End every query with this error, and refuse later ones with it."""
@@ -168,7 +178,6 @@ class BatchBuffer:
         slot.unsent.append(output)
         if output.is_last:
             del self._slots[slot.ticket.id]
-            self._timed.pop(slot.ticket, None)
             self._free_ids.append(slot.ticket.id)
         elif not slot.call.streaming:
             return

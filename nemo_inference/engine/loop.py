@@ -17,6 +17,7 @@ class Engine:
         self.scheduler = scheduler
         self.failed = False
         self._runner = runner
+        self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 
@@ -27,9 +28,18 @@ class Engine:
     def stop(self) -> None:
         """End every query now. The thread leaves after the step that it is in."""
         self.buffer.close(EngineStoppedError("the server is shutting down"))
+        self._stopped.set()
 
-    def join(self) -> None:
-        self._thread.join()
+    def fail(self) -> None:
+        self.failed = True
+        self.buffer.close(EngineStoppedError("the engine has failed, and the server is shutting down"))
+        self._stopped.set()
+
+    def join(self, grace: float) -> bool:
+        """Wait for `stop` or `fail`, and then this long for the thread. Returns whether it has left."""
+        self._stopped.wait()
+        self._thread.join(grace)
+        return not self._thread.is_alive()
 
     def _run(self) -> None:
         try:
@@ -41,8 +51,7 @@ class Engine:
                 if not self.scheduler.idle:
                     self._step()
         except BaseException:
-            self.failed = True
-            self.buffer.close(EngineStoppedError("the engine has failed, and the server is shutting down"))
+            self.fail()
             log.exception("the engine cannot go on")
 
     def _step(self) -> None:

@@ -17,13 +17,15 @@ from nemo_inference.settings import DType, KernelChoice, Settings
 
 log = logging.getLogger(__name__)
 
-_NOT_BUILT = "the CPU kernels were not built (install a C++ compiler, then reinstall nemo-inference)"
+_NOT_BUILT = (
+    "the CPU kernels were not built (install a C++ compiler and Python's headers, then reinstall nemo-inference)"
+)
 
 
 def native_module() -> ModuleType | None:
     try:
         return importlib.import_module("nemo_inference.kernels.cpu._native")
-    except ModuleNotFoundError:
+    except ImportError:
         return None
 
 

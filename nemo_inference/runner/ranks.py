@@ -4,11 +4,19 @@ import logging
 import os
 import signal
 import socket
+import subprocess
+import threading
+from collections.abc import Callable
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from nemo_inference.errors import StartupError
+from nemo_inference.runner import lifeline
+
+log = logging.getLogger(__name__)
 
 _FOREVER = timedelta(days=3650)  # how long a rank may wait for the next step
 _STOP = 0
@@ -20,8 +28,20 @@ class Ranks:
     def __init__(self, size: int, on_gpu: bool) -> None:
         self.rank, self.size = 0, size
         self.device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
+        self._children: list[subprocess.Popen[bytes]] = []
         if size > 1:
             self._launch(size, on_gpu)
+
+    def watch(self, on_loss: Callable[[], None]) -> None:
+        """Call back as soon as a rank that we started dies, even with no step running."""
+
+        def wait(rank: int, child: subprocess.Popen[bytes]) -> None:
+            if code := child.wait():
+                log.error("rank %d ended with code %d", rank, code)
+                on_loss()
+
+        for rank, child in enumerate(self._children, 1):
+            threading.Thread(target=wait, args=(rank, child), name=f"rank-{rank}", daemon=True).start()
 
     def bind_thread(self) -> None:
         """The current GPU is a property of each thread."""
@@ -52,6 +72,13 @@ class Ranks:
         return message
 
     def _launch(self, size: int, on_gpu: bool) -> None:
+        if "LOCAL_RANK" not in os.environ:
+            lifeline.offer()
+        elif (world := os.environ.get("WORLD_SIZE")) != str(size):  # Lightning would wait for ranks that never come
+            raise StartupError(
+                f"LOCAL_RANK is set, so something else starts the ranks, but WORLD_SIZE is {world} and not {size}; "
+                "unset LOCAL_RANK, or start that many"
+            )
         # Imported here, because it takes seconds that one rank need not spend.
         from lightning_fabric import Fabric
         from lightning_fabric.plugins.environments import LightningEnvironment
@@ -67,6 +94,7 @@ class Ranks:
         )
         fabric.launch()
         self.rank, self.device = fabric.global_rank, fabric.device
+        self._children = getattr(fabric.strategy.launcher, "procs", [])
         self._control = dist.new_group(backend="gloo", timeout=_FOREVER)
         if self.rank:  # rank 0 decides when to stop, and if it dies the closed socket ends this rank
             signal.signal(signal.SIGINT, signal.SIG_IGN)

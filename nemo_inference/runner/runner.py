@@ -2,6 +2,8 @@
 
 import logging
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -50,25 +52,20 @@ class ModelRunner:
 
     def submit(self, step: Step) -> None:
         message = pack(step)
-        try:
+        with _fatal(Exception if self.ranks.size > 1 else torch.AcceleratorError):  # ranks would be out of step
             self.ranks.send(message)
             self._in_flight.append((step, self._forward(message)))
-        except Exception as error:
-            if self.ranks.size > 1:
-                raise FatalError("a step failed across ranks") from error
-            raise
 
     @torch.inference_mode()
     def collect(self) -> list[Output]:
-        return choose(self._kernels, *self._in_flight.popleft())
+        with _fatal(torch.AcceleratorError):  # after one, a GPU's every call fails
+            return choose(self._kernels, *self._in_flight.popleft())
 
     def follow(self) -> None:
         """Take part in rank 0's steps, until it says to stop."""
-        try:
+        with _fatal(RuntimeError):
             while (message := self.ranks.receive()) is not None:
                 self._forward(message)
-        except RuntimeError as error:
-            raise FatalError(f"rank {self.ranks.rank} cannot go on: {error}") from error
 
     @torch.inference_mode()
     def _forward(self, message: Tensor) -> Tensor:
@@ -94,3 +91,11 @@ class ModelRunner:
             )
         kernels.allocate_cache(blocks)
         return blocks
+
+
+@contextmanager
+def _fatal(kind: type[Exception]) -> Iterator[None]:
+    try:
+        yield
+    except kind as error:
+        raise FatalError(f"this rank cannot go on: {error}") from error

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from itertools import accumulate, islice
 from typing import Annotated, Any
 
@@ -13,6 +14,7 @@ from nemo_inference.checkpoints.tokenizer import Tokenizer
 from nemo_inference.engine.text import EndStrings
 from nemo_inference.errors import InvalidRequestError
 from nemo_inference.query import Output, Query, Sampling, Scoring
+from nemo_inference.server.allowance import Allowance
 from nemo_inference.server.service import Service, seeded
 from nemo_inference.server.wire import Body, PromptField, reply, takes
 
@@ -62,6 +64,7 @@ class GenerateBody(Body):
 
 def blueprint(service: Service) -> Blueprint:
     routes = Blueprint("nemo", __name__)
+    full_logprobs = Allowance(4 * MAX_FULL_LOGPROBS, "numbers for all_probs")
 
     @routes.route("/generate", methods=["PUT", "POST"])
     @takes(GenerateBody)
@@ -70,11 +73,17 @@ def blueprint(service: Service) -> Blueprint:
         if body.model_extra:
             log.warning("/generate ignores the unknown keys %s", [key[:40] for key in islice(body.model_extra, 8)])
         queries = _queries(service, body)
-        results = service.engine.buffer.put(queries).results()
-        fields = _fields(service.tokenizer, queries, results)
-        if body.all_probs:
-            return Response(_with_full_logprob(fields, results), mimetype="application/json")
-        return reply(fields)
+        if not body.all_probs:
+            return reply(_fields(service.tokenizer, queries, service.submit(queries).results()))
+        count = _count_full_logprobs(service, queries)
+        with ExitStack() as held:
+            full_logprobs.take(count)
+            held.callback(full_logprobs.give_back, count)
+            results = service.submit(queries).results()
+            text = _with_full_logprob(_fields(service.tokenizer, queries, results), results)
+            response = Response(text, mimetype="application/json")
+            response.call_on_close(held.pop_all().close)
+            return response
 
     return routes
 
@@ -89,12 +98,6 @@ def _queries(service: Service, body: GenerateBody) -> list[Query]:
         prefix = [tokenizer.bos_id]
     service.check_count("sentences", len(body.sentences))
     prompts = [service.encode(f"sentences[{n}]", prompt, prefix) for n, prompt in enumerate(body.sentences)]
-    if body.all_probs:
-        rows = sum(service.most_tokens(prompt, body.tokens_to_generate) - 1 for prompt in prompts)
-        if (count := rows * service.architecture.vocab_size) > MAX_FULL_LOGPROBS:
-            raise InvalidRequestError(
-                "all_probs", f"the reply could hold {count} numbers; the limit is {MAX_FULL_LOGPROBS}"
-            )
     ids, strings = _split_end_strings(tokenizer, body.end_strings)
     return [
         Query(
@@ -108,6 +111,15 @@ def _queries(service: Service, body: GenerateBody) -> list[Query]:
         )
         for prompt, sampling in zip(prompts, seeded(body.sampling, body.random_seed, prompts), strict=True)
     ]
+
+
+def _count_full_logprobs(service: Service, queries: list[Query]) -> int:
+    rows = sum(service.most_tokens(query.prompt, query.max_tokens) - 1 for query in queries)
+    if (count := rows * service.architecture.vocab_size) > MAX_FULL_LOGPROBS:
+        raise InvalidRequestError(
+            "all_probs", f"the reply could hold {count} numbers; the limit is {MAX_FULL_LOGPROBS}"
+        )
+    return count
 
 
 def _split_end_strings(tokenizer: Tokenizer, end_strings: Sequence[str]) -> tuple[set[int], list[str]]:

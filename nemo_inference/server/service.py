@@ -5,13 +5,16 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
+from flask import request
+
 from nemo_inference.architecture import Architecture
 from nemo_inference.checkpoints.chat import ChatTemplate
 from nemo_inference.checkpoints.tokenizer import Tokenizer
+from nemo_inference.engine.buffer import Call
 from nemo_inference.engine.grammar import GrammarCompiler
 from nemo_inference.engine.loop import Engine
 from nemo_inference.errors import InvalidRequestError, PromptTooLongError, UnknownModelError
-from nemo_inference.query import Sampling
+from nemo_inference.query import Query, Sampling
 
 Prompt = str | list[int]
 
@@ -34,6 +37,11 @@ class Service:
     def longest_text(self) -> int:
         """No text of more characters can be a prompt, so none needs to be tokenised to find out."""
         return self.longest_prompt * self.tokenizer.longest_piece
+
+    def submit(self, queries: Sequence[Query], streaming: bool = False) -> Call:
+        """For the request that this thread is serving."""
+        has_left = request.environ.get("waitress.client_disconnected", lambda: False)
+        return self.engine.buffer.put(queries, streaming, has_left=has_left)
 
     def check_name(self, model: str | None) -> None:
         if model not in (None, self.name):

@@ -6,7 +6,8 @@ from safetensors.torch import load_file, save_file
 
 from nemo_inference.checkpoints.huggingface import open_checkpoint
 from nemo_inference.errors import StartupError
-from tests.support.models import edit_json
+from tests.support.models import DISTILGPT2, assert_matches_transformers, edit_json
+from tests.support.servers import in_process
 
 NORM = "model.norm.weight"
 
@@ -76,3 +77,29 @@ def test_the_tokenizer_may_come_from_elsewhere(folder, tiny_model):
     (folder / "tokenizer.json").unlink()
     tokenizer = open_checkpoint(str(folder), tiny_model).tokenizer
     assert tokenizer.decode(tokenizer.encode("the fox")) == "the fox"
+
+
+@pytest.mark.parametrize("stored", ["both, different", "both, equal", "only the output layer"])
+def test_tied_embeddings_are_read_as_transformers_reads_them(folder, stored):
+    edit_json(folder / "config.json", tie_word_embeddings=True)
+    weights = {name: weight.clone() for name, weight in load_file(folder / "model.safetensors").items()}
+    if stored == "both, equal":
+        weights["model.embed_tokens.weight"] = weights["lm_head.weight"].clone()
+    elif stored == "only the output layer":
+        del weights["model.embed_tokens.weight"]
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    with in_process(folder) as server:
+        assert server.service.architecture.tied_embeddings == (stored != "both, different")
+        assert_matches_transformers(server, folder)
+
+
+def test_without_a_tokenizer_config_the_model_s_own_gives_bos_and_eos(folder):
+    for name in "tokenizer_config.json", "generation_config.json":
+        (folder / name).unlink()
+    checkpoint = open_checkpoint(str(folder))
+    assert (checkpoint.tokenizer.bos_id, checkpoint.eos_ids) == (1, {2})
+
+
+def test_a_tokenizer_far_smaller_than_the_model_draws_a_warning(tiny_model, caplog):
+    open_checkpoint(DISTILGPT2, tiny_model)
+    assert "only 311 of the model's 50257 ids" in caplog.text

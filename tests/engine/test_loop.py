@@ -9,6 +9,7 @@ from nemo_inference.engine.scheduler import Scheduler
 from nemo_inference.errors import CancelledError, DeadlineError, EngineStoppedError, FatalError, StepError
 from nemo_inference.query import Query
 from tests.support.runners import Gate, HashRunner, continuation
+from tests.support.servers import PATIENCE
 
 
 @pytest.fixture
@@ -22,7 +23,7 @@ def engine(gate):
     yield engine
     engine.stop()
     gate.open()
-    engine.join()
+    assert engine.join(PATIENCE)
 
 
 def tokens(call):

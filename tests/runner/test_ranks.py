@@ -1,12 +1,16 @@
 import os
 import select
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 from transformers import AutoTokenizer
 
+from nemo_inference.errors import StartupError
+from nemo_inference.runner.ranks import Ranks
 from tests.support.crowds import replies_alone, replies_together, varied_requests
 from tests.support.models import (
     DISTILGPT2,
@@ -82,6 +86,26 @@ def test_a_rank_s_death_ends_a_stream_with_an_error_and_the_server_with_a_failur
         os.kill(workers(server)[0], signal.SIGKILL)
         assert b'"code":"engine_stopped"' in stream.read()
         assert server.process.wait(PATIENCE) != 0
+
+
+def test_a_rank_s_death_while_idle_is_named_and_ends_the_server(tiny_model):
+    with command(tiny_model, *TWO_RANKS) as server:
+        os.kill(workers(server)[0], signal.SIGKILL)
+        assert server.process.wait(PATIENCE) != 0
+        server.reader.join(PATIENCE)
+    assert "rank 1 ended with code -9" in "".join(server.log)
+
+
+def test_a_rank_whose_leader_went_before_they_met_exits():
+    code = "from nemo_inference.runner import lifeline; import time; lifeline.offer(); lifeline.hold(); time.sleep(99)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 1  # its leader is not its parent
+
+
+def test_a_launcher_with_another_number_of_ranks_is_refused(monkeypatch):
+    monkeypatch.setenv("LOCAL_RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "1")
+    with pytest.raises(StartupError, match="WORLD_SIZE is 1 and not 2"):
+        Ranks(2, on_gpu=False)
 
 
 @pytest.mark.gpu

@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from nemo_inference.errors import FatalError
+from nemo_inference.server import nemo_api
 from tests.support.runners import Gate
 from tests.support.servers import in_process, read_reply, together
 
@@ -43,9 +44,10 @@ def test_a_failed_step_answers_plain_and_streaming_callers(tiny_model, error, st
         assert server.request("GET", "/health").status == health
 
 
-def test_a_stream_s_work_stops_when_its_caller_leaves(tiny_model):
+@pytest.mark.parametrize("stream", [True, False])
+def test_work_stops_when_its_caller_leaves(tiny_model, stream):
     with in_process(tiny_model, Gate, max_batch_size=1, max_queue=1) as server:
-        leaver = server.send("POST", "/v1/completions", STREAM)
+        leaver = server.send("POST", "/v1/completions", STREAM | {"stream": stream})
         [row] = server.runner.held()
         leaver.close()
         waiter = server.send("POST", "/v1/completions", {"prompt": [6], "max_tokens": 1})
@@ -56,6 +58,18 @@ def test_a_stream_s_work_stops_when_its_caller_leaves(tiny_model):
         assert len(row.tokens) < 300
         server.runner.open()
         assert read_reply(waiter).status == 200
+
+
+def test_callers_share_one_allowance_for_all_probs(tiny_model, monkeypatch):
+    monkeypatch.setattr(nemo_api, "MAX_FULL_LOGPROBS", 311)  # one position; the server then holds four
+    body = {"sentences": [[5]], "tokens_to_generate": 1, "all_probs": True}
+    with in_process(tiny_model, Gate, max_batch_size=4, batch_wait_ms=60_000) as server:
+        for error, status in (RuntimeError(), 500), (None, 200):  # a failure gives its share back too
+            connections = [server.send("PUT", "/generate", body) for _ in range(4)]
+            server.runner.held()
+            assert server.request("PUT", "/generate", body).status == 429
+            server.runner.release(error)
+            assert {read_reply(connection).status for connection in connections} == {status}
 
 
 def test_logits_that_are_not_finite_fail_their_own_query_alone(tiny, tiny_model, tmp_path):

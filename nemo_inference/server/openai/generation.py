@@ -58,7 +58,7 @@ def respond(service: Service, body: GenerationBody, generation: Generation) -> R
         "created": int(time.time()),
         "model": service.name,
     }
-    call = service.engine.buffer.put([choice.query for choice in choices], body.stream)
+    call = service.submit([choice.query for choice in choices], body.stream)
     if not body.stream:
         return reply(
             head | {"choices": _whole(call, choices, generation, body.n), "usage": _usage(generation, choices)}

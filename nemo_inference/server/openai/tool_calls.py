@@ -149,7 +149,7 @@ def with_tools(
 
 def _parameters(function: Function) -> JsonSchema:
     """A function takes no argument that it does not list, unless its schema says more about that."""
-    schema = {"type": "object"} | (function.parameters or {"properties": {}})
+    schema: JsonSchema = {"type": "object"} | (function.parameters or {"properties": {}})
     with suppress(KeyError, TypeError):  # llguidance will say what is wrong with such a schema
         if schema.keys() <= _PLAIN_KEYWORDS and set(schema.get("required", [])) <= set(schema["properties"]):
             schema["additionalProperties"] = False

@@ -1,0 +1,24 @@
+"""Ties the ranks that we start to rank 0, from their first moment. No torch, so that it can come first."""
+
+import os
+import threading
+import time
+
+_LEADER = "_NEMO_INFERENCE_LEADER_PID"
+
+
+def offer() -> None:
+    """Rank 0 calls this before it starts the others."""
+    os.environ[_LEADER] = str(os.getpid())
+
+
+def hold() -> None:
+    """Exit when rank 0 has gone. Until the ranks have met, no closed socket would tell us."""
+
+    def watch(leader: int) -> None:
+        while os.getppid() == leader:
+            time.sleep(1)
+        os._exit(1)
+
+    if _LEADER in os.environ:
+        threading.Thread(target=watch, args=[int(os.environ[_LEADER])], name="lifeline", daemon=True).start()
