@@ -25,6 +25,8 @@ class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer, override: str | None) -> None:
         self._source = tokenizer.source
         self._override = override
+        # Only special tokens are sanitised. Templates look for markers such as </think> in a message.
+        self._source.chat_control_tokens = self._source.chat_control_tokens or []
         self._reserved = {
             "messages",
             "conversations",

@@ -83,7 +83,9 @@ def _gpt2(config: Any) -> Architecture:
 def _rotary_decoder(config: Any, **options: Any) -> Architecture:
     """Llama and its relatives. `options` are what a family changes."""
     head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    rotated = int(head_size * options.pop("rotary_share", 1))
+    share = config.rope_parameters.get("partial_rotary_factor", 1)
+    if not options.pop("partly_rotary", False) and share != 1:
+        raise StartupError(f"partial_rotary_factor is not supported for {config.model_type}")
     return Architecture(
         layers=config.num_hidden_layers,
         width=config.hidden_size,
@@ -95,7 +97,7 @@ def _rotary_decoder(config: Any, **options: Any) -> Architecture:
         context_length=config.max_position_embeddings,
         activation=_activation(config.hidden_act),
         tied_embeddings=config.tie_word_embeddings,
-        rotary_frequencies=_rotary_frequencies(config.rope_parameters, rotated),
+        rotary_frequencies=_rotary_frequencies(config.rope_parameters, int(head_size * share)),
         norm=options.pop("norm", "rms"),
         norm_epsilon=getattr(config, options.pop("epsilon_key", "rms_norm_eps")),
         gated=options.pop("gated", True),
@@ -119,7 +121,7 @@ def _llama_like(
 ) -> Family:
     return Family(
         describe=lambda config: _rotary_decoder(config, **options(config)),
-        required={},
+        required={"dual_chunk_attention_config": None},
         base="model.",
         layer="layers.{}.",
         modules={
@@ -174,7 +176,7 @@ FAMILIES = {
             "epsilon_key": "norm_eps",
             "norm_plus_one": True,
             "gated": False,
-            "rotary_share": config.rope_parameters["partial_rotary_factor"],
+            "partly_rotary": True,
         },
         fc1=("mlp.up_proj",),
     ),

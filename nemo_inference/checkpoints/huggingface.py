@@ -84,7 +84,7 @@ def _read_config(path: Path) -> tuple[Family, Any]:
         if (family := FAMILIES.get(kind := values.get("model_type"))) is None:
             raise StartupError(f"the model_type {kind!r} is not supported; those that are: {', '.join(FAMILIES)}")
         config = AutoConfig.for_model(**values)
-        for option, value in {"quantization_config": None, **family.required}.items():
+        for option, value in {"quantization_config": None, "is_causal": True, **family.required}.items():
             if getattr(config, option, value) != value:
                 raise StartupError(f"{option} is supported only as {json.dumps(value)}")
         return family, config

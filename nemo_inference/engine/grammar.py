@@ -3,7 +3,10 @@
 import json
 import logging
 import re
+import subprocess
+import sys
 from collections.abc import Collection, Sequence
+from functools import lru_cache
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -14,6 +17,18 @@ from nemo_inference.errors import InvalidRequestError
 log = logging.getLogger(__name__)
 
 _LIMITS = LLParserLimits(verbose_errors=False)  # a verbose error quotes the output so far
+# Forcing would tokenise a literal such as "</s>" as the special token, which is no text.
+_OPTIONS = '%llguidance {"no_forcing": true}\n'
+
+COMPILE_SECONDS = 10
+_HARMLESS_CHARACTERS = 4096
+# With half the stack of the server's threads.
+_TRIAL = """
+import resource, sys, threading, llguidance
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+threading.stack_size(4 << 20)
+threading.Thread(target=llguidance.LLMatcher.validate_grammar, args=[sys.stdin.read()]).start()
+"""
 
 
 class Grammar:
@@ -51,10 +66,28 @@ class GrammarCompiler:
         """Runs in the caller's thread, without the GIL."""
         if self._tokenizer is None:
             raise InvalidRequestError(field, "it needs a byte-level or SentencePiece tokenizer with an EOS token")
-        matcher = LLMatcher(self._tokenizer, LLMatcher.grammar_from_lark(lark), log_level=0, limits=_LIMITS)
-        grammar = Grammar(field, matcher)
+        source = LLMatcher.grammar_from_lark(_OPTIONS + lark)
+        if len(lark) > _HARMLESS_CHARACTERS and (harm := _trial(source)):
+            raise InvalidRequestError(field, harm)
+        grammar = Grammar(field, LLMatcher(self._tokenizer, source, log_level=0, limits=_LIMITS))
         grammar.allowed()  # finds a bad grammar now, and does the costly first step here
         return grammar
+
+
+@lru_cache(32)
+def _trial(source: str) -> str | None:
+    """Compile in a process of its own first. A long chain of references overflows llguidance's stack,
+    which would end the server, and nothing can interrupt a compilation that goes on for minutes."""
+    try:
+        done = subprocess.run(
+            [sys.executable, "-X", "utf8", "-c", _TRIAL],
+            input=source.encode(),
+            capture_output=True,
+            timeout=COMPILE_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        return f"it takes more than {COMPILE_SECONDS} seconds to compile"
+    return "it is nested too deeply to compile" if done.returncode < 0 else None
 
 
 def _with_markers_as_text(tokenizer_json: str) -> str:
@@ -72,5 +105,5 @@ def _with_markers_as_text(tokenizer_json: str) -> str:
 
 def _cause(error: str) -> str:
     """Without the place in, and the quotation from, a Lark text that the caller did not write."""
-    cause = re.split(r"\n +\d+ \||\n<non-verbose", re.sub(r"^at \d+\(\d+\): ", "", error))[0]
+    cause = re.split(r"\n +\d+ \||\n<non-verbose|\n +0: ", re.sub(r"^at \d+\(\d+\): ", "", error))[0]
     return " ".join(cause.split())[:500]

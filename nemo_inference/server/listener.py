@@ -14,6 +14,7 @@ from nemo_inference.errors import StartupError
 
 _SPARE_THREADS = 32  # for /health and for refusals, while every query's thread is waiting
 _IDLE_CONNECTIONS = 4096
+_STACK_BYTES = 8 << 20  # grammars need it, and under `ulimit -s unlimited` a thread would get 2 MiB
 
 
 class Listener:
@@ -42,6 +43,7 @@ class Listener:
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         with suppress(ValueError):  # some systems refuse their own hard limit
             resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+        threading.stack_size(_STACK_BYTES)
         self._channels: dict[int, Any] = {}
         try:
             self._server: Any = create_server(

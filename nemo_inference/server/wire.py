@@ -77,6 +77,8 @@ def _parse(schema: type[B]) -> B:
         parts = (part for part in first["loc"] if not str(part).startswith(("<", "[key]")))
         field = "".join(f"[{part}]" if isinstance(part, int) else f".{part:.80}" for part in parts)[1:]
         problem = "this field is not supported" if first["type"] == "extra_forbidden" else first["msg"]
+        if first["type"] == "literal_error":
+            problem = f"only {first['ctx']['expected']} is supported"
         raise InvalidRequestError(field or "body", problem.removeprefix("Value error, ")) from None
 
 

@@ -29,6 +29,9 @@ def refusal(folder):
     [
         ({"model_type": "mixtral"}, "'mixtral' is not supported"),
         ({"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 1}, "layer_types that mix"),
+        ({"is_causal": False}, "is_causal is supported only as true"),
+        ({"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk_attention_config"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"hidden_act": "mish"}, "'mish' is not supported"),
         ({"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0}}, "'yarn' is not supported"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),

@@ -2,6 +2,7 @@ import math
 
 import pytest
 
+from nemo_inference.engine import grammar
 from tests.support.servers import in_process
 
 
@@ -86,7 +87,7 @@ def test_generate_names_the_field_and_the_limit(server, fields, field, limit):
         ({"stream": "yes"}, "stream", "boolean"),
         ({"stream_options": {"include_usage": True}}, "stream_options", "stream"),
         ({"stream": True, "stream_options": {"include_usage": 1}}, "stream_options.include_usage", "boolean"),
-        ({"suffix": "x"}, "suffix", "not supported"),
+        ({"suffix": "x"}, "suffix", "only '' is supported"),
         ({"prompt": []}, "prompt", "at least 1 token"),
         ({"prompt": ["a", 1]}, "prompt[1]", "string"),
         ({"prompt": [[1], [311]]}, "prompt[1]", "0 to 310"),
@@ -96,7 +97,9 @@ def test_generate_names_the_field_and_the_limit(server, fields, field, limit):
         ({"n": 3, "best_of": 2}, "best_of", "at least n"),
         ({"best_of": 2, "stream": True}, "best_of", "streamed"),
         ({"logprobs": 21}, "logprobs", "20"),
-        ({"stop": ""}, "stop", "at least 1"),
+        ({"stop": "x" * 1025}, "stop", "1024"),
+        ({"use_beam_search": True}, "use_beam_search", "False"),
+        ({"guided_json": "{"}, "guided_json", "EOF"),
         ({"stop": ["a", 1]}, "stop[1]", "string"),
         ({"stop_token_ids": [311]}, "stop_token_ids", "0 to 310"),
         ({"min_tokens": 17}, "min_tokens", "16"),
@@ -109,6 +112,9 @@ def test_generate_names_the_field_and_the_limit(server, fields, field, limit):
 )
 def test_completions_names_the_field_and_the_limit(server, fields, field, limit):
     assert_refused(server, "/v1/completions", {"prompt": "a"} | fields, field, limit)
+
+
+CHAIN = {"$ref": "#/$defs/0", "$defs": {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(9000)} | {"9000": {}}}
 
 
 def tool(name="f", **more):
@@ -141,6 +147,9 @@ def schema(**keywords):
         (schema(const="x" * 2_000_000), "response_format", "the limit is 1048576"),
         (schema() | {"guided_regex": "a"}, "guided_regex", "together with response_format"),
         (schema() | {"min_tokens": 1}, "min_tokens", "together with response_format"),
+        (schema() | {"stop_token_ids": [5]}, "stop_token_ids", "together with response_format"),
+        (schema(enum=[2**53 + 1]), "response_format", "2^53"),
+        (schema(**CHAIN), "response_format", "nested too deeply"),
         ({"guided_regex": "["}, "guided_regex", "unclosed character class"),
         ({"structured_outputs": {"choice": []}}, "structured_outputs.choice", "at least 1"),
         ({"structured_outputs": {"grammar": "x"}}, "structured_outputs.grammar", "not supported"),
@@ -155,6 +164,13 @@ def schema(**keywords):
 def test_chat_names_the_field_and_the_limit(server, fields, field, limit):
     body = {"messages": [{"role": "user", "content": "a"}]} | fields
     assert_refused(server, "/v1/chat/completions", body, field, limit)
+
+
+def test_a_grammar_that_compiles_too_slowly_is_refused(server, monkeypatch):
+    monkeypatch.setattr(grammar, "COMPILE_SECONDS", 0.5)
+    assert_refused(
+        server, "/v1/completions", {"prompt": "a", "guided_regex": "a?" * 200_000}, "guided_regex", "0.5 seconds"
+    )
 
 
 def test_too_many_log_probabilities_are_refused(smol):

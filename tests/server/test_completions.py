@@ -65,7 +65,8 @@ def test_a_stream_has_one_id_one_finish_and_usage_only_if_asked(tiny, include_us
 
 
 def test_nulls_and_harmless_fields_are_accepted(tiny):
-    harmless = {"user": "x", "n": 1, "echo": False, "presence_penalty": 0, "stop": None, "max_tokens": None}
+    harmless = {"user": "x", "n": 1, "echo": False, "presence_penalty": 0, "stop": "", "max_tokens": None}
+    harmless |= {"suffix": "", "skip_special_tokens": True, "length_penalty": 1.0, "response_format": {"type": "text"}}
     assert text(tiny.complete("the", seed=1, **harmless)) == text(tiny.complete("the", seed=1))
 
 

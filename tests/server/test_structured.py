@@ -37,7 +37,9 @@ def texts(server, **fields):
     return [choice["message"]["content"] for choice in choices]
 
 
-@pytest.mark.parametrize("fields", [AS_FORMAT, {"guided_json": SCHEMA}, {"structured_outputs": {"json": SCHEMA}}])
+@pytest.mark.parametrize(
+    "fields", [AS_FORMAT, {"guided_json": json.dumps(SCHEMA)}, {"structured_outputs": {"json": SCHEMA}}]
+)
 def test_text_follows_a_schema(server, fields):
     values = list(map(json.loads, texts(server, **fields)))
     for value in values:
@@ -69,11 +71,17 @@ def test_text_follows_a_regex(server, pattern):
 
 
 @pytest.mark.parametrize(
-    "choices", [["yes", "no", " maybe"], ["🦊", 'a" | "b', "x\\y\nstart: /./", "\x7f\0"], ["a", "ab", ""]]
+    "choices",
+    [["yes", "no", " maybe"], ["🦊", 'a" | "b', "x\\y\nstart: /./", "\x7f\0"], ["a", "ab", ""], ["</s>", "x<s>y"]],
 )
 def test_text_is_one_of_the_choices_whatever_they_hold(server, choices):
     found = set(texts(server, guided_choice=choices))
     assert len(found) > 1 and found <= set(choices)  # noqa: PT018
+
+
+def test_thousands_of_choices_pass_the_trial_compilation(server):
+    choices = [f"item {n}" for n in range(5000)]
+    assert set(texts(server, guided_choice=choices)) <= set(choices)
 
 
 def test_others_are_served_while_a_grammar_compiles(server, monkeypatch):

@@ -41,6 +41,9 @@ REPLIES = [
     (f"Wait.\n<tool_call>{CALL}</tool_call>\n<tool_call>\n{CALL}\n</tool_call>\nDone.", "Wait.Done.", [OSLO] * 2),
     (f'{{"name":"weather","parameters":{TRICKY}}}', "", [TRICKY]),
     (f'[{CALL[:-1]}, "id": "abc123xyz"}}, {CALL}]', "", [OSLO] * 2),
+    (f'{{"type": "function", {CALL[1:]}', "", [OSLO]),
+    (f"<think>{CALL}?</think>{CALL}", f"<think>{CALL}?</think>", [OSLO]),
+    ("<thin", "<thin", []),
     (CALL[:-5], "", [OSLO[:-4]]),
 ]
 
@@ -121,6 +124,34 @@ def test_parallel_calls_can_be_turned_off(server, choice):
         [("weather", OSLO)],
         "tool_calls",
     )
+
+
+def test_a_call_drafted_while_thinking_is_neither_enforced_nor_returned(server):
+    thought = f"<think>{CALL.replace('Oslo', 'Rome')}</think>"
+    fields = {"tools": [STRICT], "parallel_tool_calls": False}
+    assert answer(server, thought + CALL, **fields) == (thought, [("weather", OSLO)], "tool_calls")
+
+
+def test_a_call_that_a_stop_string_cuts_is_not_reported_as_made(server):
+    assert answer(server, CALL, stop="Oslo")[2] == "stop"
+
+
+def test_markers_in_a_message_are_tokenised_as_the_model_learned_them(server):
+    tokens = server.ok("POST", "/tokenize", {"messages": HISTORY, "tools": [WEATHER]}).json["tokens"]
+    assert server.service.tokenizer.encode("<tool_call>")[0] in tokens
+
+
+def test_a_history_is_reshaped_for_a_template_that_takes_single_calls_with_short_ids(tiny_model):
+    strict = (
+        "{% for m in messages if m.tool_calls %}"
+        "{{ raise_exception('no') if m.tool_calls | length > 1 or m.tool_calls[0].id | length != 9 }}{% endfor %}"
+    )
+    calls = [{"id": f"call_{n}", "function": {"name": "weather", "arguments": OSLO}} for n in range(2)]
+    results = [{"role": "tool", "tool_call_id": f"call_{n}", "content": str(n)} for n in range(2)]
+    with in_process(tiny_model, chat_template=strict + NATIVE_TEMPLATE) as server:
+        body = {"messages": [{"role": "assistant", "tool_calls": calls}, *results]}
+        text = server.service.tokenizer.decode(server.ok("POST", "/tokenize", body).json["tokens"])
+    assert text == "".join(f"assistant <tool_call>{CALL}</tool_call>tool {n}" for n in range(2))
 
 
 def test_none_offers_no_tool_and_reads_no_call(server):

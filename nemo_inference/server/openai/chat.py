@@ -12,7 +12,8 @@ from nemo_inference.server.openai.constraints import output_constraint
 from nemo_inference.server.openai.conversations import Conversations, characters
 from nemo_inference.server.openai.generation import Generation, Json
 from nemo_inference.server.openai.schemas import ChatBody
-from nemo_inference.server.openai.tool_calls import CallPart, CallReader, callable_functions, with_tools
+from nemo_inference.server.openai.tool_calls import CallPart, CallReader
+from nemo_inference.server.openai.tool_grammars import callable_functions, with_tools
 from nemo_inference.server.service import Service
 
 
@@ -30,7 +31,7 @@ def read(service: Service, conversations: Conversations, body: ChatBody) -> Gene
         id_prefix="chatcmpl-",
         object="chat.completion.chunk" if body.stream else "chat.completion",
         writer=lambda: _Writer(service.tokenizer, body.logprobs, names),
-        prompts=[service.encode("messages", service.chat_template.encode(conversation))],
+        prompts=[service.encode("messages", conversations.encode(conversation))],
         max_tokens=body.max_completion_tokens or body.max_tokens or service.longest_prompt,
         candidates=body.n,
         scoring=Scoring(top=body.top_logprobs) if body.logprobs else None,
@@ -80,7 +81,7 @@ class _Writer:
         return "".join(part for part in parts if isinstance(part, str)), calls
 
     def _reason(self, finish: Finish | None) -> Finish | str | None:
-        return "tool_calls" if finish is Finish.STOP and self._reader and self._reader.calls else finish
+        return "tool_calls" if finish is Finish.STOP and self._reader and self._reader.has_whole_calls else finish
 
     def _logprobs(self, tokens: list[Token]) -> Json | None:
         if not self._with_logprobs:
@@ -93,8 +94,10 @@ class _Writer:
         return {"content": content, "refusal": None}
 
     def _entry(self, token: Token, id: int, logprob: float | None) -> Json:
-        text = token.text if id == token.id else alternative_text(self._tokenizer.visible_bytes, id)
-        return {"token": text, "logprob": logprob, "bytes": list(self._tokenizer.token_bytes(id))}
+        if id == token.id:
+            return {"token": token.text, "logprob": logprob, "bytes": list(token.text.encode())}
+        text = alternative_text(self._tokenizer.visible_bytes, id)
+        return {"token": text, "logprob": logprob, "bytes": list(self._tokenizer.visible_bytes(id))}
 
 
 def _chunk(delta: Json, logprobs: Json | None = None, reason: Finish | str | None = None) -> Json:

@@ -31,23 +31,34 @@ def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
-def json_value(schema: JsonSchema) -> str:
+def json_value(field: str, schema: JsonSchema) -> str:
     """Our options replace any of the caller's, which could ask to skip the keywords that cannot be enforced."""
+    if _has_huge_constant(schema):
+        raise InvalidRequestError(field, "a const or enum with an integer above 2^53 cannot be enforced exactly")
     options = {"whitespace_pattern": f"{WHITESPACE}{{1,{MOST_WHITESPACE}}}"}
     return "%json " + json.dumps(schema | {"x-guidance": options}, ensure_ascii=False)
 
 
+def _has_huge_constant(value: object, constant: bool = False) -> bool:
+    if isinstance(value, dict):
+        return any(_has_huge_constant(part, constant or key in ("const", "enum")) for key, part in value.items())
+    if isinstance(value, list):
+        return any(_has_huge_constant(part, constant) for part in value)
+    return constant and isinstance(value, int) and abs(value) > 2**53
+
+
 def output_constraint(body: GenerationBody) -> Constraint | None:
     structured = body.structured_outputs
-    schemas = {
+    schemas: dict[str, JsonSchema | None] = {
         "response_format": _format_schema(body.response_format),
         "structured_outputs.json": structured.json_schema,
+        "structured_outputs.json_object": {"type": "object"} if structured.json_object else None,
         "guided_json": body.guided_json,
     }
     patterns = {"structured_outputs.regex": structured.regex, "guided_regex": body.guided_regex}
     choices = {"structured_outputs.choice": structured.choice, "guided_choice": body.guided_choice}
     asked = [
-        *(Constraint(field, json_value(schema)) for field, schema in schemas.items() if schema is not None),
+        *(Constraint(field, json_value(field, schema)) for field, schema in schemas.items() if schema is not None),
         *(Constraint(field, _regex(pattern)) for field, pattern in patterns.items() if pattern is not None),
         *(Constraint(field, "CHOICE", _choice_rule(texts)) for field, texts in choices.items() if texts),
     ]

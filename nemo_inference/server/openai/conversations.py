@@ -1,5 +1,6 @@
 """OpenAI's messages and tools, as the model's chat template wants them."""
 
+import hashlib
 import json
 from contextlib import suppress
 from dataclasses import replace
@@ -22,6 +23,7 @@ To call one, reply with:
 
 class Conversations:
     def __init__(self, template: ChatTemplate) -> None:
+        self._template = template
         self._template_has_tools = _has_tools(template)
 
     def translate(self, body: ConversationBody, offer_tools: bool = True) -> Conversation:
@@ -36,15 +38,20 @@ class Conversations:
         )
         return conversation if self._template_has_tools else _with_tools_as_text(conversation)
 
+    def encode(self, conversation: Conversation) -> list[int]:
+        try:
+            return self._template.encode(conversation)
+        except InvalidRequestError:
+            if not any("tool_calls" in message for message in conversation.messages):
+                raise
+            return self._template.encode(replace(conversation, messages=_with_plain_calls(conversation.messages)))
+
 
 def characters(conversation: Conversation) -> int:
     """About how much text a template is given, to refuse an enormous one before it is tokenised."""
-    parts = [
-        conversation.tools,
-        conversation.variables,
-        *(message.get("tool_calls") for message in conversation.messages),
-    ]
-    return sum(len(m["role"]) + len(m["content"]) for m in conversation.messages) + sum(len(str(p)) for p in parts if p)
+    return sum(len(str(value)) for message in conversation.messages for value in message.values()) + sum(
+        len(str(part)) for part in (conversation.tools, conversation.variables) if part
+    )
 
 
 def _message(field: str, message: Message) -> dict[str, Any]:
@@ -52,9 +59,10 @@ def _message(field: str, message: Message) -> dict[str, Any]:
         raise InvalidRequestError(f"{field}.content", "Field required")
     if message.tool_calls and message.role != "assistant":
         raise InvalidRequestError(f"{field}.tool_calls", "only the assistant makes calls")
-    content = message.content or ""
+    content = message.content or message.refusal or ""
     optional = {
         "name": message.name,
+        "reasoning_content": message.reasoning_content,
         "tool_call_id": message.tool_call_id,
         "tool_calls": [_call(call) for call in message.tool_calls],
     }
@@ -92,6 +100,25 @@ def _has_tools(template: ChatTemplate) -> bool:
     reader = CallReader(["called"])
     reader.add(text, final=True)
     return reader.calls == 1 and "a_listed_tool" in text
+
+
+def _with_plain_calls(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """For the strictest templates: Llama's takes one call in a message, and Mistral's ids of nine characters."""
+    plain: list[dict[str, Any]] = []
+    later_calls: dict[str, dict[str, Any]] = {}  # each goes just before its result
+    for message in messages:
+        if calls := [call | {"id": _short(call["id"])} for call in message.get("tool_calls", [])]:
+            later_calls = {call["id"]: {"role": "assistant", "content": "", "tool_calls": [call]} for call in calls[1:]}
+            message = message | {"tool_calls": calls[:1]}
+        elif "tool_call_id" in message:
+            message = message | {"tool_call_id": (id := _short(message["tool_call_id"]))}
+            plain += [later_calls.pop(id)] if id in later_calls else []
+        plain.append(message)
+    return plain
+
+
+def _short(id: str) -> str:
+    return hashlib.sha256(id.encode()).hexdigest()[:9]
 
 
 def _with_tools_as_text(conversation: Conversation) -> Conversation:

@@ -76,7 +76,7 @@ def _check(service: Service, body: GenerationBody, generation: Generation) -> No
         raise InvalidRequestError("min_tokens", f"it is more than the most tokens, {generation.max_tokens}")
     service.check_ids("stop_token_ids", body.stop_token_ids)
     service.check_ids("logit_bias", map(int, body.logit_bias))
-    for option in "min_tokens", "ignore_eos":  # a grammar alone decides where its text may end
+    for option in "min_tokens", "ignore_eos", "stop_token_ids":  # a grammar alone decides where its text may end
         if generation.constraint and getattr(body, option):
             raise InvalidRequestError(option, f"it cannot be used together with {generation.constraint.field}")
     if scoring := generation.scoring:
@@ -106,7 +106,7 @@ def _choices(service: Service, body: GenerationBody, generation: Generation) -> 
     constraint = generation.constraint
     grammar = service.grammars.compile(constraint.field, constraint.lark()) if constraint else None
     stop_ids = frozenset(body.stop_token_ids).union(() if body.ignore_eos else service.eos_ids)
-    stops = [body.stop] if isinstance(body.stop, str) else body.stop
+    stops = [stop for stop in ([body.stop] if isinstance(body.stop, str) else body.stop) if stop]
     rules = TextRules(service.tokenizer.token_bytes, stops, body.min_tokens, stop_ids, generation.drops_leading_space)
 
     def query(prompt: Sequence[int], sampling: Sampling, grammar: Grammar | None) -> Query:

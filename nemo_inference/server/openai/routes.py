@@ -92,7 +92,7 @@ def _tokenize(service: Service, conversations: Conversations, body: TokenizeBody
         raise InvalidRequestError("add_special_tokens", "with messages, the chat template writes the special tokens")
     conversation = conversations.translate(body)
     _check_size(service, "messages", characters(conversation))
-    return service.chat_template.encode(conversation)
+    return conversations.encode(conversation)
 
 
 def _check_size(service: Service, field: str, size: int) -> None:

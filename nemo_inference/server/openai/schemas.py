@@ -2,7 +2,8 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, Tag, model_validator
+from pydantic import BeforeValidator, Field, Tag, model_validator
+from pydantic_core import from_json
 
 from nemo_inference.server.wire import Body, Text, TokenIds, forms, text_or_list
 
@@ -10,6 +11,9 @@ MAX_TOP_LOGPROBS = 20
 TOOL_NAME = "[a-zA-Z0-9_.-]{1,128}"
 
 JsonSchema = dict[str, Any]
+_SchemaOrText = Annotated[
+    JsonSchema, BeforeValidator(lambda value: from_json(value) if isinstance(value, str) else value)
+]
 
 
 class OpenAIBody(Body):
@@ -24,6 +28,7 @@ class OpenAIBody(Body):
 class StreamOptions(OpenAIBody):
     include_usage: bool = False
     include_obfuscation: bool = False  # changes no output
+    continuous_usage_stats: Literal[False] = False
 
 
 class NamedSchema(OpenAIBody):
@@ -42,12 +47,13 @@ Choices = Annotated[list[str], Field(min_length=1, fail_fast=True)]
 
 
 class StructuredOutputs(OpenAIBody):
-    json_schema: JsonSchema | None = Field(default=None, alias="json")
+    json_schema: _SchemaOrText | None = Field(default=None, alias="json")
+    json_object: bool = False
     regex: str | None = None
     choice: Choices | None = None
 
 
-_Stop = Annotated[str, Field(min_length=1, max_length=1024)]
+_Stop = Annotated[str, Field(max_length=1024)]
 _Stops = Annotated[
     Annotated[_Stop, Tag("<text>")] | Annotated[list[_Stop], Field(max_length=256, fail_fast=True), Tag("<list>")],
     forms("a string or a list of strings", text_or_list),
@@ -76,7 +82,7 @@ class GenerationBody(OpenAIBody):
     stream_options: StreamOptions | None = None
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs = StructuredOutputs()
-    guided_json: JsonSchema | None = None
+    guided_json: _SchemaOrText | None = None
     guided_regex: str | None = None
     guided_choice: Choices | None = None
     # These change no output.
@@ -86,6 +92,14 @@ class GenerationBody(OpenAIBody):
     service_tier: str | None = None
     safety_identifier: str | None = None
     prompt_cache_key: str | None = None
+    prompt_cache_retention: str | None = None
+    request_id: str | None = None
+    # vLLM's clients send these at their defaults, which ask for nothing.
+    skip_special_tokens: Literal[True] = True
+    include_stop_str_in_output: Literal[False] = False
+    use_beam_search: Literal[False] = False
+    length_penalty: float = Field(1, ge=1, le=1)
+    priority: Literal[0] = 0
 
 
 def _prompts_form(value: object) -> str | None:
@@ -107,6 +121,7 @@ class CompletionBody(GenerationBody):
     echo: bool = False
     logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
     add_special_tokens: bool = True
+    suffix: Literal[""] = ""
 
 
 class Function(OpenAIBody):
@@ -137,6 +152,7 @@ class ToolCall(OpenAIBody):
 class TextPart(OpenAIBody):
     type: Literal["text"]
     text: str
+    cache_control: Any = None  # changes no output
 
 
 class Message(OpenAIBody):
@@ -151,6 +167,8 @@ class Message(OpenAIBody):
     name: str | None = None
     tool_calls: list[ToolCall] = Field([], fail_fast=True)
     tool_call_id: str | None = None
+    reasoning_content: str | None = None
+    refusal: str | None = None
     # The openai package adds these to replies that callers send back.
     annotations: list[Any] = []
     parsed: Any = None
@@ -179,6 +197,8 @@ class ChatBody(ConversationBody, GenerationBody):
     ] = "auto"
     parallel_tool_calls: bool | None = None
     modalities: list[Literal["text"]] = ["text"]
+    echo: Literal[False] = False
+    add_special_tokens: Literal[False] = False
 
 
 class TokenizeBody(ConversationBody):
