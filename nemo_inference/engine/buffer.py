@@ -1,8 +1,9 @@
 """The batch buffer: where callers' threads and the engine's thread meet, under one lock."""
 
+import math
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
 from typing import NamedTuple
@@ -10,11 +11,16 @@ from typing import NamedTuple
 from nemo_inference.errors import CancelledError, DeadlineError, QueryError, QueueFullError
 from nemo_inference.query import Output, Query, Ticket
 
+# Waking a stream takes the GIL and a core from the next step. Where a step has many outputs, each
+# stream therefore gets its tokens a few at a time; its first and its last go at once.
+_PAUSE_PER_OUTPUT = 0.005
+_LONGEST_PAUSE = 0.15
+
 
 class Call:
     """One caller's queries. Iterating gives a query's index and its new outputs, until all have ended.
 
-    A streaming call is woken at every step, and any other once for each query.
+    A streaming call is woken as its tokens come, and any other once for each query.
     """
 
     def __init__(
@@ -32,8 +38,10 @@ class Call:
         try:
             while unfinished:
                 index, outputs = self._receive()
-                if outputs[-1].error:
-                    raise outputs[-1].error
+                if error := outputs[-1].error:
+                    if len(outputs) > 1:
+                        yield index, outputs[:-1]
+                    raise error
                 unfinished -= outputs[-1].is_last
                 yield index, outputs
         finally:
@@ -63,6 +71,11 @@ class _Slot:
     call: Call
     index: int
     unsent: list[Output] = field(default_factory=list)
+    sent_at: float = -math.inf
+
+    def flush(self) -> None:
+        self.call.mailbox.put((self.index, self.unsent))
+        self.unsent, self.sent_at = [], time.monotonic()
 
 
 class Drained(NamedTuple):
@@ -130,7 +143,7 @@ class BatchBuffer:
             self._generation += 1
             return None if self.closed else drained
 
-    def deliver(self, outputs: Iterable[Output]) -> None:
+    def deliver(self, outputs: Sequence[Output]) -> None:
         with self._lock:
             for output in outputs:
                 slot = self._slots.get(output.ticket.id)
@@ -138,6 +151,10 @@ class BatchBuffer:
                     self.stale_outputs += 1
                 else:
                     self._send(slot, output)
+            due = time.monotonic() - min(_PAUSE_PER_OUTPUT * len(outputs), _LONGEST_PAUSE)
+            for slot in self._slots.values():
+                if slot.unsent and slot.call.streaming and slot.sent_at <= due:
+                    slot.flush()
 
     def end(self, call: Call, error: QueryError) -> None:
         """End those of a call's queries that have not ended."""
@@ -174,15 +191,12 @@ class BatchBuffer:
         self._send(slot, Output(slot.ticket, error=_copy(error)))
 
     def _send(self, slot: _Slot, output: Output) -> None:
-        """Pass an output on. A last one is the only way out for a query, and frees its id."""
+        """Take an output. A last one is the only way out for a query, and frees its id."""
         slot.unsent.append(output)
         if output.is_last:
             del self._slots[slot.ticket.id]
             self._free_ids.append(slot.ticket.id)
-        elif not slot.call.streaming:
-            return
-        slot.call.mailbox.put((slot.index, slot.unsent))
-        slot.unsent = []
+            slot.flush()
 
 
 def _copy(error: QueryError) -> QueryError:

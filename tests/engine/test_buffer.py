@@ -1,5 +1,6 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
@@ -71,3 +72,22 @@ def test_one_query_s_error_ends_the_rest_of_its_call():
     with pytest.raises(DeadlineError):
         call.results()
     assert buffer.drain(wait=False).retired == call.tickets[:1]
+
+
+def test_a_crowd_of_streams_gets_first_tokens_at_once_and_then_several_at_a_time(monkeypatch):
+    now = 0
+    monkeypatch.setattr("nemo_inference.engine.buffer.time", SimpleNamespace(monotonic=lambda: now))
+    buffer = BatchBuffer(64, 0, 0)
+    calls = [buffer.put([QUERY], streaming=True) for _ in range(64)]
+    buffer.drain(wait=False)
+    for token in range(5):
+        now = token * 0.06
+        buffer.deliver([Output(call.tickets[0], token) for call in calls])
+    now += 0.06
+    buffer.deliver([Output(calls[1].tickets[0], 5)])  # the first call was preempted, and still gets what it has
+    buffer.deliver([Output(call.tickets[0], 6) for call in calls])
+    buffer.end_all(DeadlineError("late"))
+    received = iter(calls[0])
+    assert [[output.token for output in next(received)[1]] for _ in range(4)] == [[0], [1, 2, 3], [4], [6]]
+    with pytest.raises(DeadlineError):
+        next(received)
