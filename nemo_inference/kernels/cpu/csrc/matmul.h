@@ -38,26 +38,26 @@ INLINE void fetch_outputs(const Product& product, int panel, int first_row, int 
       __builtin_prefetch(product.y + size_t(r) * product.matrix.outputs + panel * columns + column, 1);
 }
 
-void finish(const Product& product, int panel, int first_row, int rows, const PanelRow* sums) {
-  const Matrix& matrix = product.matrix;
+// Each stage is a short loop of its own over the tile, so that the rows' long chains of work overlap.
+void finish(const Product& product, int panel, int first_row, int rows, PanelRow* sums) {
+  const Matrix matrix = product.matrix;
   const int span = matrix.gated ? 2 : 1;  // vectors of sums behind one vector of outputs
-  auto biased = [&](int r, int v) {
-    return matrix.bias ? sums[r][v] + load(matrix.bias + panel * kPanelColumns + v * kLanes) : sums[r][v];
-  };
+  for (int v = 0; matrix.bias && v < kPanelVectors; ++v)
+    for (int r = 0; r < rows; ++r) sums[r][v] += load(matrix.bias + panel * kPanelColumns + v * kLanes);
   for (int v = 0; v < kPanelVectors; v += span) {
-    int column = (panel * kPanelColumns + v * kLanes) >> (span - 1), left = matrix.outputs - column;
-    for (int r = 0; r < rows && left > 0; ++r) {
-      float* y = product.y + size_t(first_row + r) * matrix.outputs + column;
-      Vec value = activate(matrix.activation, biased(r, v));
-      if (matrix.gated) value *= biased(r, v + 1);
-      store_some(y, left, product.add ? load_some(y, left) + value : value);
-    }
+    const int column = (panel * kPanelColumns + v * kLanes) >> (span - 1), left = matrix.outputs - column;
+    if (left <= 0) return;
+    activate(matrix.activation, &sums[0][v], rows, kPanelVectors);
+    for (int r = 0; matrix.gated && r < rows; ++r) sums[r][v] *= sums[r][v + 1];
+    float* y = product.y + size_t(first_row) * matrix.outputs + column;
+    for (int r = 0; product.add && r < rows; ++r) sums[r][v] += load_some(y + size_t(r) * matrix.outputs, left);
+    for (int r = 0; r < rows; ++r) store_some(y + size_t(r) * matrix.outputs, left, sums[r][v]);
   }
 }
 
 template <Format format, int Rows>
-__attribute__((noinline)) void panel_tile(const float* x, size_t x_stride, const Word* w, int depth, Ahead ahead,
-                                          PanelRow* out) {
+__attribute__((noinline)) void panel_tile(const float* x, size_t x_stride, const Word* w, int depth,
+                                          const Ahead& ahead, PanelRow* out) {
   Vec sums[Rows][kPanelVectors] = {};
   accumulate<format>(sums, x, x_stride, w, kPanelColumns, depth, ahead);
   UNROLL for (int r = 0; r < Rows; ++r)
@@ -68,13 +68,15 @@ void multiply(const Product& product, int panel, int first_row, int rows) {
   constexpr Format kBfloat16 = kHasPairDot ? Format::kPairDot : Format::kInputPairs;
   const int depth = product.matrix.depth, tiles = ceil_div(rows, kTileRows);
   const size_t panel_words = size_t(depth) * kPanelColumns, step = sizeof(PanelRow) / tiles;
+  const size_t share = panel_words * sizeof(Word) / tiles;
   const Word* w = product.matrix.words + panel * panel_words;
+  const int fewest = rows / tiles, larger_tiles = rows % tiles;
   for (int tile = 0, row = first_row; tile < tiles; ++tile) {
     // A lone tile waits for memory, and fetches just ahead of itself. Several tiles each fetch
     // their share of the next panel, so that memory and arithmetic overlap.
-    const Word* next = tiles == 1 ? w + kFetchDistance / sizeof(Word) : w + panel_words + panel_words * tile / tiles;
-    Ahead ahead{next, step, step / ceil_div(sizeof(PanelRow), 64)};
-    int count = (rows + tile) / tiles;
+    size_t lead = tiles == 1 ? kFetchDistance : panel_words * sizeof(Word) + tile * share;
+    Ahead ahead{reinterpret_cast<const char*>(w) + lead, step, step / ceil_div(sizeof(PanelRow), 64)};
+    int count = fewest + (tile < larger_tiles);
     const float* x = product.x + row * product.x_stride;
     PanelRow sums[kTileRows];
     fetch_outputs(product, panel, row, count);

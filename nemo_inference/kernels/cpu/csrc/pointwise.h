@@ -36,16 +36,19 @@ INLINE Vec normal_cdf(Vec x) {
   return x < 0.0f ? tail : 1.0f - tail;
 }
 
-INLINE Vec activate(Activation activation, Vec x) {
+INLINE void activate(Activation activation, Vec* values, int count, int stride) {
+  auto each = [&](auto function) {
+    for (int i = 0; i < count; ++i) values[i * stride] = function(values[i * stride]);
+  };
   switch (activation) {
-    case Activation::kGelu: return x * normal_cdf(x);
-    case Activation::kGeluTanh: return x / (1.0f + exp(-1.59576912f * fma(x * x * 0.044715f, x, x)));
-    case Activation::kRelu: return max(Vec{}, x);
-    case Activation::kSquaredRelu: return max(Vec{}, x) * x;
-    case Activation::kSilu: return x / (1.0f + exp(-x));
-    case Activation::kNone: break;
+    case Activation::kGelu: return each([](Vec x) { return x * normal_cdf(x); });
+    case Activation::kGeluTanh:
+      return each([](Vec x) { return x / (1.0f + exp(-1.59576912f * fma(x * x * 0.044715f, x, x))); });
+    case Activation::kRelu: return each([](Vec x) { return max(Vec{}, x); });
+    case Activation::kSquaredRelu: return each([](Vec x) { return max(Vec{}, x) * x; });
+    case Activation::kSilu: return each([](Vec x) { return x / (1.0f + exp(-x)); });
+    case Activation::kNone: return;
   }
-  return x;
 }
 
 }  // namespace
