@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -80,11 +80,18 @@ def _gpt2(config: Any) -> Architecture:
     )
 
 
-def _rotary_decoder(config: Any, **options: Any) -> Architecture:
-    """Llama and its relatives. `options` are what a family changes."""
+def _rotary_decoder(
+    config: Any,
+    norm: Literal["layer", "rms"] = "rms",
+    epsilon_key: str = "rms_norm_eps",
+    gated: bool = True,
+    partly_rotary: bool = False,
+    **options: Any,
+) -> Architecture:
+    """Llama and its relatives. `options` are further fields of the architecture."""
     head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     share = config.rope_parameters.get("partial_rotary_factor", 1)
-    if not options.pop("partly_rotary", False) and share != 1:
+    if not partly_rotary and share != 1:
         raise StartupError(f"partial_rotary_factor is not supported for {config.model_type}")
     return Architecture(
         layers=config.num_hidden_layers,
@@ -98,9 +105,9 @@ def _rotary_decoder(config: Any, **options: Any) -> Architecture:
         activation=_activation(config.hidden_act),
         tied_embeddings=config.tie_word_embeddings,
         rotary_frequencies=_rotary_frequencies(config.rope_parameters, int(head_size * share)),
-        norm=options.pop("norm", "rms"),
-        norm_epsilon=getattr(config, options.pop("epsilon_key", "rms_norm_eps")),
-        gated=options.pop("gated", True),
+        norm=norm,
+        norm_epsilon=getattr(config, epsilon_key),
+        gated=gated,
         **options,
     )
 

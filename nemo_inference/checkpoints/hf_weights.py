@@ -102,7 +102,10 @@ def _equal(first: _Entry, second: _Entry) -> bool:
 
 
 def _outer_modules(shape: Architecture) -> list[_Module]:
-    modules = [_Module(names.WORDS, (shape.vocab_size,), shape.width, False), _norm(names.FINAL_NORM, shape)]
+    modules = [
+        _Module(names.WORDS, (shape.vocab_size,), shape.width, False),
+        _norm(names.FINAL_NORM, shape, shape.width),
+    ]
     if shape.learned_positions:
         modules.append(_Module(names.POSITIONS, (shape.context_length,), shape.width, False))
     if not shape.tied_embeddings:
@@ -114,18 +117,18 @@ def _layer_modules(shape: Architecture) -> list[_Module]:
     queries, keys = shape.heads * shape.head_size, shape.groups * shape.head_size
     head_norms = (names.QUERY_NORM, names.KEY_NORM) if shape.query_key_norms else ()
     return [
-        *(_Module(name, (shape.head_size,), None, shape.norm == "layer") for name in head_norms),
-        _norm(names.ATTENTION_NORM, shape),
+        *(_norm(name, shape, shape.head_size) for name in head_norms),
+        _norm(names.ATTENTION_NORM, shape, shape.width),
         _Module(names.QKV, (queries, keys, keys), shape.width, shape.qkv_bias, shape.groups),
         _Module(names.PROJECTION, (shape.width,), queries, shape.projection_bias),
-        _norm(names.MLP_NORM, shape),
+        _norm(names.MLP_NORM, shape, shape.width),
         _Module(names.FC1, (shape.mlp_width,) * (1 + shape.gated), shape.width, shape.mlp_bias),
         _Module(names.FC2, (shape.width,), shape.mlp_width, shape.mlp_bias),
     ]
 
 
-def _norm(name: str, shape: Architecture) -> _Module:
-    return _Module(name, (shape.width,), None, shape.norm == "layer")
+def _norm(name: str, shape: Architecture, width: int) -> _Module:
+    return _Module(name, (width,), None, shape.norm == "layer")
 
 
 def _join(
