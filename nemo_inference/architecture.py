@@ -5,7 +5,7 @@ from typing import Literal
 
 from nemo_inference.errors import StartupError
 
-Activation = Literal["gelu", "gelu_tanh", "relu", "squared_relu", "silu"]
+Activation = Literal["gelu", "gelu_tanh", "gelu_sigmoid", "relu", "squared_relu", "silu"]
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,7 @@ class Architecture:
     qkv_bias: bool = False
     projection_bias: bool = False
     mlp_bias: bool = False
+    embedding_scale: float = 1.0  # multiplies the sum of a word's and its position's embedding
     learned_positions: bool = False
     rotary_frequencies: tuple[float, ...] = ()  # one for each rotated pair, from a head's first channel
     rotary_interleaved: bool = False  # a pair is two neighbours, not one channel from each half

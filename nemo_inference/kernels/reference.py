@@ -20,6 +20,7 @@ from nemo_inference.step import BLOCK_TOKENS
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "gelu_sigmoid": lambda x: x * (1.702 * x).sigmoid(),
     "relu": functional.relu,
     "squared_relu": lambda x: functional.relu(x).square(),
     "silu": functional.silu,

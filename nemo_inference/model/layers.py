@@ -74,7 +74,10 @@ class Embedding(nn.Module):
             mine = (input_ids // count == shard.rank)[:, None]
             hidden = torch.where(mine, self._kernels.lookup(self.table, input_ids % count), 0.0)
             shard.add_up(hidden)
-        return hidden if self._positions is None else hidden + self._positions[position_ids]
+        if self._positions is not None:
+            hidden += self._positions[position_ids]
+        scale = shard.architecture.embedding_scale
+        return hidden if scale == 1 else hidden * scale
 
 
 class OutputLayer(nn.Module):

@@ -12,11 +12,11 @@ from nemo_inference.query import Query, Ticket
 from nemo_inference.runner.batch import pack, unpack
 from nemo_inference.step import Row, blocks_for
 
-ACTIVATIONS = ["gelu", "gelu_tanh", "relu", "squared_relu", "silu"]
+ACTIVATIONS = ["gelu", "gelu_tanh", "relu", "squared_relu", "silu", "gelu_sigmoid"]
 
 
 def random_architecture(seed):
-    """Seeds 0 to 9 give each activation, plain and gated."""
+    """Seeds 0 to 11 give each activation, plain and gated."""
     rng = random.Random(seed)
     groups, head_size = rng.choice([1, 2, 3]), [12, 7, 64, 80, 16, 33, 128][seed % 7]
     pairs = [head_size // 2, head_size // 4, 0][seed % 3]
@@ -31,10 +31,11 @@ def random_architecture(seed):
         context_length=200,
         norm=rng.choice(["layer", "rms"]),
         norm_epsilon=rng.choice([1e-5, 1e-2]),
-        activation=ACTIVATIONS[seed % 5],
+        activation=ACTIVATIONS[seed // 2 % 6],
         gated=seed % 2 == 1,
         rotary_frequencies=tuple((1000 ** -torch.linspace(0, 1, pairs)).tolist()),
         rotary_interleaved=seed % 4 >= 2,
+        embedding_scale=2.5 if seed % 5 == 4 else 1.0,
         learned_positions=not pairs,
         window=rng.choice([0, 0, 1, 9, 40]),
         **{

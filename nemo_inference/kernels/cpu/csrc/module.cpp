@@ -202,6 +202,7 @@ PYBIND11_MODULE(_native, m) {
       .value("none", Activation::kNone)
       .value("gelu", Activation::kGelu)
       .value("gelu_tanh", Activation::kGeluTanh)
+      .value("gelu_sigmoid", Activation::kGeluSigmoid)
       .value("relu", Activation::kRelu)
       .value("squared_relu", Activation::kSquaredRelu)
       .value("silu", Activation::kSilu);

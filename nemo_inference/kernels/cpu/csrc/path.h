@@ -17,7 +17,7 @@ constexpr int kTileRows = 6;      // rows that share one pass over a panel, or o
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
-enum class Activation { kNone, kGelu, kGeluTanh, kRelu, kSquaredRelu, kSilu };
+enum class Activation { kNone, kGelu, kGeluTanh, kGeluSigmoid, kRelu, kSquaredRelu, kSilu };
 
 struct Norm {
   const float* scale = nullptr;  // null: no norm

@@ -44,6 +44,7 @@ INLINE void activate(Activation activation, Vec* values, int count, int stride) 
     case Activation::kGelu: return each([](Vec x) { return x * normal_cdf(x); });
     case Activation::kGeluTanh:
       return each([](Vec x) { return x / (1.0f + exp(-1.59576912f * fma(x * x * 0.044715f, x, x))); });
+    case Activation::kGeluSigmoid: return each([](Vec x) { return x / (1.0f + exp(-1.702f * x)); });
     case Activation::kRelu: return each([](Vec x) { return max(Vec{}, x); });
     case Activation::kSquaredRelu: return each([](Vec x) { return max(Vec{}, x) * x; });
     case Activation::kSilu: return each([](Vec x) { return x / (1.0f + exp(-x)); });
