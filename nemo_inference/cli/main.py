@@ -1,19 +1,16 @@
 """The command line. It imports no torch until the arguments and the port are known to be good."""
 
-import gc
 import logging
 import math
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from nemo_inference.errors import FatalError, StartupError
-from nemo_inference.runner import lifeline
+from nemo_inference.errors import StartupError
 from nemo_inference.server.listener import Listener
+from nemo_inference.server.startup import enter_rank, one_line_errors, quick_start
 from nemo_inference.settings import DType, KernelChoice, Settings
 
 log = logging.getLogger(__name__)
@@ -69,12 +66,7 @@ def serve(
     ] = None,
 ) -> None:
     """Serve a model over HTTP."""
-    lifeline.hold()
-    leads = os.environ.get("LOCAL_RANK", "0") == "0"  # Lightning sets it for the ranks that it starts
-    logging.basicConfig(
-        format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING if leads else logging.ERROR
-    )
-    logging.getLogger("nemo_inference").setLevel(logging.INFO if leads else logging.ERROR)
+    leads = enter_rank()
     known = {_PREFIX + name.upper() for name in context.params}
     for name in sorted(name for name in os.environ if name.startswith(_PREFIX) and name not in known):
         log.warning("%s is not a setting, and has no effect", name)
@@ -96,8 +88,8 @@ def serve(
     )
     listener = Listener(host, port) if leads or tensor_parallel == 1 else None
     log.info("loading %s", model)
-    with _quick_start():
-        from nemo_inference.cli import serving
+    with quick_start():
+        from nemo_inference.server import serving
 
         checkpoint, runner = serving.load(settings)
     if listener:
@@ -115,18 +107,6 @@ def _template_text(template: str) -> str:
         raise StartupError(f"cannot read --chat-template {template}: {error}") from error
 
 
-@contextmanager
-def _quick_start() -> Iterator[None]:
-    """Takes seconds off the libraries' imports."""
-    os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")  # Megatron would compile layers that we do not use
-    gc.disable()
-    yield
-    gc.freeze()  # also keeps the libraries' million objects out of collections during a step
-    gc.enable()
-
-
 def main() -> None:
-    try:
+    with one_line_errors():
         app()
-    except (StartupError, FatalError) as error:
-        raise SystemExit(f"error: {error}") from None

@@ -13,9 +13,9 @@ from http.client import HTTPConnection
 
 from openai import OpenAI
 
-from nemo_inference.cli.serving import load, start_service
 from nemo_inference.server.app import create_app
 from nemo_inference.server.listener import Listener
+from nemo_inference.server.serving import load, start_service
 from nemo_inference.settings import KernelChoice, Settings
 
 PATIENCE = 120  # seconds after which a wait has failed

@@ -1,0 +1,39 @@
+"""What a command does around loading a model. No torch, so that it can come first."""
+
+import gc
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from nemo_inference.errors import FatalError, StartupError
+from nemo_inference.runner import lifeline
+
+
+def enter_rank() -> bool:
+    """Tie this process to rank 0 and set its log up. Returns whether it is rank 0."""
+    lifeline.hold()
+    leads = os.environ.get("LOCAL_RANK", "0") == "0"  # Lightning sets it for the ranks that it starts
+    logging.basicConfig(
+        format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING if leads else logging.ERROR
+    )
+    logging.getLogger("nemo_inference").setLevel(logging.INFO if leads else logging.ERROR)
+    return leads
+
+
+@contextmanager
+def quick_start() -> Iterator[None]:
+    """Takes seconds off the libraries' imports."""
+    os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")  # Megatron would compile layers that we do not use
+    gc.disable()
+    yield
+    gc.freeze()  # also keeps the libraries' million objects out of collections during a step
+    gc.enable()
+
+
+@contextmanager
+def one_line_errors() -> Iterator[None]:
+    try:
+        yield
+    except (StartupError, FatalError) as error:
+        raise SystemExit(f"error: {error}") from None
