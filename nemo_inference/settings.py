@@ -14,6 +14,7 @@ class DType(StrEnum):
 class KernelChoice(StrEnum):
     AUTO = "auto"
     TORCH = "torch"
+    TRITON = "triton"
     CPU = "cpu"
     PORTABLE = "portable"
     AVX2 = "avx2"
@@ -35,8 +36,5 @@ class Settings:
     batch_wait_ms: float = 2.0
     max_queue: int = 1024
     kv_cache_tokens: int | None = None
-
-    @property
-    def step_tokens(self) -> int:
-        """A step's token budget: enough to keep the arithmetic busy, and a token for every query."""
-        return max(512, self.max_batch_size)
+    gpu_memory_fraction: float | None = None
+    random_weights: bool = False  # `model` names a built-in shape

@@ -25,16 +25,24 @@ class Row:
     stop: int
     blocks: Sequence[int]
     logits: int  # how many of the positions before `stop` need logits
+    samples: bool  # `stop` is the end of the sequence
 
     @property
-    def samples(self) -> bool:
-        return self.stop == len(self.tokens)
+    def awaits_token(self) -> bool:
+        """The row's last token is the one that the step before it, still in flight, will give."""
+        return self.stop > len(self.tokens)
 
 
 Step = Sequence[Row]
 
 
 class Runner(Protocol):
+    """Runs steps in order, so a block may go to a new owner while a step that uses it is still in flight."""
+
+    depth: int  # the most steps in flight: 1, or 2 if a row may await its token
+    step_tokens: int  # the most tokens in a step
+    cache_blocks: int
+
     def submit(self, step: Step) -> None:
         """Start a step."""
 

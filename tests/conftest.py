@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from tests.support import backends  # noqa: F401 (it must come before anything imports Triton)
 from tests.support.models import DISTILGPT2, SMOL, save_tiny
 from tests.support.servers import in_process
 

@@ -60,6 +60,12 @@ def serve(
     kv_cache_tokens: Annotated[
         int | None, _option("kv_cache_tokens", "The size of the KV cache, if not from the memory at hand.", min=1)
     ] = None,
+    gpu_memory_fraction: Annotated[
+        float | None, _option("gpu_memory_fraction", "The share of a GPU's free memory to fill, if not 0.9.")
+    ] = None,
+    random_weights: Annotated[
+        bool, _option("random_weights", "MODEL is a built-in shape, such as llama-3-8b, and nothing is read.")
+    ] = False,
     kernels: Annotated[KernelChoice, _option("kernels", "The back end, or one CPU path.")] = Settings.kernels,
     threads: Annotated[
         int | None, _option("threads", "For each rank, if not its share of the cores.", min=1, max=1024)
@@ -72,6 +78,10 @@ def serve(
         log.warning("%s is not a setting, and has no effect", name)
     if math.isnan(batch_wait_ms):
         raise typer.BadParameter("it must be a number", param_hint="--batch-wait-ms")
+    if gpu_memory_fraction is not None and not 0 < gpu_memory_fraction <= 1:
+        raise typer.BadParameter("it must be above 0, and at most 1", param_hint="--gpu-memory-fraction")
+    if random_weights and tokenizer:
+        raise typer.BadParameter("a built-in shape has its own", param_hint="--tokenizer")
     settings = Settings(
         model=model,
         tokenizer=tokenizer,
@@ -85,6 +95,8 @@ def serve(
         batch_wait_ms=batch_wait_ms,
         max_queue=max_queue,
         kv_cache_tokens=kv_cache_tokens,
+        gpu_memory_fraction=gpu_memory_fraction,
+        random_weights=random_weights,
     )
     listener = Listener(host, port) if leads or tensor_parallel == 1 else None
     log.info("loading %s", model)

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+from contextlib import suppress
 
 from nemo_inference.engine.buffer import BatchBuffer
 from nemo_inference.engine.scheduler import Scheduler
@@ -17,6 +18,7 @@ class Engine:
         self.scheduler = scheduler
         self.failed = False
         self._runner = runner
+        self._in_flight = 0
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
@@ -43,26 +45,39 @@ class Engine:
 
     def _run(self) -> None:
         try:
-            while (drained := self.buffer.drain(wait=self.scheduler.idle)) is not None:
+            while (drained := self.buffer.drain(wait=self.scheduler.idle and not self._in_flight)) is not None:
                 for ticket in drained.retired:
                     self.scheduler.drop(ticket)
                 for ticket, query in drained.arrived.items():
                     self.scheduler.add(ticket, query)
-                if not self.scheduler.idle:
-                    self._step()
+                self._step()
+            self._abandon_steps()
         except BaseException:
             self.fail()
             log.exception("the engine cannot go on")
 
     def _step(self) -> None:
-        step = self.scheduler.plan()
+        """Start a step, and finish the oldest. Where two may be in flight, these are not the same."""
+        step, outputs = self.scheduler.plan(), None
         try:
-            self._runner.submit(step)
-            outputs = self._runner.collect()
+            if step:
+                self._runner.submit(step)
+                self._in_flight += 1
+            if self._in_flight == self._runner.depth or (self._in_flight and not step):
+                self._in_flight -= 1
+                outputs = self._runner.collect()
         except FatalError:
             raise
         except Exception:
             self.buffer.end_all(StepError("a step of the model failed; the server's log has the cause"))
             log.exception("a step failed")
-        else:
-            self.buffer.deliver(self.scheduler.apply(step, outputs))
+            self._abandon_steps()
+        if outputs:
+            self.buffer.deliver(self.scheduler.apply(outputs))
+
+    def _abandon_steps(self) -> None:
+        """Leave the runner with nothing in flight. Nobody waits for these outputs, or for their errors."""
+        while self._in_flight:
+            self._in_flight -= 1
+            with suppress(Exception):
+                self._runner.collect()

@@ -1,7 +1,8 @@
 """Decides which tokens each step computes, and when a query ends.
 
 There are no prompt and decode phases. A sequence has known tokens and computed tokens, and a step
-spends its token budget on closing that gap, oldest sequence first.
+spends its token budget on closing that gap, oldest sequence first. A step counts as done once it is
+planned, so the next can be planned while it runs.
 """
 
 from collections import OrderedDict
@@ -18,17 +19,34 @@ class _Sequence:
     query: Query
     tokens: list[int]
     next_logit: int  # the first position whose logits are still needed; preemption keeps it
+    last_length: int  # at which it ends, if nothing stops it before
     computed: int = 0  # tokens whose keys and values are in the cache
     blocks: list[int] = field(default_factory=list)
 
     @property
-    def missing_blocks(self) -> int:
-        return blocks_for(len(self.tokens)) - len(self.blocks)
+    def length(self) -> int:
+        """With the token that a step in flight is sampling."""
+        return max(len(self.tokens), self.next_logit + 1)
 
-    def row(self, budget: int) -> Row:
-        stop = min(len(self.tokens), self.computed + budget)
+    @property
+    def needs_step(self) -> bool:
+        return self.length < self.last_length
+
+    @property
+    def missing_blocks(self) -> int:
+        return blocks_for(self.length) - len(self.blocks) if self.needs_step else 0
+
+    def advance(self, budget: int) -> Row:
+        start, length = self.computed, self.length
+        self.computed = stop = min(length, start + budget)
         logits = max(0, stop - self.next_logit)
-        return Row(self.ticket, self.query, self.tokens, self.computed, stop, self.blocks, logits)
+        self.next_logit += logits
+        return Row(self.ticket, self.query, self.tokens, start, stop, self.blocks, logits, stop == length)
+
+    def finish(self) -> Finish | None:
+        if self.tokens[-1] in self.query.stop_ids or any(rule(self.tokens) for rule in self.query.stop_rules):
+            return Finish.STOP
+        return Finish.LENGTH if len(self.tokens) >= self.last_length else None
 
 
 class Scheduler:
@@ -48,35 +66,39 @@ class Scheduler:
 
     def add(self, ticket: Ticket, query: Query) -> None:
         first_logit = 0 if query.scoring and query.scoring.prompt else len(query.prompt) - 1
-        self._waiting[ticket] = _Sequence(ticket, query, list(query.prompt), first_logit)
+        last_length = min(len(query.prompt) + max(1, query.max_tokens), self.longest_prompt + 1)
+        self._waiting[ticket] = _Sequence(ticket, query, list(query.prompt), first_logit, last_length)
 
     def drop(self, ticket: Ticket) -> None:
-        """Forget a query, if it is here. No step that holds it may be in flight."""
+        """Forget a query, if it is here."""
         if sequence := self._running.pop(ticket, None) or self._waiting.pop(ticket, None):
             self._pool.give_back(sequence.blocks)
 
     def plan(self) -> Step:
+        """The next step, which is empty if the one in flight is all that is left to do."""
         self._grow()
         rows: list[Row] = []
         budget = self._step_tokens
-        running = iter(list(self._running.values()))
+        running = iter([sequence for sequence in self._running.values() if sequence.needs_step])
         while budget and (sequence := next(running, None) or self._admit()):
-            rows.append(row := sequence.row(budget))
+            rows.append(row := sequence.advance(budget))
             budget -= row.stop - row.start
         return rows
 
-    def apply(self, step: Step, outputs: list[Output]) -> list[Output]:
-        """Record a step's results, and return those that a caller should see."""
-        for row, output in zip(step, outputs, strict=True):
-            sequence = self._running[row.ticket]
-            sequence.computed = row.stop
-            sequence.next_logit += row.logits
+    def apply(self, outputs: list[Output]) -> list[Output]:
+        """Record the oldest step's results, and return those that a caller should see."""
+        wanted = []
+        for output in outputs:
+            if not (sequence := self._running.get(output.ticket) or self._waiting.get(output.ticket)):
+                continue  # it ended while the step was in flight
             if output.token is not None:
                 sequence.tokens.append(output.token)
-                output.finish = self._finish(sequence)
+                output.finish = sequence.finish()
             if output.is_last:
-                self.drop(row.ticket)
-        return [output for output in outputs if output.token is not None or output.logprobs or output.is_last]
+                self.drop(output.ticket)
+            if output.token is not None or output.logprobs or output.is_last:
+                wanted.append(output)
+        return wanted
 
     def blocks_add_up(self) -> bool:
         sequences = [*self._running.values(), *self._waiting.values()]
@@ -101,16 +123,10 @@ class Scheduler:
     def _admit(self) -> _Sequence | None:
         """Start the oldest waiting sequence, if there is room for all its known tokens."""
         sequence = next(iter(self._waiting.values()), None)
-        if not sequence or len(self._running) >= self._batch_size or sequence.missing_blocks > self._pool.free:
+        if not sequence or not sequence.needs_step:
+            return None
+        if len(self._running) >= self._batch_size or sequence.missing_blocks > self._pool.free:
             return None
         sequence.blocks = self._pool.take(sequence.missing_blocks)
         self._running[sequence.ticket] = self._waiting.pop(sequence.ticket)
         return sequence
-
-    def _finish(self, sequence: _Sequence) -> Finish | None:
-        query, tokens = sequence.query, sequence.tokens
-        if tokens[-1] in query.stop_ids or any(rule(tokens) for rule in query.stop_rules):
-            return Finish.STOP
-        if len(tokens) - len(query.prompt) >= query.max_tokens or len(tokens) > self.longest_prompt:
-            return Finish.LENGTH
-        return None

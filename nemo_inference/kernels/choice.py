@@ -1,6 +1,7 @@
 """Chooses the device, the dtype and the back end, once, at load."""
 
 import importlib
+import importlib.util
 import logging
 from types import ModuleType
 from typing import Any
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 _NOT_BUILT = (
     "the CPU kernels were not built (install a C++ compiler and Python's headers, then reinstall nemo-inference)"
 )
+_GPU_CHOICES = KernelChoice.AUTO, KernelChoice.TRITON, KernelChoice.TORCH
 
 
 def native_module() -> ModuleType | None:
@@ -39,7 +41,13 @@ class Backend:
     """The choice, made and checked before any rank starts."""
 
     def __init__(self, settings: Settings, stored_dtype: torch.dtype) -> None:
-        self.on_gpu = settings.kernels in (KernelChoice.AUTO, KernelChoice.TORCH) and torch.cuda.is_available()
+        self.on_gpu = settings.kernels in _GPU_CHOICES and torch.cuda.is_available()
+        self._obstacle = "" if settings.kernels is KernelChoice.TORCH else _obstacle(settings.kernels, self.on_gpu)
+        self.triton = self.on_gpu and settings.kernels is not KernelChoice.TORCH and not self._obstacle
+        # A step's token budget: enough to keep the arithmetic busy, and little enough not to hold up the streams.
+        self.step_tokens = 2048 if self.on_gpu else 512
+        if settings.gpu_memory_fraction and not self.on_gpu:
+            log.warning("--gpu-memory-fraction has no effect on a CPU")
         if self.on_gpu and (gpus := torch.cuda.device_count()) < settings.tensor_parallel:
             raise StartupError(f"--tensor-parallel {settings.tensor_parallel} needs as many GPUs, and there are {gpus}")
         self.path = None if self.on_gpu else _choose_path(settings.kernels)
@@ -53,10 +61,31 @@ class Backend:
         if self.path and (native := native_module()):
             torch.set_num_threads(1)  # torch's idle threads spin, on the cores that ours need
             return CpuKernels(shard, self.dtype, native, self.path, self.threads)
-        reason = "" if self.on_gpu or native_module() else f": {_NOT_BUILT}"
+        if self.triton:
+            from nemo_inference.kernels.cuda.backend import TritonKernels
+            from nemo_inference.kernels.cuda.gpu import Gpu
+
+            torch.set_num_threads(self.threads)
+            return TritonKernels(shard, self.dtype, device, Gpu.of(device))
+        reason = self._obstacle and f": {self._obstacle}"
         log.warning("running on the torch back end, slowly, and answers may depend on their batch%s", reason)
         torch.set_num_threads(self.threads)
         return TorchKernels(shard, self.dtype, device)
+
+
+def _obstacle(choice: KernelChoice, on_gpu: bool) -> str:
+    """What keeps our own kernels from running on the device, if anything."""
+    if not on_gpu and choice is not KernelChoice.TRITON:
+        return "" if native_module() else _NOT_BUILT
+    if not on_gpu:
+        obstacle = "torch finds no CUDA device"
+    elif torch.cuda.get_device_capability(0) < (8, 0):
+        obstacle = "the Triton kernels need a GPU of compute capability 8.0 or later"
+    else:
+        obstacle = "" if importlib.util.find_spec("triton") else "Triton is not installed"
+    if obstacle and choice is KernelChoice.TRITON:
+        raise StartupError(f"--kernels triton: {obstacle}")
+    return obstacle
 
 
 def _choose_path(choice: KernelChoice) -> str | None:

@@ -1,7 +1,7 @@
 """What a back end provides. Activations are float32 tensors of [tokens, width]."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
@@ -69,6 +69,7 @@ class Kernels(ABC, Generic[Plan, Table]):
     """One rank's arithmetic. `architecture` is that rank's shard, and `dtype` that of weights and cache."""
 
     name: str
+    replayable = False  # takes a padded batch, and reads no tensor on the host
 
     def __init__(self, architecture: Architecture, dtype: torch.dtype, device: torch.device) -> None:
         self.architecture = architecture
@@ -110,7 +111,8 @@ class Kernels(ABC, Generic[Plan, Table]):
     def log_softmax(self, logits: Tensor) -> Tensor: ...
 
     @abstractmethod
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]: ...
+    def sample(self, logits: Tensor, draws: Tensor) -> Tensor:
+        """An int32 token for each row. `draws` has the fields of each row's `Draw`, as float64."""
 
     def _float_norm(self, norm: Weights) -> Weights:
         """A norm's weights as float32 on the device, with the "1 +" already added."""

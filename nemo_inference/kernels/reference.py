@@ -4,7 +4,7 @@ Torch orders its sums by the shape of the whole batch, so this back end does not
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
@@ -107,8 +107,9 @@ class TorchKernels(Kernels[_Plan, Tensor]):
     def log_softmax(self, logits: Tensor) -> Tensor:
         return logits.log_softmax(-1)
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
-        return [_sample(row, draw) for row, draw in zip(logits, draws, strict=True)]
+    def sample(self, logits: Tensor, draws: Tensor) -> Tensor:
+        tokens = [_sample(row, Draw(*draw)) for row, draw in zip(logits, draws.tolist(), strict=True)]
+        return torch.tensor(tokens, dtype=torch.int32, device=self.device)
 
     def _cache_shape(self, blocks: int) -> tuple[int, ...]:
         shape = self.architecture
@@ -171,7 +172,7 @@ def _sample(logits: Tensor, draw: Draw) -> int:
         return int(logits.argmax())
     weights = ((logits.double() - peak) / draw.temperature).exp()
     if 0 < draw.top_k < len(logits):
-        weights *= logits >= logits.topk(draw.top_k).values[-1]
+        weights *= logits >= logits.topk(int(draw.top_k)).values[-1]
     if draw.top_p < 1:
         ranked = logits.sort(descending=True)
         weights *= logits >= ranked.values[_crossing(weights[ranked.indices], draw.top_p)]

@@ -27,6 +27,7 @@ class Model:
     def __init__(self, checkpoint: Checkpoint, kernels: Kernels[Any, Any], ranks: int) -> None:
         groups = _process_groups(ranks)
         shard = Shard(checkpoint, groups.tp.rank() if groups.tp else 0, ranks, groups.tp)
+        self.shard = shard
         self.kernels = kernels
         self.gpt = _skeleton(shard, groups)
         # Megatron's own two ends need unpacked weights, which would hold a tied embedding twice.

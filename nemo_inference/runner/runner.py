@@ -2,43 +2,57 @@
 
 import logging
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from nemo_inference.checkpoints.checkpoint import Checkpoint
-from nemo_inference.errors import FatalError, StartupError
-from nemo_inference.host import usable_memory
+from nemo_inference.errors import FatalError
 from nemo_inference.kernels.choice import Backend
+from nemo_inference.kernels.interface import Batch
 from nemo_inference.query import Output
-from nemo_inference.runner.batch import pack, unpack
+from nemo_inference.runner.batch import awaited, pack, unpack
 from nemo_inference.runner.ranks import Ranks
-from nemo_inference.runner.sampler import choose
+from nemo_inference.runner.sampler import Sampler
+from nemo_inference.runner.transfer import Download, upload
 from nemo_inference.settings import Settings
-from nemo_inference.step import BLOCK_TOKENS, Step, blocks_for
+from nemo_inference.step import BLOCK_TOKENS, Step
 
 log = logging.getLogger(__name__)
 
-_HOST_CACHE_SHARE = 0.25  # of the host's memory
-_GPU_CACHE_SHARE = 0.8  # of what the weights leave free
+
+@dataclass
+class _Flight:
+    step: Step
+    logits: Tensor
+    sampling: tuple[Sampler, Download] | None = None
 
 
 class ModelRunner:
-    """Rank 0 submits steps and samples. The other ranks `follow`."""
+    """Rank 0 submits steps and samples. The other ranks `follow`.
 
-    def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
+    A step is sampled when the next one is submitted, or else when it is collected. Its tokens then
+    pass to that next step on the device, so the host need not wait for them.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, settings: Settings, backend: Backend | None = None) -> None:
         shard = checkpoint.architecture.shard(settings.tensor_parallel)
-        backend = Backend(settings, checkpoint.dtype)
+        backend = backend or Backend(settings, checkpoint.dtype)
         self.ranks = Ranks(settings.tensor_parallel, backend.on_gpu)
         # Imported once the ranks are up, so that they spend Megatron's seconds together and not in turn.
-        from nemo_inference.model.gpt import Model
+        from nemo_inference.runner.loading import load_model
 
         self._kernels = backend.kernels(shard, self.ranks.device)
-        self._model = Model(checkpoint, self._kernels, self.ranks.size)
-        self.cache_blocks = self._allocate_cache(settings)
-        self._in_flight: deque[tuple[Step, Tensor]] = deque()
+        self.depth = 2 if self._kernels.replayable else 1
+        self.step_tokens = max(backend.step_tokens, settings.max_batch_size)
+        self.model, self.cache_blocks, self._replay = load_model(
+            checkpoint, settings, self._kernels, self.ranks, self.step_tokens
+        )
+        self._vocab_size = checkpoint.architecture.vocab_size
+        self._in_flight: deque[_Flight] = deque()
         log.info(
             "loaded %s: %s, %s kernels on %s, %d rank(s) of %d thread(s), a KV cache of %d tokens",
             settings.model,
@@ -50,47 +64,59 @@ class ModelRunner:
             self.cache_blocks * BLOCK_TOKENS,
         )
 
+    @torch.inference_mode()
     def submit(self, step: Step) -> None:
-        message = pack(step)
+        self.ranks.bind_thread()
+        arrays = {"step": (message := pack(step))}
+        if self._in_flight:
+            sampler = Sampler(self._in_flight[-1].step, self._vocab_size)
+            arrays |= sampler.questions | awaited(step, sampler.places)
         with _fatal(Exception if self.ranks.size > 1 else torch.AcceleratorError):  # ranks would be out of step
-            self.ranks.send(message)
-            self._in_flight.append((step, self._forward(message)))
+            self.ranks.send(torch.from_numpy(message))
+            sent = upload(arrays, self.ranks.device)
+            batch = unpack(message, sent["step"])
+            if self._in_flight:
+                answers = self._sample(self._in_flight[-1], sampler, sent)
+                if (pairs := sent.get("awaited")) is not None:
+                    batch.tokens[pairs[:, 0]] = answers["tokens"][pairs[:, 1]].clamp_(min=0)
+            self._in_flight.append(_Flight(step, self.logits(batch)))
 
     @torch.inference_mode()
     def collect(self) -> list[Output]:
+        flight = self._in_flight.popleft()
         with _fatal(torch.AcceleratorError):  # after one, a GPU's every call fails
-            return choose(self._kernels, *self._in_flight.popleft())
-
-    def follow(self) -> None:
-        """Take part in rank 0's steps, until it says to stop."""
-        with _fatal(RuntimeError):
-            while (message := self.ranks.receive()) is not None:
-                self._forward(message)
+            if not flight.sampling:
+                sampler = Sampler(flight.step, self._vocab_size)
+                self._sample(flight, sampler, upload(sampler.questions, self.ranks.device))
+            assert flight.sampling
+            sampler, download = flight.sampling
+            return sampler.outputs(download.wait())
 
     @torch.inference_mode()
-    def _forward(self, message: Tensor) -> Tensor:
+    def follow(self) -> None:
+        """Take part in rank 0's steps, until it says to stop."""
         self.ranks.bind_thread()
-        return self._model.logits(unpack(message, self.ranks.device))
+        with _fatal(RuntimeError):
+            while (received := self.ranks.receive()) is not None:
+                message = received.numpy()
+                self.logits(unpack(message, upload({"step": message}, self.ranks.device)["step"]))
 
-    def _allocate_cache(self, settings: Settings) -> int:
-        kernels = self._kernels
-        if kernels.device.type == "cuda":
-            torch.cuda.empty_cache()
-            room, share = torch.cuda.mem_get_info(kernels.device)[0], _GPU_CACHE_SHARE
-        else:
-            room, share = usable_memory() // self.ranks.size, _HOST_CACHE_SHARE
-        if settings.kv_cache_tokens is None:
-            most_needed = settings.max_batch_size * blocks_for(kernels.architecture.context_length)
-            blocks = self.ranks.minimum(max(1, min(most_needed, int(share * room) // kernels.block_bytes)))
-        else:
-            blocks = blocks_for(settings.kv_cache_tokens)
-        if blocks * kernels.block_bytes > room:
-            raise StartupError(
-                f"--kv-cache-tokens {blocks * BLOCK_TOKENS} needs {blocks * kernels.block_bytes >> 20} MiB "
-                f"on each rank, which has {room >> 20} MiB"
-            )
-        kernels.allocate_cache(blocks)
-        return blocks
+    def logits(self, batch: Batch) -> Tensor:
+        """Every rank's part in a step."""
+        if self.depth > 1:
+            self.model.shard.share(batch.tokens)
+        return self._replay(batch) if self._replay else self.model.logits(batch)
+
+    def close(self) -> None:
+        """Give the graphs and the cache back, to make room for another model."""
+        if self._replay:
+            self._replay.release()
+        self._kernels.allocate_cache(1)
+
+    def _sample(self, flight: _Flight, sampler: Sampler, sent: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        answers = sampler.answer(self._kernels, flight.logits, sent)
+        flight.sampling = sampler, Download(answers)
+        return answers
 
 
 @contextmanager

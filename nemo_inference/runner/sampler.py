@@ -1,23 +1,25 @@
 """Logits in, each row's token and log-probabilities out.
 
-Torch is used here only for arithmetic on single elements, whose result no batch can change.
+The host lays out its questions for the whole step, the device answers them without a pause, and the
+host hands the answers out.
 """
 
 import hashlib
 import math
-from collections import Counter
-from itertools import accumulate
+from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from nemo_inference.errors import QueryError, StepError
 from nemo_inference.kernels.interface import NO_TOKEN, Draw, Kernels
-from nemo_inference.query import Output, Sampling
+from nemo_inference.query import Output, Sampling, Scoring, Ticket
+from nemo_inference.runner.adjustments import Adjustments, adjust
+from nemo_inference.runner.transfer import Arrays
 from nemo_inference.step import Row, Step
-
-_LARGEST = torch.finfo(torch.float32).max
 
 
 def uniform(sampling: Sampling, position: int) -> float:
@@ -26,46 +28,88 @@ def uniform(sampling: Sampling, position: int) -> float:
     return int.from_bytes(hashlib.blake2b(key, digest_size=6).digest()) / 2**48
 
 
-def choose(kernels: Kernels[Any, Any], step: Step, logits: Tensor) -> list[Output]:
-    """`logits` holds each row's in turn, and is overwritten."""
-    ends = list(accumulate(row.logits for row in step))
-    # Log-probabilities are the model's own, so they come before any adjustment.
-    scores = {
-        n: kernels.log_softmax(logits[ends[n] - row.logits : ends[n]])
-        for n, row in enumerate(step)
-        if row.logits and row.query.scoring
-    }
-    sampled = [n for n, row in enumerate(step) if row.samples]
-    if len(sampled) < len(logits):
-        logits = logits[[ends[n] - 1 for n in sampled]]
-    errors = {}
-    for place, n in enumerate(sampled):
-        try:
-            _adjust(step[n], logits, place)
-        except QueryError as error:
-            errors[n] = Output(step[n].ticket, error=error)
-    draws = [_draw(step[n], logits.shape[1]) for n in sampled]
-    tokens = dict(zip(sampled, kernels.sample(logits, draws), strict=True))
-    return [errors.get(n) or _output(row, tokens.get(n), scores.get(n)) for n, row in enumerate(step)]
+class Sampler:
+    """Made once the step before has been applied, because penalties and grammars need its tokens."""
 
+    def __init__(self, step: Step, vocab_size: int) -> None:
+        self.places: dict[Ticket, int] = {}  # among the sampled tokens
+        self._step = step
+        self._vocab_size = vocab_size
+        self._errors: dict[Ticket, QueryError] = {}
+        self._indices: defaultdict[str, list[int]] = defaultdict(list)
+        self._scores: dict[Ticket, dict[str, slice]] = {}  # a row's part of each answer about log-probabilities
+        self._tops: set[int] = set()
+        adjustments, draws, end = Adjustments(vocab_size), [], 0
+        for row in step:
+            end += row.logits
+            if row.samples:
+                self.places[row.ticket] = len(draws)
+                self._indices["sampled"].append(end - 1)
+                draws.append(_draw(row, vocab_size))
+                try:
+                    adjustments.add(row, self.places[row.ticket])
+                except QueryError as error:
+                    self._errors[row.ticket] = error
+            if row.logits and row.query.scoring:
+                self._ask_for_scores(row, row.query.scoring, end)
+        if len(draws) == end:
+            self._indices.pop("sampled", None)
+        self.questions: Arrays = {name: np.array(values, np.int64) for name, values in self._indices.items()}
+        self.questions |= adjustments.arrays() | ({"draws": np.array(draws, np.float64)} if draws else {})
 
-def _adjust(row: Row, logits: Tensor, place: int) -> None:
-    query, sampling = row.query, row.query.sampling
-    if bias := sampling.logit_bias:
-        logits[place, torch.from_numpy(bias.ids)] += torch.from_numpy(bias.values).to(logits.device)
-    if sampling.repetition_penalty != 1:
-        seen = torch.tensor(list(set(row.tokens)))
-        values, penalty = logits[place, seen], min(max(sampling.repetition_penalty, 1 / _LARGEST), _LARGEST)
-        logits[place, seen] = torch.where(values < 0, values * penalty, values / penalty).clamp(-_LARGEST, _LARGEST)
-    if sampling.frequency_penalty or sampling.presence_penalty:
-        counts = Counter(row.tokens[len(query.prompt) :])
-        penalties = [count * sampling.frequency_penalty + sampling.presence_penalty for count in counts.values()]
-        logits[place, list(counts)] -= logits.new_tensor(penalties)
-    if len(row.tokens) - len(query.prompt) < query.min_tokens:
-        logits[place, list(query.stop_ids)] = -math.inf
-    if query.allowed:
-        barred = torch.from_numpy(~query.allowed()[: logits.shape[1]])
-        logits[place].masked_fill_(barred.to(logits.device), -math.inf)
+    def answer(self, kernels: Kernels[Any, Any], logits: Tensor, questions: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """`logits` holds each row's in turn, and is overwritten. `questions` are ours, on the device."""
+        answers = {}
+        # Log-probabilities are the model's own, so they come before any adjustment.
+        scores = kernels.log_softmax(_rows(logits, questions["scored"])) if self._scores else None
+        if self.places:
+            logits = logits[questions["sampled"]] if "sampled" in questions else logits
+            adjust(logits, questions)
+            answers["tokens"] = kernels.sample(logits, questions["draws"])
+        if scores is not None:
+            following = questions["following"]
+            if "new at" in questions:
+                following[questions["new at"]] = answers["tokens"][questions["new from"]].clamp(min=0).long()
+            answers["scored"] = scores.gather(1, following[:, None])[:, 0]
+            for top in self._tops:  # each count apart, since it may decide which of two equal scores is in
+                values, ids = _rows(scores, questions[f"top {top}"]).topk(top)
+                answers |= {f"top {top}": values, f"top {top} ids": ids.to(torch.int32)}
+            if "vocabulary" in questions:
+                answers["vocabulary"] = _rows(scores, questions["vocabulary"])
+        return answers
+
+    def outputs(self, answers: Arrays) -> list[Output]:
+        tokens = answers["tokens"].tolist() if self.places else []
+        outputs = []
+        for row in self._step:
+            output = Output(row.ticket, tokens[self.places[row.ticket]] if row.samples else None)
+            if parts := self._scores.get(row.ticket):
+                _fill_in(output, parts, answers)
+            if error := self._errors.get(row.ticket):
+                output = Output(row.ticket, error=error)
+            elif output.token == NO_TOKEN or not all(map(math.isfinite, output.logprobs)):
+                output = Output(row.ticket, error=StepError("the model's logits for this prompt are not finite"))
+            outputs.append(output)
+        return outputs
+
+    def _ask_for_scores(self, row: Row, scoring: Scoring, end: int) -> None:
+        indices = self._indices
+
+        def extend(name: str, first: int) -> slice:
+            indices[name] += range(first, first + row.logits)
+            return slice(len(indices[name]) - row.logits, len(indices[name]))
+
+        parts = self._scores[row.ticket] = {"scored": (mine := extend("scored", end - row.logits))}
+        indices["following"] += row.tokens[row.stop - row.logits + 1 : row.stop + (not row.samples)]
+        if row.samples:
+            indices["following"].append(0)  # until the device knows it
+            indices["new at"].append(mine.stop - 1)
+            indices["new from"].append(self.places[row.ticket])
+        if top := min(scoring.top, self._vocab_size):
+            self._tops.add(top)
+            parts[f"top {top}"] = extend(f"top {top}", mine.start)
+        if scoring.vocabulary:
+            parts["vocabulary"] = extend("vocabulary", mine.start)
 
 
 def _draw(row: Row, vocab_size: int) -> Draw:
@@ -74,15 +118,19 @@ def _draw(row: Row, vocab_size: int) -> Draw:
     return Draw(sampling.temperature, top_k, sampling.top_p, sampling.min_p, uniform(sampling, row.stop))
 
 
-def _output(row: Row, token: int | None, scores: Tensor | None) -> Output:
-    output, scoring = Output(row.ticket, token), row.query.scoring
-    if scoring and scores is not None and token != NO_TOKEN:
-        following = [*row.tokens[row.stop - row.logits + 1 : row.stop + 1], *([] if token is None else [token])]
-        output.logprobs = scores[range(row.logits), following].tolist()
-        values, ids = (part.tolist() for part in scores.topk(min(scoring.top, scores.shape[1])))
-        output.top_logprobs = [dict(zip(*position, strict=True)) for position in zip(ids, values, strict=True)]
-        if scoring.vocabulary:
-            output.vocabulary_logprobs = scores.cpu().numpy()
-    if token == NO_TOKEN or not all(map(math.isfinite, output.logprobs)):
-        return Output(row.ticket, error=StepError("the model's logits for this prompt are not finite"))
-    return output
+def _rows(matrix: Tensor, ascending: Tensor) -> Tensor:
+    return matrix if len(ascending) == len(matrix) else matrix[ascending]
+
+
+def _fill_in(output: Output, parts: dict[str, slice], answers: Arrays) -> None:
+    output.logprobs = answers["scored"][parts["scored"]].tolist()
+    output.top_logprobs = [{} for _ in output.logprobs]
+    for name, part in parts.items():
+        if name == "vocabulary":
+            output.vocabulary_logprobs = answers[name][part].copy()
+        elif name != "scored":
+            positions = zip(answers[name + " ids"][part].tolist(), answers[name][part].tolist(), strict=True)
+            output.top_logprobs = [
+                dict(sorted(zip(ids, values, strict=True), key=lambda pair: (-pair[1], pair[0])))
+                for ids, values in positions
+            ]

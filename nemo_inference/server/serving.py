@@ -6,6 +6,7 @@ import signal
 
 from nemo_inference.checkpoints.checkpoint import Checkpoint
 from nemo_inference.checkpoints.huggingface import open_checkpoint
+from nemo_inference.checkpoints.random_weights import random_checkpoint
 from nemo_inference.engine.buffer import BatchBuffer
 from nemo_inference.engine.grammar import GrammarCompiler
 from nemo_inference.engine.loop import Engine
@@ -24,14 +25,17 @@ _LAST_STEP_SECONDS = 5
 
 
 def load(settings: Settings) -> tuple[Checkpoint, ModelRunner]:
-    checkpoint = open_checkpoint(settings.model, settings.tokenizer, settings.chat_template)
+    if settings.random_weights:
+        checkpoint = random_checkpoint(settings.model, settings.chat_template)
+    else:
+        checkpoint = open_checkpoint(settings.model, settings.tokenizer, settings.chat_template)
     return checkpoint, ModelRunner(checkpoint, settings)
 
 
 def start_service(settings: Settings, checkpoint: Checkpoint, runner: Runner, cache_blocks: int) -> Service:
     shape = checkpoint.architecture
     buffer = BatchBuffer(settings.max_batch_size, settings.max_queue, settings.batch_wait_ms / 1000)
-    scheduler = Scheduler(cache_blocks, shape.context_length, settings.max_batch_size, settings.step_tokens)
+    scheduler = Scheduler(cache_blocks, shape.context_length, settings.max_batch_size, runner.step_tokens)
     return Service(
         name=settings.served_model_name or settings.model,
         architecture=shape,

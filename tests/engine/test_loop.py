@@ -102,3 +102,22 @@ def test_the_engine_s_death_fails_every_caller_now_and_later(engine, gate, error
 def test_the_engine_imports_neither_torch_nor_flask():
     code = "import sys, nemo_inference.engine.loop; print(sorted({'torch', 'flask'} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
+
+
+@pytest.mark.parametrize("error", [None, RuntimeError()])
+def test_the_next_step_starts_while_one_runs_and_a_failure_leaves_neither_in_flight(error):
+    gate = Gate(HashRunner(depth=2))
+    engine = Engine(BatchBuffer(2, 4, 0), Scheduler(8, 200, 2, 64), gate)
+    call = engine.buffer.put([Query([1], 9)])
+    assert [gate.held()[0].stop, gate.held()[0].stop] == [1, 2]
+    gate.open(error)
+    if error:
+        with pytest.raises(StepError):
+            call.results()
+    else:
+        assert tokens(call) == continuation([1], 9)
+    expected = continuation([2], 3)
+    assert tokens(engine.buffer.put([Query([2], 9, stop_ids=frozenset(expected[-1:]))])) == expected
+    engine.stop()
+    assert engine.join(PATIENCE)
+    assert not gate.in_flight

@@ -12,7 +12,7 @@ from tests.support.runners import HashRunner, continuation
 def run_step(scheduler, runner):
     step = scheduler.plan()
     runner.submit(step)
-    return step, scheduler.apply(step, runner.collect())
+    return step, scheduler.apply(runner.collect())
 
 
 def expected_answer(query, longest_prompt):
@@ -23,11 +23,11 @@ def expected_answer(query, longest_prompt):
     return tokens, Finish.LENGTH
 
 
-def simulate(seed):
+def simulate(seed, depth):
     """Random arrivals and cancellations under random limits. Returns the number of preemptions."""
     rng = random.Random(seed)
     batch_size, step_tokens = rng.randint(1, 8), rng.choice([3, 8, 50, 512])
-    scheduler, runner = Scheduler(rng.randint(1, 10), rng.choice([60, 150]), batch_size, step_tokens), HashRunner()
+    scheduler, runner = Scheduler(rng.randint(1, 10), rng.choice([60, 150]), batch_size, step_tokens), HashRunner(depth)
     queries, received, live, dropped = {}, {}, [], set()
     while len(queries) < 25 or not scheduler.idle:
         while len(queries) < 25 and (scheduler.idle or rng.random() < 0.2):
@@ -43,8 +43,11 @@ def simulate(seed):
             )
             scheduler.add(ticket, queries[ticket])
             live.append(ticket)
-        step, outputs = run_step(scheduler, runner)
-        assert step[0].ticket == live[0]  # the oldest always moves, so nobody starves
+        if step := scheduler.plan():
+            runner.submit(step)
+        # The oldest always moves, so nobody starves.
+        assert live[0] in [output.ticket for outputs in runner.in_flight for output in outputs]
+        outputs = scheduler.apply(runner.collect()) if len(runner.in_flight) == depth or not step else []
         assert len(step) <= batch_size
         assert sum(row.stop - row.start for row in step) <= step_tokens
         assert all(row.samples <= row.logits <= row.stop - row.start for row in step)
@@ -70,8 +73,20 @@ def simulate(seed):
 
 
 @pytest.mark.parametrize("seeds", [range(start, start + 20) for start in range(0, 100, 20)], ids=str)
-def test_every_query_ends_once_with_its_own_tokens_and_no_block_leaks(seeds):
-    assert sum(map(simulate, seeds)) > 20
+@pytest.mark.parametrize("depth", [1, 2])
+def test_every_query_ends_once_with_its_own_tokens_and_no_block_leaks(seeds, depth):
+    assert sum(simulate(seed, depth) for seed in seeds) > 20
+
+
+def test_a_step_is_planned_before_the_last_has_given_its_token_but_never_past_max_tokens():
+    scheduler = Scheduler(100, 1000, 4, 100)
+    scheduler.add(Ticket(0, 0), Query([1, 2, 3], 2))
+    steps = [scheduler.plan() for _ in range(3)]
+    assert [[(row.start, row.stop, row.awaits_token) for row in step] for step in steps] == [
+        [(0, 3, False)],
+        [(3, 4, True)],
+        [],
+    ]
 
 
 def test_a_long_prompt_is_chunked_beside_a_query_that_keeps_decoding():

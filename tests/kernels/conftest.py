@@ -3,14 +3,12 @@
 import importlib.util
 import subprocess
 import sysconfig
-from functools import partial
 from pathlib import Path
 
 import pybind11
 import pytest
 
-from nemo_inference.kernels.choice import native_module, runnable_paths
-from nemo_inference.kernels.cpu.backend import CpuKernels
+from tests.support.backends import CPU_PATHS, cpu_path
 
 HERE = Path(__file__).parent
 SOURCES = HERE.parents[1] / "nemo_inference/kernels/cpu/csrc"
@@ -41,11 +39,6 @@ def emulated_module(tmp_path_factory):
     return module
 
 
-@pytest.fixture(params=["portable", "avx2", "avx512", "avx512_bf16"])
+@pytest.fixture(params=CPU_PATHS)
 def cpu_kernels(request):
-    path, runnable = request.param, runnable_paths()
-    assert runnable, "the CPU kernels were not built"
-    if path not in runnable and "avx2" not in runnable:
-        pytest.skip("this processor can neither run nor emulate the path")
-    native = native_module() if path in runnable else request.getfixturevalue("emulated_module")
-    return partial(CpuKernels, native=native, path=path, threads=2)
+    return cpu_path(request)

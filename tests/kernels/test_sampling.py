@@ -9,6 +9,7 @@ from nemo_inference.kernels.interface import NO_TOKEN, Draw
 from nemo_inference.kernels.reference import TorchKernels
 from nemo_inference.query import Sampling
 from nemo_inference.runner.sampler import uniform
+from tests.support.backends import CPU_PATHS, ON_TRITON, cpu_path, interpreted, triton_kernels
 from tests.support.shapes import random_architecture
 
 SHAPE = random_architecture(0)
@@ -16,36 +17,43 @@ REFERENCE = TorchKernels(SHAPE, torch.float32, torch.device("cpu"))
 ALMOST_ONE = 1 - 2**-48
 
 
-@pytest.fixture
-def kernels(cpu_kernels):
-    return cpu_kernels(SHAPE, torch.float32)
+@pytest.fixture(params=[*CPU_PATHS, *ON_TRITON])
+def kernels(request):
+    if request.param in CPU_PATHS:
+        return cpu_path(request)(SHAPE, torch.float32)
+    return triton_kernels(SHAPE, torch.float32)
 
 
 def random_logits(*size):
     return torch.randn(size, generator=torch.Generator().manual_seed(0)) * 3
 
 
+def sample(kernels, logits, draws):
+    draws = torch.tensor(draws, dtype=torch.float64, device=kernels.device)
+    return kernels.sample(logits.to(kernels.device), draws).tolist()
+
+
 def both(kernels, logits, *draws):
     """The tokens, on which both back ends must agree."""
     rows = torch.tensor([logits] * len(draws), dtype=torch.float32)
-    tokens = kernels.sample(rows, draws)
-    assert tokens == REFERENCE.sample(rows, draws)
+    tokens = sample(kernels, rows, draws)
+    assert tokens == sample(REFERENCE, rows, draws)
     return tokens
 
 
 @pytest.mark.parametrize("size", [1, 5, 257, 50257])
 def test_log_softmax_matches_double_precision(kernels, size):
     logits = random_logits(3, size) + torch.tensor([[0], [-500], [500]])
-    assert (kernels.log_softmax(logits) - logits.double().log_softmax(-1)).abs().max() < 5e-6
+    assert (kernels.log_softmax(logits.to(kernels.device)).cpu() - logits.double().log_softmax(-1)).abs().max() < 5e-6
 
 
-@pytest.mark.parametrize("size", [1, 7, 300, 5003])
+@pytest.mark.parametrize("size", [1, 7, 300, 17003])
 def test_draws_match_the_torch_back_end(kernels, size):
-    rng, logits = random.Random(size), random_logits(200, size)
-    logits[100:] = logits[100:].round()  # with ties
+    rng, logits = random.Random(size), random_logits(16 if interpreted(kernels) else 200, size)
+    logits[::2] = logits[::2].round()  # with ties
     choices = [0, 0.3, 1, 2.5], [0, 0, 1, 3, 50, size], [1, 0.95, 0.37, 0], [0, 0, 0.05, 1]
     draws = [Draw(*map(rng.choice, choices), rng.random()) for _ in logits]
-    assert kernels.sample(logits, draws) == REFERENCE.sample(logits, draws)
+    assert sample(kernels, logits, draws) == sample(REFERENCE, logits, draws)
 
 
 @pytest.mark.parametrize(
@@ -53,7 +61,8 @@ def test_draws_match_the_torch_back_end(kernels, size):
     [(1.0, 0, 1.0, 0.0), (2.0, 10, 1.0, 0.0), (1.5, 0, 0.8, 0.0), (2.0, 0, 1.0, 0.1), (3.0, 20, 0.9, 0.15)],
 )
 @pytest.mark.parametrize("varying", ["seed", "stream", "position"])
-def test_tokens_follow_the_distribution_that_transformers_gives(kernels, temperature, top_k, top_p, min_p, varying):
+def test_tokens_follow_the_distribution_that_transformers_gives(cpu_kernels, temperature, top_k, top_p, min_p, varying):
+    kernels = cpu_kernels(SHAPE, torch.float32)
     logits, count = random_logits(1, 40) / 2, 10_000
     warped = logits
     for warper in TemperatureLogitsWarper(temperature), TopKLogitsWarper(top_k or 40), TopPLogitsWarper(top_p):
@@ -62,7 +71,7 @@ def test_tokens_follow_the_distribution_that_transformers_gives(kernels, tempera
     numbers = [
         uniform(Sampling(), n) if varying == "position" else uniform(Sampling(**{varying: n}), 3) for n in range(count)
     ]
-    tokens = kernels.sample(logits.repeat(count, 1), [Draw(temperature, top_k, top_p, min_p, u) for u in numbers])
+    tokens = sample(kernels, logits.repeat(count, 1), [Draw(temperature, top_k, top_p, min_p, u) for u in numbers])
     seen, possible = torch.tensor(tokens).bincount(minlength=40), expected > 0
     assert not seen[~possible].any()
     chi_square, freedom = ((seen - expected) ** 2 / expected)[possible].sum(), possible.sum() - 1

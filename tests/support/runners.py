@@ -23,17 +23,22 @@ class HashRunner:
     """A model whose next token is a hash of all before it, as read back from a paged cache.
     A position's log-probability is its number."""
 
-    def __init__(self):
+    def __init__(self, depth=1):
+        self.depth = depth
         self.cache = {}
+        self.in_flight = []
 
     def submit(self, step):
-        self.step = step
+        assert len(self.in_flight) < self.depth
+        sampled = {output.ticket: output.token for outputs in self.in_flight for output in outputs}
         for row in step:
+            tokens = [*row.tokens, sampled[row.ticket]] if row.awaits_token else row.tokens
             for position in range(row.start, row.stop):
-                self.cache[self._slot(row, position)] = row.tokens[position]
+                self.cache[self._slot(row, position)] = tokens[position]
+        self.in_flight.append([self._output(row) for row in step])
 
     def collect(self):
-        return [self._output(row) for row in self.step]
+        return self.in_flight.pop(0)
 
     def _slot(self, row, position):
         return row.blocks[position // BLOCK_TOKENS], position % BLOCK_TOKENS
@@ -44,7 +49,12 @@ class HashRunner:
         return Output(row.ticket, next_token(cached) if row.samples else None, scored)
 
 
-class Gate:
+class Wrapper:
+    def __getattr__(self, name):
+        return getattr(self._runner, name)
+
+
+class Gate(Wrapper):
     """Holds each step between `submit` and `collect`, until the test lets it go."""
 
     def __init__(self, runner):
@@ -76,7 +86,7 @@ class Gate:
         self.release(error)
 
 
-class Scripted:
+class Scripted(Wrapper):
     """Makes the model say `script`, a list of ids, and then EOS, as far as a grammar lets it."""
 
     def __init__(self, runner):

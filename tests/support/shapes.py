@@ -9,7 +9,7 @@ from nemo_inference.checkpoints import checkpoint as names
 from nemo_inference.checkpoints.checkpoint import ALL, Checkpoint
 from nemo_inference.model.gpt import Model
 from nemo_inference.query import Query, Ticket
-from nemo_inference.runner.batch import pack, unpack
+from nemo_inference.runner.batch import to_batch
 from nemo_inference.step import Row, blocks_for
 
 ACTIVATIONS = ["gelu", "gelu_tanh", "relu", "squared_relu", "silu", "gelu_sigmoid"]
@@ -101,18 +101,19 @@ def random_prompts(shape, lengths):
 
 
 @torch.inference_mode()
-def all_logits(model, prompts, rng=None):
+def all_logits(model, prompts, rng=None, chunks=(1, 1, 2, 3, 5, 40), first_block=0):
     """Each prompt's logits at every position: in one step, or with `rng` in random chunks, company and blocks."""
     free = rng.sample(range(64), 64) if rng else list(range(64))
-    blocks = [[free.pop() for _ in range(blocks_for(len(prompt)))] for prompt in prompts]
+    blocks = [[first_block + free.pop() for _ in range(blocks_for(len(prompt)))] for prompt in prompts]
     done, logits = [0] * len(prompts), [[] for _ in prompts]
     while unfinished := [n for n, prompt in enumerate(prompts) if done[n] < len(prompt)]:
         step = []
         for n in rng.sample(unfinished, rng.randint(1, len(unfinished))) if rng else unfinished:
-            stop = min(len(prompts[n]), done[n] + rng.choice([1, 1, 2, 3, 5, 40])) if rng else len(prompts[n])
-            step.append(Row(Ticket(0, n), Query(prompts[n], 1), prompts[n], done[n], stop, blocks[n], stop - done[n]))
+            stop = min(len(prompts[n]), done[n] + rng.choice(chunks)) if rng else len(prompts[n])
+            query = Query(prompts[n], 1)
+            step.append(Row(Ticket(0, n), query, prompts[n], done[n], stop, blocks[n], stop - done[n], False))
             done[n] = stop
-        parts = model.logits(unpack(pack(step), model.kernels.device)).split([row.logits for row in step])
+        parts = model.logits(to_batch(step, model.kernels.device)).split([row.logits for row in step])
         for row, part in zip(step, parts, strict=True):
-            logits[row.ticket.id].append(part.cpu())
+            logits[row.ticket.id].append(part.to("cpu", copy=True))
     return [torch.cat(parts) for parts in logits]

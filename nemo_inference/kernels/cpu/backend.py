@@ -1,6 +1,6 @@
 """The C++ kernels behind the common interface. A layer is two native calls."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from nemo_inference.architecture import Architecture
 from nemo_inference.kernels.cpu.packing import Packer, lazy_words
-from nemo_inference.kernels.interface import Batch, Branch, Draw, Kernels, Weights
+from nemo_inference.kernels.interface import Batch, Branch, Kernels, Weights
 
 
 class CpuKernels(Kernels[object, Tensor]):
@@ -77,8 +77,8 @@ class CpuKernels(Kernels[object, Tensor]):
         self._machine.log_softmax(logits.numpy(), out.numpy())
         return out
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
-        return list(self._machine.sample(logits.numpy(), draws))
+    def sample(self, logits: Tensor, draws: Tensor) -> Tensor:
+        return torch.tensor(self._machine.sample(logits.numpy(), draws.tolist()), dtype=torch.int32)
 
     def _branch(self, branch: Branch, first: object) -> Any:
         norms = self._norm(branch.query_norm), self._norm(branch.key_norm)

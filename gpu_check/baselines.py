@@ -1,0 +1,68 @@
+"""The same engine on cuBLAS and on torch's fused attention, which do not keep the promise."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nemo_inference.kernels.cuda.backend import TritonKernels
+from nemo_inference.kernels.cuda.matmul import Matrix
+from nemo_inference.kernels.interface import Batch
+from nemo_inference.step import BLOCK_TOKENS
+
+
+class Cublas(TritonKernels):
+    """For the built-in shapes, which have no biases and a gated SiLU."""
+
+    name = "cuBLAS"
+
+    def _multiply(self, matrix: Matrix, x: Tensor, out: Tensor) -> None:
+        if matrix.gated:
+            _gate[(triton.cdiv(out.numel(), 1024),)](x @ matrix.weight.T, out, out.numel())
+        elif matrix.adds:
+            torch.addmm(out, x, matrix.weight.T, out_dtype=torch.float32, out=out)
+        else:
+            torch.mm(x, matrix.weight.T, out_dtype=torch.float32, out=out)
+
+
+class _Sequences(NamedTuple):
+    positions: Tensor
+    slots: Tensor
+    starts: Tensor
+    first_keys: Tensor
+    lengths: Tensor
+
+
+class CublasAndFlash(Cublas):
+    """Torch's attention has no pages, so each sequence's blocks must lie together. It then needs no copy."""
+
+    name = "cuBLAS and FlashAttention"
+    longest = 512
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._attend: Callable[[Any, Tensor, Tensor], Tensor] = self._flash  # type: ignore[assignment]
+
+    def plan(self, batch: Batch) -> Any:
+        work, starts = super().plan(batch), batch.starts
+        lengths = (batch.positions[(starts[1:] - 1).clamp(min=0)] + 1) * (starts[1:] > starts[:-1])
+        first_keys = torch.nn.functional.pad(batch.blocks[:, 0] * BLOCK_TOKENS, [0, 1])
+        return _Sequences(work.positions, work.slots, starts, first_keys, lengths)
+
+    def _flash(self, plan: _Sequences, queries: Tensor, cache: Tensor) -> Tensor:
+        heads = queries.unflatten(1, (self.architecture.heads, -1))
+        sizes = plan.starts, plan.first_keys, min(len(queries), self.longest), self.longest
+        mixed: Tensor = torch.ops.aten._flash_attention_forward(
+            heads, *cache.unbind(2), *sizes, 0.0, True, False, seqused_k=plan.lengths
+        )[0]
+        return mixed.flatten(1)
+
+
+@triton.jit
+def _gate(pairs: tl.tensor, out: tl.tensor, count: tl.tensor) -> None:
+    at = tl.program_id(0) * 1024 + tl.arange(0, 1024)
+    gate, up = tl.split(tl.load(pairs + 2 * at[:, None] + tl.arange(0, 2), (at < count)[:, None]).to(tl.float32))
+    tl.store(out + at, gate * tl.sigmoid(gate) * up, at < count)

@@ -1,0 +1,94 @@
+"""Models of well-known shapes with random weights, for trying a machine without a download."""
+
+import math
+import zlib
+from dataclasses import dataclass, replace
+from itertools import count, islice, product
+from string import ascii_lowercase
+
+import torch
+from tokenizers import Tokenizer as Backend
+from tokenizers import decoders, models, pre_tokenizers
+from torch import Tensor
+from transformers import PreTrainedTokenizerFast
+
+from nemo_inference.architecture import Architecture
+from nemo_inference.checkpoints import checkpoint as names
+from nemo_inference.checkpoints.chat import ChatTemplate
+from nemo_inference.checkpoints.checkpoint import ALL, Checkpoint, StoredTensor
+from nemo_inference.checkpoints.tokenizer import Tokenizer
+from nemo_inference.errors import StartupError
+
+ROTARY_BASE = 500_000.0
+
+_TEMPLATE = "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>{% endfor %}<s>assistant\n"
+_ROW_STEP = 17
+
+
+def _llama(layers: int, width: int, heads: int, groups: int, mlp_width: int, vocab_size: int = 128_256) -> Architecture:
+    size = width // heads
+    frequencies = tuple(ROTARY_BASE ** (-channel / size) for channel in range(0, size, 2))
+    sizes = layers, width, heads, groups, size, mlp_width, vocab_size, 8192
+    return Architecture(*sizes, "rms", 1e-5, "silu", gated=True, tied_embeddings=False, rotary_frequencies=frequencies)
+
+
+SHAPES = {
+    "tiny": _llama(2, 64, 4, 2, 128, 512),
+    "llama-3.2-1b": replace(_llama(16, 2048, 32, 8, 8192), tied_embeddings=True),
+    "llama-3-8b": _llama(32, 4096, 32, 8, 14336),
+    "llama-3-70b": _llama(80, 8192, 64, 8, 28672),
+}
+
+
+@dataclass(frozen=True)
+class _Random:
+    """A matrix's rows are overlapping runs of one short list of draws, so billions of weights take no time to make."""
+
+    name: str
+    size: tuple[int, ...]
+
+    def read(self, rows: slice = ALL, columns: slice = ALL) -> Tensor:
+        generator = torch.Generator().manual_seed(zlib.crc32(self.name.encode()))
+        if len(self.size) == 1:
+            return (1 + torch.randn(self.size, generator=generator) / 10).bfloat16()[rows]
+        height, width = self.size
+        draws = torch.randn(height * _ROW_STEP + width, generator=generator) / math.sqrt(width)
+        return draws.bfloat16().as_strided(self.size, (_ROW_STEP, 1))[rows, columns].contiguous()
+
+
+def random_checkpoint(shape_name: str, chat_template: str | None = None) -> Checkpoint:
+    if not (shape := SHAPES.get(shape_name.lower())):
+        raise StartupError(f"--random-weights needs a built-in shape as MODEL, one of {', '.join(SHAPES)}")
+    tokenizer = _tokenizer(shape.vocab_size)
+    eos_ids = frozenset({shape.vocab_size - 1})
+    return Checkpoint(
+        shape, tokenizer, ChatTemplate(tokenizer, chat_template), eos_ids, torch.bfloat16, _tensors(shape)
+    )
+
+
+def _tensors(shape: Architecture) -> dict[str, StoredTensor]:
+    width, table = shape.width, (shape.vocab_size, shape.width)
+    sizes = {names.WORDS: table, names.FINAL_NORM: (width,)} | ({} if shape.tied_embeddings else {names.OUTPUT: table})
+    layer = {
+        names.ATTENTION_NORM: (width,),
+        names.QKV: ((shape.heads + 2 * shape.groups) * shape.head_size, width),
+        names.PROJECTION: (width, shape.heads * shape.head_size),
+        names.MLP_NORM: (width,),
+        names.FC1: (2 * shape.mlp_width, width),
+        names.FC2: (width, shape.mlp_width),
+    }
+    sizes |= {names.layer_prefix(n) + name: size for n in range(shape.layers) for name, size in layer.items()}
+    return {name + ".weight": _Random(name, size) for name, size in sizes.items()}
+
+
+def _tokenizer(size: int) -> Tokenizer:
+    """Text is encoded as bytes. The other ids are made-up words, and the last two are BOS and EOS."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    words = ("Ġ" + "".join(letters) for length in count(1) for letters in product(ascii_lowercase, repeat=length))
+    pieces = [*alphabet, *islice(words, size - len(alphabet) - 2)]
+    backend = Backend(models.BPE({piece: id for id, piece in enumerate(pieces)}, []))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    backend.add_special_tokens(["<s>", "</s>"])
+    return Tokenizer(
+        PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=_TEMPLATE)
+    )

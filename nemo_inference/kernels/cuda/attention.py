@@ -1,0 +1,227 @@
+"""Paged attention, with the same bits for a token in a prompt as for one that is decoded.
+
+Keys are taken in spans counted from position 0. `_span` gives each its own softmax, and `_merge` joins
+them in order, whether one program walked through all the spans or each had a program of its own.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nemo_inference.architecture import Architecture
+from nemo_inference.kernels.cuda.gpu import Gpu, take_turn
+from nemo_inference.kernels.cuda.tiles import SPAN_KEYS, TILE_KEYS
+from nemo_inference.kernels.cuda.work import Work
+from nemo_inference.step import BLOCK_TOKENS
+
+_NOTHING = tl.constexpr(-1e30)  # the peak of no scores; finite, so that two of them differ by 0
+
+
+@dataclass(frozen=True)
+class _Heads:
+    """What the kernels are compiled for."""
+
+    groups: int
+    heads: int  # in a group
+    size: int
+    padded: int
+    scale: float  # for powers of 2
+    window: int
+    keys: int
+    span: int = SPAN_KEYS
+    block: int = BLOCK_TOKENS
+
+
+class Attention:
+    def __init__(self, gpu: Gpu, shape: Architecture, dtype: torch.dtype) -> None:
+        heads, padded = shape.heads // shape.groups, max(16, triton.next_power_of_2(shape.head_size))
+        head_bytes = padded * dtype.itemsize
+        narrow = dtype == torch.float32 or padded > 128  # or a tile would not fit in the registers
+        keys = TILE_KEYS // 2 if narrow else TILE_KEYS
+        self._gpu = gpu
+        self._heads = _Heads(
+            shape.groups, heads, shape.head_size, padded, 1.4426950408889634 / shape.head_size**0.5, shape.window, keys
+        )
+        self._span_rows = max(16, triton.next_power_of_2(heads))
+        self._tile_rows = max(32 if narrow else 64, self._span_rows)
+        self._stages = gpu.stages(3, 2 * keys * head_bytes, 2 * self._tile_rows * head_bytes)
+        self._span_warps, self._tile_warps, self._span_programs = 4, 4, 3
+        self.tile_tokens = self._tile_rows // heads
+
+    def __call__(self, work: Work, queries: Tensor, cache: Tensor) -> Tensor:
+        gpu, heads, out = self._gpu, self._heads, torch.empty_like(queries)
+        shared = queries, cache, work.blocks, work.blocks.stride(0), work.counts
+        if len(work.tiles):
+            programs = min(len(work.tiles) * heads.groups, 4 * gpu.processors)
+            options = {"ROWS": self._tile_rows, "num_warps": self._tile_warps, "num_stages": self._stages}
+            gpu.launch(_attend_tiles, programs, *shared, work.tiles, out, H=heads, **options)
+        pieces = len(work.spans) * heads.groups
+        mixes = queries.new_empty(pieces, heads.heads, heads.size, dtype=torch.float32)
+        scales = mixes.new_empty(pieces, heads.heads, 2)
+        programs = min(pieces, self._span_programs * gpu.processors)
+        options = {"ROWS": self._span_rows, "num_warps": self._span_warps, "num_stages": self._stages}
+        gpu.launch(_attend_spans, programs, *shared, work.spans, mixes, scales, H=heads, **options)
+        programs, rows = len(work.spreads) * heads.groups, triton.next_power_of_2(heads.heads)
+        gpu.launch(_join_spans, programs, work.spreads, mixes, scales, out, H=heads, ROWS=rows)
+        return out
+
+
+@triton.jit
+def _span(
+    q: tl.tensor,
+    position: tl.tensor,
+    cache: tl.tensor,
+    blocks: tl.tensor,
+    begin: tl.tensor,
+    first: tl.tensor,
+    last: tl.tensor,
+    H: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """Queries at positions from `first` to `last`, against the span from key `begin`.
+    Returns each query's peak score, the sum of its weights, and its weighted sum of values."""
+    ROWS: tl.constexpr = q.shape[0]
+    KEYS: tl.constexpr = H.keys
+    end = tl.minimum(begin + H.span, last + 1)
+    if H.window:
+        begin = tl.maximum(begin, tl.maximum(0, first + 1 - H.window) // H.keys * H.keys)
+    channel = tl.arange(0, H.padded)[None, :]
+    peak, mix = tl.full((ROWS,), _NOTHING, tl.float32), tl.zeros(q.shape, tl.float32)
+    # `tl.sum` adds in an order that follows the tile's layout. A product with ones does not.
+    total, ones = tl.zeros((ROWS, 16), tl.float32), tl.full((KEYS, 16), 1, q.dtype)
+    for start in range(begin, end, H.keys):
+        key = start + tl.arange(0, H.keys)
+        slot = tl.load(blocks + key // H.block, key < end, 0).to(tl.int64) * H.block + key % H.block
+        entry = cache + slot[:, None] * (H.groups * 2 * H.size) + channel
+        written = (key < end)[:, None] & (channel < H.size)
+        keys, values = tl.load(entry, written, 0.0), tl.load(entry + H.size, written, 0.0)
+        visible = key[None, :] <= position[:, None]
+        if H.window:
+            visible &= key[None, :] > position[:, None] - H.window
+        scores = tl.where(visible, tl.dot(q, keys.T, input_precision="ieee") * H.scale, float("-inf"))
+        higher = tl.maximum(peak, tl.max(scores, 1))
+        weights, fade = tl.exp2(scores - higher[:, None]).to(q.dtype), tl.exp2(peak - higher)[:, None]
+        total = tl.dot(weights, ones, total * fade, "ieee")
+        mix = tl.dot(weights, values, mix * fade, "ieee")
+        peak = higher
+    return peak, tl.max(total, 1), mix
+
+
+@triton.jit
+def _nothing(ROWS: tl.constexpr, H: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Merges with any span to give that span, exactly."""
+    PADDED: tl.constexpr = H.padded
+    return tl.full((ROWS,), _NOTHING, tl.float32), tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, PADDED), tl.float32)
+
+
+@triton.jit
+def _merge(
+    peak: tl.tensor, total: tl.tensor, mix: tl.tensor, new_peak: tl.tensor, new_total: tl.tensor, new_mix: tl.tensor
+) -> tuple[tl.tensor, ...]:
+    higher = tl.maximum(peak, new_peak)
+    old, new = tl.exp2(peak - higher), tl.exp2(new_peak - higher)
+    return higher, total * old + new_total * new, mix * old[:, None] + new_mix * new[:, None]
+
+
+@triton.jit
+def _read(pieces: tl.tensor, piece: tl.tensor) -> tuple[tl.tensor, ...]:
+    pieces += 4 * piece
+    return tl.load(pieces), tl.load(pieces + 1), tl.load(pieces + 2), tl.load(pieces + 3)
+
+
+@triton.jit
+def _places(
+    token: tl.tensor, tokens: tl.tensor, group: tl.tensor, ROWS: tl.constexpr, H: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """A group's heads, of one token after another, in a tensor of [tokens, heads, head size]."""
+    row, channel = tl.arange(0, ROWS)[:, None], tl.arange(0, H.padded)[None, :]
+    head = ((token + row // H.heads).to(tl.int64) * H.groups + group) * H.heads + row % H.heads
+    return head * H.size + channel, (row < tokens * H.heads) & (channel < H.size)
+
+
+@triton.jit(do_not_specialize=["width"], do_not_specialize_on_alignment=["blocks"])
+def _attend_tiles(
+    queries: tl.tensor,
+    cache: tl.tensor,
+    blocks: tl.tensor,
+    width: tl.tensor,
+    counts: tl.tensor,
+    tiles: tl.tensor,
+    out: tl.tensor,
+    H: tl.constexpr,
+    ROWS: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    take_turn(CHAINED)
+    count = tl.load(counts + 1)
+    for job in range(tl.program_id(0), count * H.groups, tl.num_programs(0)):
+        group = job % H.groups
+        row, token, first, tokens = _read(tiles, count - 1 - job // H.groups)  # later tokens take longer
+        at, real = _places(token, tokens, group, ROWS, H)
+        q, position = tl.load(queries + at, real, 0.0), first + tl.arange(0, ROWS) // H.heads
+        peak, total, mix = _nothing(ROWS, H)
+        earliest = tl.maximum(0, first + 1 - H.window) // H.span * H.span if H.window else 0
+        for begin in range(earliest, first + tokens, H.span):
+            new_peak, new_total, new_mix = _span(
+                q, position, cache + group * 2 * H.size, blocks + row * width, begin, first, first + tokens - 1, H
+            )
+            peak, total, mix = _merge(peak, total, mix, new_peak, new_total, new_mix)
+        at, real = _places(token, tokens, group, ROWS, H)
+        tl.store(out + at, mix / total[:, None], real)
+
+
+@triton.jit(do_not_specialize=["width"], do_not_specialize_on_alignment=["blocks"])
+def _attend_spans(
+    queries: tl.tensor,
+    cache: tl.tensor,
+    blocks: tl.tensor,
+    width: tl.tensor,
+    counts: tl.tensor,
+    spans: tl.tensor,
+    mixes: tl.tensor,
+    scales: tl.tensor,
+    H: tl.constexpr,
+    ROWS: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    head = tl.arange(0, ROWS)
+    take_turn(CHAINED)
+    for job in range(tl.program_id(0), tl.load(counts) * H.groups, tl.num_programs(0)):
+        piece, group = job // H.groups, job % H.groups
+        row, token, position, begin = _read(spans, piece)
+        at, real = _places(token, 1, group, ROWS, H)
+        q, positions = tl.load(queries + at, real, 0.0), tl.full((ROWS,), 0, tl.int32) + position
+        peak, total, mix = _span(
+            q, positions, cache + group * 2 * H.size, blocks + row * width, begin, position, position, H
+        )
+        at, real = _places(piece, 1, group, ROWS, H)
+        tl.store(mixes + at, mix, real)
+        tl.store(scales + 2 * (job * H.heads + head), peak, head < H.heads)
+        tl.store(scales + 2 * (job * H.heads + head) + 1, total, head < H.heads)
+
+
+@triton.jit
+def _join_spans(
+    spreads: tl.tensor,
+    mixes: tl.tensor,
+    scales: tl.tensor,
+    out: tl.tensor,
+    H: tl.constexpr,
+    ROWS: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    group, head = tl.program_id(0) % H.groups, tl.arange(0, ROWS)
+    take_turn(CHAINED)
+    token, first, pieces, _ = _read(spreads, tl.program_id(0) // H.groups)
+    peak, total, mix = _nothing(ROWS, H)
+    for base in range(0, pieces, 4):
+        for n in tl.static_range(4):  # so that their loads overlap
+            piece, exists = first + base + n, base + n < pieces
+            at, real = _places(piece, 1, group, ROWS, H)
+            scale, has = scales + 2 * ((piece * H.groups + group) * H.heads + head), exists & (head < H.heads)
+            new_peak, new_total = tl.load(scale, has, _NOTHING), tl.load(scale + 1, has, 0.0)
+            peak, total, mix = _merge(peak, total, mix, new_peak, new_total, tl.load(mixes + at, real & exists, 0.0))
+    at, real = _places(token, 1, group, ROWS, H)
+    tl.store(out + at, mix / total[:, None], real & (pieces > 0))

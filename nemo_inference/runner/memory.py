@@ -1,0 +1,89 @@
+"""Whether a model fits, and how large its KV cache can be."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+
+from nemo_inference.architecture import Architecture
+from nemo_inference.errors import StartupError
+from nemo_inference.settings import Settings
+from nemo_inference.step import BLOCK_TOKENS, blocks_for
+
+HOST_CACHE_SHARE = 0.25  # of the host's memory
+GPU_MEMORY_FRACTION = 0.9
+
+_WEIGHT_SHARE = 0.9  # of a rank's allowance, in a layout that we suggest; the rest is for the cache
+
+
+def cache_blocks(settings: Settings, shape: Architecture, block_bytes: int, usual: int, most: int) -> int:
+    """The cache takes `usual` bytes unless its size was asked for, and never more than `most`."""
+    if settings.kv_cache_tokens is None:
+        return max(1, min(settings.max_batch_size * blocks_for(shape.context_length), usual // block_bytes))
+    blocks = blocks_for(settings.kv_cache_tokens)
+    if blocks * block_bytes > most:
+        raise StartupError(
+            f"--kv-cache-tokens {blocks * BLOCK_TOKENS} needs {blocks * block_bytes >> 20} MiB "
+            f"on each rank, which has {most >> 20} MiB"
+        )
+    return blocks
+
+
+def too_large(whole: Architecture, dtype: torch.dtype, ranks: int, free: int, fraction: float) -> StartupError:
+    def weights(size: int) -> int:
+        return whole.shard(size).parameters * dtype.itemsize
+
+    sizes = (size for size in whole.tensor_parallel_sizes() if size > ranks)
+    size = next((size for size in sizes if weights(size) <= _WEIGHT_SHARE * fraction * free), None)
+    remedies = [f"--tensor-parallel {size} would leave {_gib(weights(size))} of weights on each"] if size else []
+    if dtype == torch.float32:
+        remedies.append("--dtype bfloat16 would halve them")
+    return StartupError(
+        f"the model does not fit: each of {ranks} GPU(s) needs {_gib(weights(ranks))} for weights, and more for a step "
+        f"and the KV cache, but may use {_gib(fraction * free)} "
+        f"(--gpu-memory-fraction {fraction} of {_gib(free)} free); "
+        + (", and ".join(remedies) or "no tensor-parallel size is enough")
+    )
+
+
+class GpuMemory:
+    """One rank's allowance: a fraction of what its GPU had free before the weights came."""
+
+    def __init__(self, settings: Settings, whole: Architecture, dtype: torch.dtype, device: torch.device) -> None:
+        self._settings = settings
+        self._whole = whole
+        self._device = device
+        free, fraction = self._free(), settings.gpu_memory_fraction or GPU_MEMORY_FRACTION
+        self._spared = int((1 - fraction) * free)
+        self._error = too_large(whole, dtype, settings.tensor_parallel, free, fraction)
+        if whole.shard(settings.tensor_parallel).parameters * dtype.itemsize > fraction * free:
+            raise self._error
+
+    @contextmanager
+    def explained(self) -> Iterator[None]:
+        try:
+            yield
+        except torch.OutOfMemoryError as error:
+            raise self._error from error
+
+    def peak(self, work: Callable[[], object]) -> int:
+        """The bytes that `work` needs while it runs."""
+        torch.cuda.reset_peak_memory_stats(self._device)
+        work()
+        return torch.cuda.max_memory_allocated(self._device) - torch.cuda.memory_allocated(self._device)
+
+    def cache_blocks(self, block_bytes: int, step_bytes: int) -> int:
+        room = self._free() - step_bytes
+        allowed = room - self._spared
+        if allowed < block_bytes and self._settings.kv_cache_tokens is None:
+            raise self._error
+        most = allowed if self._settings.gpu_memory_fraction else room
+        return cache_blocks(self._settings, self._whole, block_bytes, allowed, max(0, most))
+
+    def _free(self) -> int:
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(self._device)[0]
+
+
+def _gib(size: float) -> str:
+    return f"{size / 2**30:.1f} GiB"

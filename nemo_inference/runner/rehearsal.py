@@ -1,0 +1,19 @@
+"""Made-up steps for start-up. Every rank makes the same ones, so none needs to be sent."""
+
+from nemo_inference.architecture import Architecture
+from nemo_inference.query import Query, Scoring, Ticket
+from nemo_inference.step import Row, Step, blocks_for
+
+
+def fullest_step(shape: Architecture, tokens: int, rows: int, scored: bool) -> Step:
+    """As many rows and tokens as a step can hold, which need the most memory if all are scored.
+    Its rows share their blocks, so its results mean nothing."""
+    rows = min(rows, tokens)
+    lengths = [min(shape.context_length, (tokens + n) // rows) for n in range(rows)]
+    return [prompt_row(shape, n, length, 0, scored) for n, length in enumerate(lengths)]
+
+
+def prompt_row(shape: Architecture, id: int, length: int, start: int = 0, scored: bool = False) -> Row:
+    prompt = [n * 7919 % shape.vocab_size for n in range(length)]
+    query = Query(prompt, 1, scoring=Scoring(prompt=True, top=1) if scored else None)
+    return Row(Ticket(0, id), query, prompt, start, length, range(blocks_for(length)), length if scored else 1, True)

@@ -1,0 +1,72 @@
+"""Compiles, with no GPU, all that Llama 3 8B launches in bfloat16. Prints each kernel's name and shared memory.
+
+Arguments: the compute capability, the processors, and the bytes of shared memory.
+"""
+
+import json
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from nemo_inference.architecture import Architecture
+from nemo_inference.kernels.cuda.backend import TritonKernels
+from nemo_inference.kernels.cuda.gpu import Gpu
+from nemo_inference.kernels.interface import Batch, Branch, Weights
+from nemo_inference.runner.replay import padded_sizes
+
+LLAMA = Architecture(
+    1, 4096, 32, 8, 128, 14336, 128_256, 8192, "rms", 1e-5, "silu", True, False, rotary_frequencies=(1.0,) * 64
+)
+COMPILED = {}
+
+
+class NoDriver:
+    def __init__(self, capability):
+        self.get_current_target = lambda: GPUTarget("cuda", capability, 32)
+        self.get_current_device = lambda: 0
+        self.get_current_stream = lambda device: 0
+
+
+class CompileOnly:
+    def __init__(self, kernel):
+        self.kernel = kernel
+
+    def __getitem__(self, grid):
+        def launch(*arguments, **options):
+            compiled = self.kernel.warmup(*arguments, grid=grid, **options)
+            COMPILED[compiled.hash] = compiled
+
+        return launch
+
+
+class AbsentGpu(Gpu):
+    def launch(self, kernel, *arguments, **options):
+        super().launch(CompileOnly(kernel), *arguments, **options)
+
+
+def empty(*size, dtype=torch.float32):
+    return torch.empty(size, dtype=dtype, device="meta")
+
+
+def compile_all(capability, processors, shared_bytes):
+    triton.runtime.driver.set_active(NoDriver(capability))
+    gpu = AbsentGpu(capability, processors, shared_bytes, capability >= 90)
+    kernels, norm = TritonKernels(LLAMA, torch.bfloat16, torch.device("meta"), gpu), Weights(empty(4096))
+    attention = kernels.attention(Branch(norm, Weights(empty(6144, 4096)), Weights(empty(4096, 4096)), True), 0)
+    mlp = kernels.mlp(Branch(norm, Weights(empty(28672, 4096)), Weights(empty(4096, 14336)), True))
+    head = kernels.head(norm, kernels.table(empty(128_256, 4096)))
+    kernels.allocate_cache(10_000)
+    for tokens in padded_sizes(2048):
+        rows = min(tokens, 256)
+        sizes = [tokens], [tokens], [rows + 1], [rows, 256], [rows]
+        attention(kernels.plan(Batch(*(empty(*size, dtype=torch.int32) for size in sizes))), empty(tokens, 4096))
+        mlp(empty(tokens, 4096))
+        logits = head(empty(rows, 4096))
+    kernels.sample(kernels.log_softmax(logits), empty(rows, 5, dtype=torch.float64))
+    return list(COMPILED.values())
+
+
+if __name__ == "__main__":
+    print(json.dumps([(kernel.name, kernel.metadata.shared) for kernel in compile_all(*map(int, sys.argv[1:]))]))

@@ -1,0 +1,121 @@
+"""Generation through the Triton kernels, in padded steps with two in flight. On a GPU, graphs replay them."""
+
+import json
+import re
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+
+from nemo_inference.errors import StartupError, StepError
+from nemo_inference.query import Query, Sampling
+from nemo_inference.runner.loading import differing_sizes
+from nemo_inference.runner.runner import ModelRunner
+from nemo_inference.settings import KernelChoice, Settings
+from tests.runner.triton_engine import CHECKPOINT, QUERIES, asking, make_runner
+from tests.support.backends import HAS_GPU, TRITON_MARKS
+from tests.support.crowds import replies_alone, replies_together, varied_requests
+from tests.support.servers import PATIENCE, command
+
+pytestmark = [*TRITON_MARKS, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
+
+
+@pytest.fixture(scope="module")
+def expected():
+    with asking(*make_runner(triton=False)) as ask:
+        return ask(QUERIES)
+
+
+@pytest.fixture(scope="module")
+def loaded():
+    return make_runner(triton=True)
+
+
+def assert_close(answers, expected):
+    for (tokens, logprobs), (expected_tokens, expected_logprobs) in zip(answers, expected, strict=True):
+        assert tokens == expected_tokens
+        assert logprobs == pytest.approx(expected_logprobs, abs=1e-4)
+
+
+def test_triton_generates_what_torch_does_and_the_same_bits_alone(loaded, expected):
+    assert [len(tokens) for tokens, _ in expected] == [3, 4, 2, 2]
+    assert loaded[1].depth == 2
+    with asking(*loaded) as ask:
+        assert_close(together := ask(QUERIES), expected)
+        assert [ask([query])[0] for query in QUERIES[:2]] == together[:2]
+
+
+def test_a_triton_row_with_no_token_fails_alone_while_its_next_step_is_in_flight(loaded, expected):
+    hopeless = Query([3], 5, min_tokens=5, stop_ids=frozenset(range(512)))
+    with asking(*loaded) as ask:
+        with pytest.raises(StepError, match="not finite"):
+            ask([hopeless])
+        assert_close(ask(QUERIES[3:]), expected[3:])
+
+
+@torch.inference_mode()
+def test_the_probe_at_start_up_passes_triton_and_notices_a_size_that_rounds_otherwise(loaded):
+    model, replay = loaded[1].model, loaded[1]._replay
+
+    def skewed(batch, size):
+        return replay(batch, size) * (1 + 1e-6 * (size == 4))
+
+    skewed.sizes = replay.sizes
+    assert differing_sizes(model, skewed, 3) == [4]
+
+
+def test_triton_on_two_ranks_generates_what_torch_does_on_one(expected, tmp_path):
+    program = [sys.executable, "-m", "tests.runner.triton_engine"]
+    ranks = [subprocess.Popen([*program, rank, tmp_path / "store"], stdout=subprocess.PIPE) for rank in "01"]
+    try:
+        output, _ = [rank.communicate(timeout=2 * PATIENCE)[0] for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    assert [rank.returncode for rank in ranks] == [0, 0]
+    together, alone = json.loads(output.splitlines()[-1])
+    assert_close(together, expected)
+    assert alone == together[1:2]
+
+
+@pytest.mark.gpu
+def test_a_triton_step_is_one_copy_each_way_and_one_graph(loaded):
+    queries = [replace(query, max_tokens=20, scoring=None, stop_ids=frozenset()) for query in QUERIES[1:]]
+    with asking(*loaded) as ask, torch.profiler.profile() as profile:
+        ask(queries)
+    counts = {event.key: event.count for event in profile.key_averages()}
+    assert {key: count for key, count in counts.items() if re.search("HtoD|DtoH", key)} == {
+        "Memcpy HtoD (Pinned -> Device)": 21,  # the last step's sampling has no next step to travel with
+        "Memcpy DtoH (Device -> Pinned)": 20,
+    }
+    assert counts["cudaGraphLaunch"] == 20
+
+
+@pytest.mark.gpu
+def test_the_command_keeps_the_promise_on_triton_under_preemption():
+    requests = varied_requests(24, 600, 40)
+    with command("llama-3.2-1b", "--random-weights", "--kv-cache-tokens", 1024, "--max-batch-size", 16) as server:
+        assert replies_together(server, requests) == replies_alone(server, requests)
+        assert "triton kernels on cuda" in "".join(server.log)
+        assert "WARNING" not in "".join(server.log)
+
+
+@pytest.mark.gpu
+def test_a_gpu_refuses_what_does_not_fit_and_caches_no_more_than_a_full_batch_needs():
+    settings = Settings("tiny", gpu_memory_fraction=1e-6)
+    with pytest.raises(StartupError, match="the model does not fit"):
+        ModelRunner(CHECKPOINT, settings)
+    with pytest.raises(StartupError, match=r"--kv-cache-tokens 10000000000 needs \d+ MiB"):
+        ModelRunner(CHECKPOINT, Settings("tiny", kv_cache_tokens=10**10, max_batch_size=2))
+    runner = ModelRunner(CHECKPOINT, Settings("tiny", max_batch_size=2))
+    with asking(Settings("tiny", max_batch_size=2), runner) as ask:
+        assert len(ask([Query([1] * 8000, 3, Sampling(temperature=0))])[0][0]) == 3
+    assert runner.cache_blocks * 32 == 2 * 8192
+
+
+@pytest.mark.skipif(HAS_GPU, reason="this machine has a GPU")
+def test_asking_for_triton_without_a_gpu_is_refused():
+    with pytest.raises(StartupError, match="--kernels triton: torch finds no CUDA device"):
+        ModelRunner(CHECKPOINT, Settings("tiny", kernels=KernelChoice.TRITON))

@@ -1,0 +1,75 @@
+"""An engine on the Triton kernels, and queries that use all that it does. As a program, it is one of two ranks."""
+
+import json
+import os
+import sys
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from tests.support.backends import HAS_GPU, TritonBackend
+
+# isort: split
+from nemo_inference.checkpoints.random_weights import random_checkpoint
+from nemo_inference.query import LogitBias, Query, Sampling, Scoring
+from nemo_inference.runner.runner import ModelRunner
+from nemo_inference.server.serving import start_engine
+from nemo_inference.settings import DType, KernelChoice, Settings
+
+CHECKPOINT = random_checkpoint("tiny")
+_ODD = np.arange(512) % 2 == 1
+_BIAS = LogitBias(np.array([7, 9]), np.array([6, 5.5], np.float32))
+QUERIES = [
+    Query([5, 6, 7, 8, 9], 3, Sampling(temperature=0), Scoring(prompt=True, top=2)),
+    Query([11], 4, Sampling(_BIAS, 1.5, 0.5, 0.5, temperature=0.7, top_k=20, top_p=0.9, seed=3), Scoring()),
+    Query([12, 13], 9, Sampling(_BIAS, temperature=0), Scoring(), min_tokens=1, stop_ids=frozenset({7, 9})),
+    Query([14], 2, Sampling(min_p=0.1, seed=1), Scoring(), allowed=lambda: _ODD),
+]
+
+
+def make_runner(triton, ranks=1):
+    kernels = KernelChoice.AUTO if triton else KernelChoice.TORCH
+    settings = Settings(
+        "tiny", dtype=DType.FLOAT32, kernels=kernels, tensor_parallel=ranks, max_batch_size=3, kv_cache_tokens=512
+    )
+    backend = TritonBackend(settings, torch.float32) if triton else None
+    if triton and not HAS_GPU:
+        backend.step_tokens = 4
+    return settings, ModelRunner(CHECKPOINT, settings, backend)
+
+
+@contextmanager
+def asking(settings, runner):
+    """A function from queries to the tokens and log-probabilities of each."""
+    engine = start_engine(settings, CHECKPOINT, runner, runner.cache_blocks)
+
+    def ask(queries):
+        return [
+            [[o.token for o in outputs if o.token is not None], [value for o in outputs for value in o.logprobs]]
+            for outputs in engine.buffer.put(queries).results()
+        ]
+
+    try:
+        yield ask
+    finally:
+        engine.stop()
+        assert engine.join(60)
+
+
+if __name__ == "__main__":
+    rank, apart = int(sys.argv[1]), torch.cuda.device_count() > 1
+    os.environ.update(LOCAL_RANK=str(rank * apart), GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    dist.init_process_group("nccl" if apart else "gloo", f"file://{sys.argv[2]}", rank=rank, world_size=2)
+    if not apart:
+        torch.cuda.device_count = lambda: 2  # so that two ranks may share a GPU
+    settings, runner = make_runner(triton=True, ranks=2)
+    if rank:
+        runner.follow()
+    else:
+        with asking(settings, runner) as ask:
+            print(json.dumps([ask(QUERIES), ask(QUERIES[1:2])]))
+        runner.ranks.send_stop()
+    runner.close()
+    dist.destroy_process_group()
