@@ -48,27 +48,40 @@ setup(
     python_requires=">=3.11",
     packages=find_packages(include=["nemo_inference*"]),
     include_package_data=False,
+    package_data={"nemo_inference.compat": ["conf/*.yaml"]},
     install_requires=[
         "flask>=3.1,<4",
         "huggingface-hub>=1.3,<3",
+        "hydra-core>=1.3.2,<2",
         "jinja2>=3.1.6,<4",
         "llguidance>=1.9,<2",
         "megatron-core>=0.16.1,<0.17",
         "numpy>=1.26,<3",
+        "omegaconf>=2.3,<3",
         "orjson>=3.9,<4",
         "protobuf>=4",  # with sentencepiece, for models that have only a tokenizer.model
         "pydantic>=2.9,<3",
         "pytorch-lightning>=2.5,<3",
+        "pyyaml>=6,<7",
         "regex>=2024",
+        "rich>=13,<16",
         "safetensors>=0.5,<1",
         "sentencepiece>=0.2,<1",
         "tokenizers>=0.22,<1",
         "torch>=2.8,<3",
+        "tqdm>=4.66,<5",
         "transformers>=5.27,<6",
         "typer>=0.16,<1",
         "waitress>=3.0.1,<4",
     ],
-    entry_points={"console_scripts": ["nemo-inference = nemo_inference.cli.main:main"]},
+    extras_require={"nemo": ["nemo_toolkit[common]>=3,<4", "tiktoken>=0.7,<1"]},
+    entry_points={
+        "console_scripts": [
+            "nemo-inference = nemo_inference.cli.main:main",
+            "megatron_gpt_eval = nemo_inference.compat.megatron_gpt_eval:main",
+            "megatron_gpt_eval.py = nemo_inference.compat.megatron_gpt_eval:main",
+        ]
+    },
     ext_modules=[
         Extension(
             "nemo_inference.kernels.cpu._native",
