@@ -53,6 +53,7 @@ setup(
         "flask>=3.1,<4",
         "huggingface-hub>=1.3,<3",
         "hydra-core>=1.3.2,<2",
+        "indexed-gzip>=1.9,<2",
         "jinja2>=3.1.6,<4",
         "llguidance>=1.9,<2",
         "megatron-core>=0.16.1,<0.17",

@@ -1,14 +1,15 @@
 """A model as the rest of the project sees it, and the names and shapes of its tensors."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from nemo_inference.architecture import Architecture
 from nemo_inference.checkpoints.chat import ChatTemplate
+from nemo_inference.checkpoints.rope import Rope
 from nemo_inference.checkpoints.tokenizer import Tokenizer
 
 ALL = slice(None)
@@ -45,3 +46,6 @@ class Checkpoint:
     eos_ids: frozenset[int]  # every id that ends a text
     dtype: torch.dtype
     tensors: Mapping[str, StoredTensor]  # by Megatron's names, each ending in ".weight" or ".bias"
+    nemo_config: Mapping[str, Any] = field(default_factory=dict)  # with NeMo 1's keys; empty for other models
+    rope: Rope | None = None  # what the architecture's rotary frequencies were computed from
+    format: str = ""  # how it is stored, in words

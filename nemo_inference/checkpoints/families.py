@@ -1,21 +1,22 @@
 """The Hugging Face model families: how each one's config and tensor names become ours."""
 
-import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
-
-import torch
 
 from nemo_inference.architecture import Activation, Architecture
 from nemo_inference.checkpoints import checkpoint as names
+from nemo_inference.checkpoints.layout import Slot
+from nemo_inference.checkpoints.rope import Llama3Scaling, Rope
 from nemo_inference.errors import StartupError
 
-_ACTIVATIONS: dict[str, Activation] = {
+LLAMA3_KEYS = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
+ACTIVATIONS: dict[str, Activation] = {
     "gelu": "gelu",
     "gelu_new": "gelu_tanh",
     "gelu_fast": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
+    "quick_gelu": "gelu_sigmoid",
     "relu": "relu",
     "relu2": "squared_relu",
     "silu": "silu",
@@ -33,29 +34,34 @@ class Family:
     transposed: bool = False  # the layers' matrices are stored as [inputs, outputs]
     buffers: tuple[str, ...] = ()  # the endings of stored tensors that are not weights
 
+    def sources(self, slot: Slot) -> list[str]:
+        """The names, after `base`, of the tensors that one of ours is made from."""
+        prefix = "" if slot.layer is None else self.layer.format(slot.layer)
+        return [prefix + source + slot.ending for source in self.modules[slot.module]]
+
+    def is_transposed(self, slot: Slot) -> bool:
+        return self.transposed and slot.layer is not None
+
 
 def _activation(name: str) -> Activation:
-    if name not in _ACTIVATIONS:
-        raise StartupError(f"the activation {name!r} is not supported; those that are: {', '.join(_ACTIVATIONS)}")
-    return _ACTIVATIONS[name]
+    if name not in ACTIVATIONS:
+        raise StartupError(f"the activation {name!r} is not supported; those that are: {', '.join(ACTIVATIONS)}")
+    return ACTIVATIONS[name]
 
 
-def _rotary_frequencies(rope: Mapping[str, Any], channels: int) -> tuple[float, ...]:
-    """In float32, as the models were trained."""
-    frequencies = 1.0 / rope["rope_theta"] ** (torch.arange(0, channels, 2, dtype=torch.float32) / channels)
-    match rope["rope_type"]:
+def rope_of(config: Any) -> Rope | None:
+    if not (values := getattr(config, "rope_parameters", None)):
+        return None
+    rope = Rope(values["rope_theta"], values.get("partial_rotary_factor", 1))
+    match values["rope_type"]:
         case "default":
-            pass
+            return rope
         case "linear":
-            frequencies /= rope["factor"]
+            return replace(rope, stretch=values["factor"])
         case "llama3":
-            turns = rope["original_max_position_embeddings"] * frequencies / (2 * math.pi)
-            low, high = rope["low_freq_factor"], rope["high_freq_factor"]
-            kept = ((turns - low) / (high - low)).clamp(0, 1)
-            frequencies *= kept + (1 - kept) / rope["factor"]
+            return replace(rope, llama3=Llama3Scaling(*(values[key] for key in LLAMA3_KEYS)))
         case other:
             raise StartupError(f"the rope_type {other!r} is not supported; those that are: default, linear, llama3")
-    return tuple(frequencies.tolist())
 
 
 def _gpt2(config: Any) -> Architecture:
@@ -90,8 +96,9 @@ def _rotary_decoder(
 ) -> Architecture:
     """Llama and its relatives. `options` are further fields of the architecture."""
     head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    share = config.rope_parameters.get("partial_rotary_factor", 1)
-    if not partly_rotary and share != 1:
+    if (rope := rope_of(config)) is None:
+        raise StartupError("rope_parameters is missing")
+    if not partly_rotary and rope.share != 1:
         raise StartupError(f"partial_rotary_factor is not supported for {config.model_type}")
     return Architecture(
         layers=config.num_hidden_layers,
@@ -104,7 +111,7 @@ def _rotary_decoder(
         context_length=config.max_position_embeddings,
         activation=_activation(config.hidden_act),
         tied_embeddings=config.tie_word_embeddings,
-        rotary_frequencies=_rotary_frequencies(config.rope_parameters, int(head_size * share)),
+        rotary_frequencies=rope.frequencies(head_size),
         norm=norm,
         norm_epsilon=getattr(config, epsilon_key),
         gated=gated,

@@ -14,6 +14,7 @@ from nemo_inference.architecture import Architecture
 from nemo_inference.checkpoints import checkpoint as names
 from nemo_inference.checkpoints.checkpoint import ALL
 from nemo_inference.checkpoints.families import Family
+from nemo_inference.checkpoints.layout import Slot, slots
 from nemo_inference.errors import StartupError
 
 _DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
@@ -24,16 +25,6 @@ class _Entry(NamedTuple):
     name: str
     shape: tuple[int, ...]
     dtype: str
-
-
-class _Module(NamedTuple):
-    """One of our modules. Its rows are `parts` laid end to end, each dealt out among `groups`."""
-
-    name: str
-    parts: tuple[int, ...]
-    inputs: int | None  # None for a norm
-    bias: bool
-    groups: int = 1
 
 
 @dataclass(frozen=True)
@@ -79,16 +70,9 @@ def find_tensors(folder: Path, family: Family, shape: Architecture) -> dict[str,
             stored.setdefault(words, stored.pop(output))
         else:
             shape = replace(shape, tied_embeddings=False)
-    tensors = {}
-    places = [("", "", _outer_modules(shape))]
-    places += [(names.layer_prefix(n), family.layer.format(n), _layer_modules(shape)) for n in range(shape.layers)]
-    for ours, theirs, modules in places:
-        transposed = family.transposed and bool(theirs)
-        for module in modules:
-            for ending in (".weight", ".bias") if module.bias else (".weight",):
-                sources = [theirs + source + ending for source in family.modules[module.name]]
-                columns = (module.inputs,) if module.inputs and ending == ".weight" else ()
-                tensors[ours + module.name + ending] = _join(stored, sources, module, columns, transposed)
+    tensors = {
+        slot.name: _join(stored, family.sources(slot), slot, family.is_transposed(slot)) for slot in slots(shape)
+    }
     if unused := [entry.name for entry in stored.values() if not entry.name.endswith(family.buffers)]:
         raise StartupError(f"the weights hold {unused[0]}, for which config.json has no place")
     return tensors
@@ -101,41 +85,9 @@ def _equal(first: _Entry, second: _Entry) -> bool:
     return first.shape == second.shape and all(torch.equal(one.read(run), other.read(run)) for run in runs)
 
 
-def _outer_modules(shape: Architecture) -> list[_Module]:
-    modules = [
-        _Module(names.WORDS, (shape.vocab_size,), shape.width, False),
-        _norm(names.FINAL_NORM, shape, shape.width),
-    ]
-    if shape.learned_positions:
-        modules.append(_Module(names.POSITIONS, (shape.context_length,), shape.width, False))
-    if not shape.tied_embeddings:
-        modules.append(_Module(names.OUTPUT, (shape.vocab_size,), shape.width, False))
-    return modules
-
-
-def _layer_modules(shape: Architecture) -> list[_Module]:
-    queries, keys = shape.heads * shape.head_size, shape.groups * shape.head_size
-    head_norms = (names.QUERY_NORM, names.KEY_NORM) if shape.query_key_norms else ()
-    return [
-        *(_norm(name, shape, shape.head_size) for name in head_norms),
-        _norm(names.ATTENTION_NORM, shape, shape.width),
-        _Module(names.QKV, (queries, keys, keys), shape.width, shape.qkv_bias, shape.groups),
-        _Module(names.PROJECTION, (shape.width,), queries, shape.projection_bias),
-        _norm(names.MLP_NORM, shape, shape.width),
-        _Module(names.FC1, (shape.mlp_width,) * (1 + shape.gated), shape.width, shape.mlp_bias),
-        _Module(names.FC2, (shape.width,), shape.mlp_width, shape.mlp_bias),
-    ]
-
-
-def _norm(name: str, shape: Architecture, width: int) -> _Module:
-    return _Module(name, (width,), None, shape.norm == "layer")
-
-
-def _join(
-    stored: dict[str, _Entry], sources: list[str], module: _Module, columns: tuple[int, ...], transposed: bool
-) -> JoinedTensor:
+def _join(stored: dict[str, _Entry], sources: list[str], slot: Slot, transposed: bool) -> JoinedTensor:
     def take(name: str, rows: int) -> _Entry:
-        expected = (*columns, rows) if transposed else (rows, *columns)
+        expected = (*slot.columns, rows) if transposed else (rows, *slot.columns)
         if (entry := stored.pop(name, None)) is None:
             raise StartupError(f"the weights lack {name}")
         if entry.shape != expected:
@@ -145,13 +97,13 @@ def _join(
         return entry
 
     if len(sources) == 1:  # the parts are stored as one tensor
-        whole = take(sources[0], sum(module.parts))
-        parts = [(whole, sum(module.parts[:n]), rows) for n, rows in enumerate(module.parts)]
+        whole = take(sources[0], sum(slot.parts))
+        parts = [(whole, sum(slot.parts[:n]), rows) for n, rows in enumerate(slot.parts)]
     else:
-        parts = [(take(name, rows), 0, rows) for name, rows in zip(sources, module.parts, strict=True)]
+        parts = [(take(name, rows), 0, rows) for name, rows in zip(sources, slot.parts, strict=True)]
     runs = [
-        (entry, range(first + group * rows // module.groups, first + (group + 1) * rows // module.groups))
-        for group in range(module.groups)
+        (entry, range(first + group * rows // slot.groups, first + (group + 1) * rows // slot.groups))
+        for group in range(slot.groups)
         for entry, first, rows in parts
     ]
     return JoinedTensor(runs, transposed)

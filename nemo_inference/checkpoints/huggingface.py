@@ -2,50 +2,38 @@
 
 import json
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from operator import index
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
 from transformers import AutoConfig, AutoTokenizer
 
+from nemo_inference.architecture import Architecture
+from nemo_inference.checkpoints import hub
 from nemo_inference.checkpoints.chat import ChatTemplate
 from nemo_inference.checkpoints.checkpoint import OUTPUT, WORDS, Checkpoint
-from nemo_inference.checkpoints.families import FAMILIES, Family
+from nemo_inference.checkpoints.families import FAMILIES, Family, rope_of
+from nemo_inference.checkpoints.files import Span, explained
 from nemo_inference.checkpoints.hf_weights import find_tensors
-from nemo_inference.checkpoints.tokenizer import Tokenizer
+from nemo_inference.checkpoints.rope import Rope
+from nemo_inference.checkpoints.sentence_piece import SentencePieceTokenizer
+from nemo_inference.checkpoints.tokenizer import Origin, Tokenizer
 from nemo_inference.errors import StartupError
 
 log = logging.getLogger(__name__)
 
-_MOST_PADDING = 1024  # spare rows of an embedding; more suggests the wrong tokenizer
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-_SMALL_FILES = [
-    *_VOCABULARIES,
-    "added_tokens.json",
-    "additional_chat_templates/*",
-    "chat_template.jinja",
-    "config.json",
-    "generation_config.json",
-    "merges.txt",
-    "special_tokens_map.json",
-    "tokenizer_config.json",
-]
+MOST_PADDING = 1024  # spare rows of an embedding; more suggests the wrong tokenizer
 
 
 def open_checkpoint(model: str, tokenizer_name: str | None = None, chat_template: str | None = None) -> Checkpoint:
     # The config comes first, so that a model that we cannot run is refused before its download.
-    folder = _folder(model, _SMALL_FILES)
-    family, config = _read_config(folder / "config.json")
-    with _explained(f"cannot use {folder / 'config.json'}"):
-        architecture = family.describe(config)
-    tokenizer = _read_tokenizer(_folder(tokenizer_name, _SMALL_FILES) if tokenizer_name else folder, config)
+    folder = hub.folder(model, hub.SMALL_FILES)
+    family, config, architecture = _describe(folder)
+    tokenizer = _read_tokenizer(tokenizer_name or model, config)
     template = ChatTemplate(tokenizer, chat_template)
-    tensors = find_tensors(_folder(model, ["model*.safetensors", "model.safetensors.index.json"]), family, architecture)
-    if architecture.vocab_size - tokenizer.size > _MOST_PADDING:
+    tensors = find_tensors(hub.folder(model, hub.SAFETENSORS), family, architecture)
+    if architecture.vocab_size - tokenizer.size > MOST_PADDING:
         log.warning("the tokenizer has only %d of the model's %d ids", tokenizer.size, architecture.vocab_size)
     architecture = replace(
         architecture,
@@ -53,33 +41,32 @@ def open_checkpoint(model: str, tokenizer_name: str | None = None, chat_template
         tied_embeddings=OUTPUT + ".weight" not in tensors,
     )
     eos_ids = frozenset(id for id in _eos_ids(folder, config, tokenizer) if 0 <= id < architecture.vocab_size)
-    return Checkpoint(architecture, tokenizer, template, eos_ids, tensors[WORDS + ".weight"].dtype, tensors)
+    dtype, format = tensors[WORDS + ".weight"].dtype, f"Hugging Face {config.model_type}, safetensors"
+    return Checkpoint(architecture, tokenizer, template, eos_ids, dtype, tensors, rope=rope_of(config), format=format)
 
 
-@contextmanager
-def _explained(problem: str) -> Iterator[None]:
-    """The libraries raise many kinds of error for a bad file or name; each becomes one line."""
-    try:
-        yield
-    except Exception as error:
-        cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
-        raise StartupError(f"{problem}: {cause}") from error
+def read_shape(model: str) -> tuple[Architecture, Rope | None, Any]:
+    """The architecture, rotary embedding and dtype as config.json has them."""
+    _, config, architecture = _describe(hub.folder(model, hub.SMALL_FILES))
+    return architecture, rope_of(config), config.dtype
 
 
-def _folder(name: str, files: list[str]) -> Path:
-    path = Path(name).expanduser()
-    if path.is_dir():
-        return path
-    if path.exists():
-        raise StartupError(f"{name} is a file; give the folder of a Hugging Face model, or its name on the hub")
-    if name.startswith(("/", ".", "~")):
-        raise StartupError(f"there is no folder {name}")
-    with _explained(f"{name} is not a folder, and cannot be fetched from the Hugging Face hub"):
-        return Path(snapshot_download(name, allow_patterns=files))
+def load_tokenizer(folder: Path, config: Any = None) -> Any:
+    """As transformers has it."""
+    if not any((folder / name).exists() for name in hub.VOCABULARIES):  # transformers would make up an empty one
+        raise StartupError(f"{folder} holds no tokenizer; name one with --tokenizer")
+    with explained(f"cannot read the tokenizer in {folder}"):
+        return AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+
+
+def _describe(folder: Path) -> tuple[Family, Any, Architecture]:
+    family, config = _read_config(folder / "config.json")
+    with explained(f"cannot use {folder / 'config.json'}"):
+        return family, config, family.describe(config)
 
 
 def _read_config(path: Path) -> tuple[Family, Any]:
-    with _explained(f"cannot use {path}"):
+    with explained(f"cannot use {path}"):
         values = json.loads(path.read_bytes())
         if (family := FAMILIES.get(kind := values.get("model_type"))) is None:
             raise StartupError(f"the model_type {kind!r} is not supported; those that are: {', '.join(FAMILIES)}")
@@ -92,15 +79,15 @@ def _read_config(path: Path) -> tuple[Family, Any]:
 
 def _eos_ids(folder: Path, config: Any, tokenizer: Tokenizer) -> set[int]:
     path = folder / "generation_config.json"
-    with _explained(f"cannot use eos_token_id in {path}"):
+    with explained(f"cannot use eos_token_id in {path}"):
         ids = json.loads(path.read_bytes()).get("eos_token_id") if path.exists() else config.eos_token_id
         return {index(id) for id in [*(ids if isinstance(ids, list) else [ids]), tokenizer.eos_id] if id is not None}
 
 
-def _read_tokenizer(folder: Path, config: Any) -> Tokenizer:
-    if not any((folder / name).exists() for name in _VOCABULARIES):  # transformers would make up an empty one
-        raise StartupError(f"{folder} holds no tokenizer; name one with --tokenizer")
-    with _explained(f"cannot read the tokenizer in {folder}"):
-        return Tokenizer(
-            AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False), config.bos_token_id
-        )
+def _read_tokenizer(name: str, config: Any) -> Tokenizer:
+    if (path := Path(name).expanduser()).is_file():
+        return SentencePieceTokenizer(Span.of(path))
+    source = load_tokenizer(hub.folder(name, hub.SMALL_FILES), config)
+    with explained(f"cannot use the tokenizer of {name}"):
+        origin = Origin({"library": "huggingface", "type": hub.lasting_name(name)})
+        return Tokenizer(source, config.bos_token_id, origin=origin)

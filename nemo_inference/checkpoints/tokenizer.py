@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cache
 from itertools import accumulate, pairwise
 from typing import Any
@@ -17,14 +18,32 @@ def _byte_alphabet() -> dict[str, int]:
     return {chr(byte): byte for byte in printable} | {chr(256 + n): byte for n, byte in enumerate(others)}
 
 
-_BYTE_ALPHABET = _byte_alphabet()
+BYTE_ALPHABET = _byte_alphabet()
+
+
+@dataclass(frozen=True)
+class Origin:
+    """How a NeMo config names a tokenizer: its `tokenizer` section, and the files that keys of it stand for."""
+
+    settings: Mapping[str, Any] = field(default_factory=lambda: {"library": "huggingface"})
+    files: Mapping[str, bytes] = field(default_factory=dict)
 
 
 class Tokenizer:
     """Wraps a transformers tokenizer, the `source`. Nothing here changes its state after the start."""
 
-    def __init__(self, source: Any, default_bos_id: int | None = None) -> None:
+    def __init__(
+        self,
+        source: Any,
+        default_bos_id: int | None = None,
+        *,
+        origin: Origin | None = None,
+        pieces_are_text: bool | None = None,
+        adds_special_tokens: bool = True,
+    ) -> None:
         self.source = source
+        self.origin = origin or Origin()
+        self.adds_special_tokens = adds_special_tokens  # when asked to; NeMo's tokenizers never do
         self._backend = source.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
@@ -39,18 +58,20 @@ class Tokenizer:
         decoder = json.loads(self._backend.decoder.__getstate__()) if self._backend.decoder else {}
         stages = {stage.get("type") for stage in decoder.get("decoders", [decoder])}
         self._byte_level, self._byte_fallback = "ByteLevel" in stages, "ByteFallback" in stages
-        self._pieces_are_text = type(source).__name__ == "GPT2Tokenizer"
+        self.pieces_are_text = type(source).__name__ == "GPT2Tokenizer" if pieces_are_text is None else pieces_are_text
         self.token_bytes = cache(self._token_bytes)
         word = self.encode("a")
         # SentencePiece puts a space before a text's first word, and decoding takes it away.
         self.adds_leading_space = b"".join(map(self.token_bytes, word)) == b" a" and self.decode(word) == "a"
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        add_special_tokens &= self.adds_special_tokens
         # Only the batch call releases the GIL.
         return list(self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
 
     def split(self, text: str, add_special_tokens: bool) -> list[str]:
         """The text, cut into one part for each token. A character split between tokens goes to the last."""
+        add_special_tokens &= self.adds_special_tokens
         spans = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)[0].offsets
         ends = (min(end, after) if after < last else end for (_, end), (after, last) in pairwise(spans))
         return [text[start:end] for start, end in pairwise([*accumulate(ends, max, initial=0), len(text)])]
@@ -76,15 +97,15 @@ class Tokenizer:
 
     def piece(self, id: int) -> str:
         """A token as NeMo shows it: the vocabulary's spelling, but for GPT-2's tokenizer its own text."""
-        return self.decode([id], special_tokens=True) if self._pieces_are_text else self.spelling(id)
+        return self.decode([id], special_tokens=True) if self.pieces_are_text else self.spelling(id)
 
     def _token_bytes(self, id: int) -> bytes:
         """What a token adds to the text before it."""
         piece = self._backend.id_to_token(id)
         if piece is None or id in self._special_ids:
             return b""
-        if self._byte_level and all(character in _BYTE_ALPHABET for character in piece):
-            return bytes(_BYTE_ALPHABET[character] for character in piece)
+        if self._byte_level and all(character in BYTE_ALPHABET for character in piece):
+            return bytes(BYTE_ALPHABET[character] for character in piece)
         if self._byte_fallback and (byte := _BYTE_PIECE.fullmatch(piece)):
             return bytes.fromhex(byte[1])
         # Decoding drops a leading space at the start of a text, so decode the token in second place.

@@ -1,0 +1,102 @@
+"""The way in for every format: tells them apart, and opens a model or reads only its config."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from nemo_inference.checkpoints import hub, huggingface
+from nemo_inference.checkpoints.checkpoint import Checkpoint
+from nemo_inference.checkpoints.files import Folder, Tree, open_archive
+from nemo_inference.checkpoints.layout import slots
+from nemo_inference.checkpoints.nemo import lightning, nemo2
+from nemo_inference.checkpoints.nemo.config import describe, model_section
+from nemo_inference.checkpoints.nemo.export import config_for
+from nemo_inference.checkpoints.nemo.saved import CONFIG, Saved, from_archive
+from nemo_inference.checkpoints.progress import with_progress
+from nemo_inference.errors import StartupError
+
+
+def open_checkpoint(
+    model: str,
+    tokenizer_name: str | None = None,
+    chat_template: str | None = None,
+    *,
+    hparams_file: str | None = None,
+    config: Mapping[str, Any] | None = None,
+) -> Checkpoint:
+    """`config` replaces the stored NeMo config. Tensors are checked here, and read when they are asked for."""
+    config = None if config is None else model_section(config)
+    if saved := _find_nemo(model, hparams_file, with_weights=True):
+        return with_progress(saved.open(config, tokenizer_name, chat_template))
+    checkpoint = huggingface.open_checkpoint(model, tokenizer_name, chat_template)
+    return with_progress(checkpoint if config is None else _reconfigured(checkpoint, _made_up_config(model), config))
+
+
+def read_config(model: str, hparams_file: str | None = None) -> dict[str, Any]:
+    """Any model's config, with NeMo 1's keys."""
+    saved = _find_nemo(model, hparams_file, with_weights=False)
+    return saved.config if saved else _made_up_config(model)
+
+
+def _find_nemo(model: str, hparams_file: str | None, with_weights: bool) -> Saved | None:
+    """None for a Hugging Face model."""
+    path = Path(os.path.expanduser(model))
+    if lightning.names_checkpoint(path):
+        return lightning.open_checkpoint(path, hparams_file)
+    if not (hub.is_local(model) or _is_missing_file(model)):
+        fetched = hub.fetch_nemo(model, with_weights)
+        saved = _open(fetched) if fetched else None
+    elif not os.path.exists(path):
+        raise StartupError(f"there is no file or folder {model}")
+    elif (saved := _open(path)) is None and not (path / "config.json").exists():
+        return lightning.open_run(path, hparams_file)
+    if hparams_file:
+        raise StartupError(f"an hparams file goes with a Lightning checkpoint, and {model} is not one")
+    return saved
+
+
+def _is_missing_file(model: str) -> bool:
+    """Unless its first folder exists, `owner/repository/file.nemo` is on the hub."""
+    is_short = model.count("/") < 2
+    return model.endswith(".ckpt") or (model.endswith(".nemo") and (is_short or os.path.isdir(model.split("/")[0])))
+
+
+def _open(path: Path) -> Saved | None:
+    if not path.is_dir():
+        if saved := _open_tree(open_archive(path), ".nemo archive"):
+            return saved
+        raise StartupError(f"{path} holds no {CONFIG}")
+    if saved := _open_tree(Folder(path), "unpacked .nemo archive"):
+        return saved
+    archives = [name for name in Folder(path).names() if name.endswith(".nemo") and not name.startswith(".")]
+    if not archives or ((path / "config.json").exists() and any(path.glob("*.safetensors"))):
+        return None
+    if len(archives) > 1:
+        raise StartupError(f"{path} holds {', '.join(archives)}; name one of them")
+    return _open(path / archives[0])
+
+
+def _open_tree(tree: Tree, kind: str) -> Saved | None:
+    names = set(tree.names())
+    if CONFIG in names or {"model_weights", "model_weights.ckpt"} & names:
+        return from_archive(tree, kind)
+    return nemo2.from_folder(tree) if "context" in names or (tree / "weights").get("metadata.json") else None
+
+
+def _made_up_config(model: str) -> dict[str, Any]:
+    tokenizer = {"library": "huggingface", "type": hub.lasting_name(model), "use_fast": True}
+    return config_for(*huggingface.read_shape(model)) | {"tokenizer": tokenizer}
+
+
+def _reconfigured(checkpoint: Checkpoint, made_up: dict[str, Any], config: dict[str, Any]) -> Checkpoint:
+    """A Hugging Face model, with the changes that a caller made to its made-up config."""
+    if config.get("tokenizer") and any(config["tokenizer"].get(key) != it for key, it in made_up["tokenizer"].items()):
+        raise StartupError("a config cannot change a Hugging Face model's tokenizer; name one with --tokenizer")
+    before, after = (describe(it, checkpoint.architecture.vocab_size) for it in (made_up, config))
+    changes = {name: it for name, it in asdict(after.architecture).items() if it != getattr(before.architecture, name)}
+    architecture = replace(checkpoint.architecture, **changes)
+    if list(slots(architecture)) != list(slots(checkpoint.architecture)):
+        raise StartupError(f"the config changes the model's {', '.join(changes)}, which its weights do not fit")
+    return replace(checkpoint, architecture=architecture, rope=after.rope, nemo_config=config)

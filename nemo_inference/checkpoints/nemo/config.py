@@ -1,0 +1,226 @@
+"""What a NeMo 1 config says of the model, with NeMo's defaults. An option that we lack is refused."""
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, NamedTuple
+
+from pydantic import BaseModel, BeforeValidator, Field, ValidationError
+
+from nemo_inference.architecture import Activation, Architecture
+from nemo_inference.checkpoints.documents import plain, resolve_references
+from nemo_inference.checkpoints.rope import Llama3Scaling, Rope
+from nemo_inference.errors import StartupError
+
+OWN_SECTION = "nemo_inference"
+GATED: dict[str, Activation] = {"swiglu": "silu", "geglu": "gelu", "reglu": "relu"}
+UNGATED: dict[str, Activation] = {"gelu": "gelu", "squared-relu": "squared_relu", "approx-gelu": "gelu_sigmoid"}
+
+# Options that change the arithmetic, each with the values that we implement. Null counts as missing.
+_OFF = (False,)
+_ONLY: dict[str, tuple[object, ...]] = {
+    "transformer_block_type": ("pre_ln",),
+    "attention_type": ("multihead",),
+    "normalize_attention_scores": (True,),
+    "num_moe_experts": (1, 0),
+    "name": ("", "te_gpt", "modelopt", "decoder_block_gpt", "megatron_gpt_full_te_layer_autocast", "megatron_gpt"),
+    "mcore_customization_config": ({},),
+    "drop_layers": ([],),
+    "softmax_type": ("vanilla",),
+    "mtp_num_layers": (0,),
+    **dict.fromkeys(("headscale", "megatron_legacy", "multi_query_attention", "multi_latent_attention"), _OFF),
+    **dict.fromkeys(("apply_residual_connection_post_layernorm", "qk_l2_norm", "rope_scaling"), _OFF),
+    **dict.fromkeys(("softmax_scale", "no_rope_freq", "attn_logit_softcapping", "final_logit_softcapping"), ()),
+}
+_ONLY_IF_LEGACY: dict[str, tuple[object, ...]] = {
+    "transformer_engine": _OFF,
+    "virtual_pipeline_model_parallel_size": (),
+}
+_MCORE_KEYS = (
+    "qkv_bias",
+    "qk_layernorm",
+    "rotary_interleaved",
+    "layernorm_zero_centered_gamma",
+    "scale_positional_embedding",
+)
+
+_Size = Annotated[int, Field(gt=0, le=1 << 30)]
+_Small = Annotated[int, Field(gt=0, le=1 << 16)]
+_Number = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
+class Own(BaseModel):
+    """The section in which `convert` notes what NeMo's keys cannot say."""
+
+    eos_ids: list[int] = []
+    bos_id: int | None = None
+    window: Annotated[int, Field(ge=0, le=1 << 30)] = 0
+    activation: Activation | None = None
+    gated: bool = False
+    tokenizer_folder: str | None = None
+    add_special_tokens: bool = False
+
+
+class Config(BaseModel):
+    mcore_gpt: bool = False
+    num_layers: _Small
+    hidden_size: _Size
+    num_attention_heads: _Small
+    ffn_hidden_size: _Size | None = None
+    kv_channels: _Small | None = None
+    num_query_groups: _Small | None = None
+    encoder_seq_length: _Size | None = None
+    max_position_embeddings: _Size | None = None
+    normalization: Annotated[
+        Literal["layernorm", "layernorm1p", "rmsnorm"], BeforeValidator(lambda name: str(name).lower())
+    ] = "layernorm"
+    layernorm_zero_centered_gamma: bool = False
+    layernorm_epsilon: _Number = 1e-5
+    qk_layernorm: bool = False
+    bias: bool = True
+    qkv_bias: bool = False
+    activation: str = "gelu"
+    bias_activation_fusion: bool = True
+    openai_gelu: bool = False
+    position_embedding_type: Literal["learned_absolute", "rope"] = "learned_absolute"
+    rotary_percentage: Annotated[float, Field(gt=0, le=1)] = 1.0
+    rotary_base: _Number = 10000
+    rotary_interleaved: bool = False
+    seq_len_interpolation_factor: _Number | None = None
+    scale_positional_embedding: bool = False
+    scale_factor: _Number = 8
+    low_freq_factor: _Number = 1
+    high_freq_factor: _Number = 4
+    old_context_len: _Size = 8192
+    share_embeddings_and_output_weights: bool = True
+    apply_embedding_scaling: bool = False
+    make_vocab_size_divisible_by: _Size = 128
+    override_vocab_size: _Size | None = None
+    tensor_model_parallel_size: int = 1
+    pipeline_model_parallel_size: int = 1
+    own: Own = Field(Own(), alias=OWN_SECTION)
+
+    @property
+    def position_rows(self) -> int:
+        return (self.encoder_seq_length or 512) if self.mcore_gpt else _given(self, "max_position_embeddings")
+
+
+class Description(NamedTuple):
+    architecture: Architecture
+    rope: Rope | None
+
+
+def model_section(document: Mapping[str, Any]) -> dict[str, Any]:
+    """The model's keys, out of the wrappers that training scripts, Lightning and W&B put around them."""
+    values: dict[str, Any] = plain(dict(document))
+    resolve_references(values)
+    for wrapper in "cfg", "value", "model":
+        if "num_layers" not in values and isinstance(values.get(wrapper), dict):
+            values = values[wrapper]
+    return values
+
+
+def parse(values: Mapping[str, Any]) -> Config:
+    values = {key: value for key, value in values.items() if value is not None}
+    try:
+        config = Config.model_validate(values)
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = ".".join(map(str, first["loc"]))
+        if first["type"] == "missing":
+            raise StartupError(f"the config lacks {key}") from None
+        raise StartupError(f"the config's {key} is {_shown(first['input'])}: {first['msg']}") from None
+    _refuse_what_we_lack(values, config)
+    # NeMo's legacy model never looks at these.
+    return config if config.mcore_gpt else config.model_copy(update=dict.fromkeys(_MCORE_KEYS, False))
+
+
+def describe(values: Mapping[str, Any], vocab_size: int) -> Description:
+    config = parse(values)
+    heads, groups = config.num_attention_heads, config.num_query_groups or config.num_attention_heads
+    if heads % groups:
+        raise StartupError(f"the config's num_query_groups, {groups}, does not divide num_attention_heads, {heads}")
+    if not config.kv_channels and config.hidden_size % heads:
+        raise StartupError(f"the config's num_attention_heads, {heads}, does not divide hidden_size")
+    head_size = config.kv_channels or config.hidden_size // heads
+    rope, (activation, gated) = _rope(config, head_size), _activation(config)
+    architecture = Architecture(
+        layers=config.num_layers,
+        width=config.hidden_size,
+        heads=heads,
+        groups=groups,
+        head_size=head_size,
+        mlp_width=config.ffn_hidden_size or 4 * config.hidden_size,
+        vocab_size=vocab_size,
+        context_length=_context_length(config),
+        norm="rms" if config.normalization == "rmsnorm" else "layer",
+        norm_epsilon=config.layernorm_epsilon,
+        activation=activation,
+        gated=gated,
+        tied_embeddings=config.share_embeddings_and_output_weights,
+        norm_plus_one=config.normalization == "layernorm1p" or config.layernorm_zero_centered_gamma,
+        query_key_norms=config.qk_layernorm,
+        qkv_bias=config.bias or config.qkv_bias,
+        projection_bias=config.bias,
+        mlp_bias=config.bias,
+        embedding_scale=math.sqrt(config.hidden_size) if config.apply_embedding_scaling else 1.0,
+        learned_positions=rope is None,
+        rotary_frequencies=rope.frequencies(head_size) if rope else (),
+        rotary_interleaved=config.rotary_interleaved and rope is not None,
+        window=config.own.window,
+    )
+    return Description(architecture, rope)
+
+
+def _refuse_what_we_lack(values: Mapping[str, Any], config: Config) -> None:
+    # Which positions a window holds depends on NeMo's attention back end, so only one that we wrote is known.
+    only = _ONLY | {"window_size": ([config.own.window - 1, 0],) if config.own.window else ()}
+    for key, allowed in (only if config.mcore_gpt else only | _ONLY_IF_LEGACY).items():
+        if key in values and values[key] not in allowed:
+            model = " on a legacy model" if key in _ONLY_IF_LEGACY else ""
+            raise StartupError(f"the config's {key}: {_shown(values[key])} is not supported{model}")
+    peft = values.get("peft")
+    if peft and not (isinstance(peft, dict) and peft.get("peft_scheme", "?") in (None, "none")):
+        raise StartupError("the config's peft is not supported; merge the adapter into its base model first")
+
+
+def _activation(config: Config) -> tuple[Activation, bool]:
+    if config.own.activation:
+        return config.own.activation, config.own.gated
+    gated = GATED.get(config.activation.removeprefix("fast-"))
+    if (activation := gated or UNGATED.get(config.activation)) is None:
+        known = ", ".join([*UNGATED, *GATED, *(f"fast-{name}" for name in GATED)])
+        raise StartupError(f"the config's activation {_shown(config.activation)} is not supported; these are: {known}")
+    is_tanh = activation == "gelu" if config.bias_activation_fusion else config.openai_gelu
+    return "gelu_tanh" if is_tanh else activation, gated is not None
+
+
+def _rope(config: Config, head_size: int) -> Rope | None:
+    if config.position_embedding_type != "rope":
+        return None
+    if (channels := int(head_size * config.rotary_percentage)) % 2 or not channels:
+        raise StartupError(f"the config's rotary_percentage turns {channels} channels of a head, which are not pairs")
+    llama3 = None
+    if config.scale_positional_embedding:
+        if config.high_freq_factor <= config.low_freq_factor:
+            raise StartupError("the config's high_freq_factor is not above its low_freq_factor")
+        llama3 = Llama3Scaling(
+            config.scale_factor, config.low_freq_factor, config.high_freq_factor, config.old_context_len
+        )
+    return Rope(config.rotary_base, config.rotary_percentage, config.seq_len_interpolation_factor, llama3)
+
+
+def _context_length(config: Config) -> int:
+    if config.position_embedding_type == "rope":
+        return max(config.encoder_seq_length or 0, config.max_position_embeddings or 0) or 512
+    return min(config.position_rows, config.encoder_seq_length or config.position_rows)
+
+
+def _given(config: Config, key: str) -> int:
+    if (value := getattr(config, key)) is None:
+        raise StartupError(f"the config lacks {key}")
+    return int(value)
+
+
+def _shown(value: object) -> str:
+    return json.dumps(value)[:80]

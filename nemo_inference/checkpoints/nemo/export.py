@@ -1,0 +1,89 @@
+"""The NeMo 1 config that describes an architecture: the inverse of `config.describe`."""
+
+from typing import Any
+
+import torch
+
+from nemo_inference.architecture import Architecture
+from nemo_inference.checkpoints.nemo.config import GATED, OWN_SECTION, UNGATED
+from nemo_inference.checkpoints.rope import Rope
+
+TARGET = "nemo.collections.nlp.models.language_modeling.megatron_gpt_model.MegatronGPTModel"
+_PRECISIONS: dict[object, int | str] = {torch.bfloat16: "bf16", torch.float16: 16}
+
+
+def config_for(shape: Architecture, rope: Rope | None, dtype: torch.dtype | None) -> dict[str, Any]:
+    """Without its tokenizer. NeMo has one switch for the linear layers' biases, so it may add some of zero."""
+    bias = shape.projection_bias or shape.mlp_bias
+    activation, own = _activation(shape, bias)
+    if shape.window:
+        own["window"] = shape.window
+    return {
+        "mcore_gpt": True,
+        "num_layers": shape.layers,
+        "hidden_size": shape.width,
+        "ffn_hidden_size": shape.mlp_width,
+        "num_attention_heads": shape.heads,
+        "num_query_groups": shape.groups,
+        "kv_channels": shape.head_size,
+        "encoder_seq_length": shape.context_length,
+        "max_position_embeddings": shape.context_length,
+        "normalization": "rmsnorm" if shape.norm == "rms" else "layernorm1p" if shape.norm_plus_one else "layernorm",
+        "layernorm_zero_centered_gamma": shape.norm_plus_one,
+        "layernorm_epsilon": shape.norm_epsilon,
+        "qk_layernorm": shape.query_key_norms,
+        "bias": bias,
+        "qkv_bias": shape.qkv_bias and not bias,
+        "bias_dropout_add_fusion": False,
+        **activation,
+        **_positions(rope, shape.rotary_interleaved),
+        **({"window_size": [shape.window - 1, 0]} if shape.window else {}),
+        "share_embeddings_and_output_weights": shape.tied_embeddings,
+        "apply_embedding_scaling": shape.embedding_scale != 1,
+        "make_vocab_size_divisible_by": 128,
+        **running_keys(dtype),
+        **({OWN_SECTION: own} if own else {}),
+    }
+
+
+def running_keys(dtype: torch.dtype | None) -> dict[str, Any]:
+    """What NeMo needs beside the model's own keys, and what its scripts expect to find."""
+    return {
+        "precision": _PRECISIONS.get(dtype, 32),
+        "megatron_amp_O2": dtype in _PRECISIONS,
+        "tensor_model_parallel_size": 1,
+        "pipeline_model_parallel_size": 1,
+        "micro_batch_size": 1,
+        "global_batch_size": 1,
+        "dist_ckpt_format": "torch_dist",
+        "optim": {"name": "fused_adam"},
+        "target": TARGET,
+    }
+
+
+def _activation(shape: Architecture, bias: bool) -> tuple[dict[str, Any], dict[str, Any]]:
+    """NeMo's keys, and ours if it has no name for the activation."""
+    is_tanh = shape.activation == "gelu_tanh"
+    names = {ours: theirs for theirs, ours in (GATED if shape.gated else UNGATED).items()}
+    if (name := names.get("gelu" if is_tanh else shape.activation)) is None:
+        return {"activation": shape.activation}, {"activation": shape.activation, "gated": shape.gated}
+    return {
+        "activation": "fast-" * shape.gated + name,
+        "bias_activation_fusion": is_tanh and bias,  # the fused kernel needs a bias
+        "openai_gelu": is_tanh and not bias,
+    }, {}
+
+
+def _positions(rope: Rope | None, interleaved: bool) -> dict[str, Any]:
+    if rope is None:
+        return {"position_embedding_type": "learned_absolute"}
+    keys = {
+        "position_embedding_type": "rope",
+        "rotary_base": rope.base,
+        "rotary_percentage": rope.share,
+        "rotary_interleaved": interleaved,
+        "seq_len_interpolation_factor": rope.stretch,
+        "scale_positional_embedding": rope.llama3 is not None,
+    }
+    names = ("scale_factor", "low_freq_factor", "high_freq_factor", "old_context_len")
+    return keys | dict(zip(names, rope.llama3 or (), strict=False))

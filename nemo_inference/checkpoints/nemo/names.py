@@ -1,0 +1,47 @@
+"""NeMo's names for tensors, and ours."""
+
+import re
+
+from nemo_inference.checkpoints import checkpoint as ours
+
+UP = "mlp.linear_fc1_up"  # legacy models without `fast-` keep the up half of a gated MLP apart
+FUSED_NORMS = {ours.ATTENTION_NORM + ".": ours.QKV + ".layer_norm_", ours.MLP_NORM + ".": ours.FC1 + ".layer_norm_"}
+
+_WRAPPERS = re.compile(r"^((model|module|language_model)\.)*")
+_LAYER = re.compile(r"decoder\.layers\.(\d{1,9})\.")
+_LEGACY = {
+    "encoder.": "decoder.",
+    "self_attention.query_key_value.": ours.QKV + ".",
+    "self_attention.dense.": ours.PROJECTION + ".",
+    "post_attention_layernorm.": ours.MLP_NORM + ".",
+    "mlp.dense_h_to_4h.": ours.FC1 + ".",
+    "mlp.dense_h_to_4h_2.": UP + ".",
+    "mlp.dense_4h_to_h.": ours.FC2 + ".",
+}
+_RENAMED = _LEGACY | {fused: norm for norm, fused in FUSED_NORMS.items()}
+
+
+def is_weight(stored: str) -> bool:
+    return not ("_extra_state" in stored or stored.startswith("optimizer.") or stored.endswith(".inv_freq"))
+
+
+def translate(stored: str, first_layer: int = 0) -> str:
+    """Our name for a legacy or an mcore tensor. A stack of all layers keeps a name without a number."""
+    name = _WRAPPERS.sub("", stored)
+    for theirs, replacement in _RENAMED.items():
+        name = name.replace(theirs, replacement)
+    return _LAYER.sub(lambda match: ours.layer_prefix(first_layer + int(match[1])), name)
+
+
+def stacked(module_and_ending: str) -> str:
+    """The mcore name, after "model.", of a tensor that every layer has."""
+    for norm, fused in FUSED_NORMS.items():
+        module_and_ending = module_and_ending.replace(norm, fused)
+    return "decoder.layers." + module_and_ending
+
+
+def legacy(name: str) -> str:
+    """The legacy name, after "model.language_model.", of one of ours."""
+    for theirs, replaced in _LEGACY.items():
+        name = name.replace(replaced, theirs)
+    return name

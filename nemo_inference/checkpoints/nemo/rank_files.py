@@ -1,0 +1,98 @@
+"""Weights saved as one `torch.save` file for each rank, joined into whole tensors."""
+
+import re
+
+from nemo_inference.architecture import Architecture
+from nemo_inference.checkpoints import checkpoint as ours
+from nemo_inference.checkpoints.files import Span, Tree, explained, require
+from nemo_inference.checkpoints.nemo import names
+from nemo_inference.checkpoints.nemo.weights import Weights, by_name
+from nemo_inference.checkpoints.pickles import SavedTensor, load_torch
+from nemo_inference.checkpoints.tiles import TiledTensor, concatenate, describe
+from nemo_inference.errors import StartupError
+
+RANK_FOLDER = re.compile(r"mp_rank_(\d+)|tp_rank_(\d+)_pp_rank_(\d+)")
+_CUT_BY_ROWS = (ours.WORDS, ours.OUTPUT, ours.QKV, ours.FC1, names.UP)
+_CUT_BY_COLUMNS = (ours.PROJECTION + ".weight", ours.FC2 + ".weight")
+_TIED_COPIES = ("word_embeddings.weight", ours.OUTPUT + ".weight")  # in the last stage: legacy, mcore
+
+
+def find_files(tree: Tree, name: str, tensor_parallel: int = 1, stages: int = 1) -> list[list[Span]]:
+    """Each stage's files, by rank. The folders say how many there are; the config's sizes show missing last ones."""
+    if whole := tree.get(name):
+        return [[whole]]
+    found = [match for folder in tree.names() if (match := RANK_FOLDER.fullmatch(folder))]
+    tensor_parallel = max([1, tensor_parallel, *(int(match[1] or match[2]) + 1 for match in found)])
+    stages = max([1, stages, *(int(match[3] or 0) + 1 for match in found)])
+    folder = "tp_rank_{:02}_pp_rank_{:03}/" if stages > 1 else "mp_rank_{:02}/" if found or tensor_parallel > 1 else ""
+    return [
+        [require(tree, folder.format(rank, stage) + name) for rank in range(tensor_parallel)] for stage in range(stages)
+    ]
+
+
+def read_weights(files: list[list[Span]], shape: Architecture) -> Weights:
+    per_stage, rest = divmod(shape.layers, len(files))
+    if rest:
+        raise StartupError(f"the config's num_layers, {shape.layers}, cannot be split into {len(files)} stages")
+    found: list[tuple[str, TiledTensor]] = []
+    for stage, spans in enumerate(files):
+        tensors = _join_ranks([_read_rank(span, stage * per_stage) for span in spans], spans, shape.gated)
+        is_copied = shape.tied_embeddings and 0 < stage == len(files) - 1
+        found += [(name, tensor) for name, tensor in tensors.items() if not (is_copied and name in _TIED_COPIES)]
+    is_legacy = any("language_model." in tensor.name for _, tensor in found)
+    format = f"{'legacy' if is_legacy else 'mcore'} weights saved at TP {len(files[0])}, PP {len(files)}"
+    return Weights(by_name(found), format, "model." + "language_model." * is_legacy, per_stage)
+
+
+def _read_rank(span: Span, first_layer: int) -> dict[str, TiledTensor]:
+    saved, found = load_torch(span), []
+    if isinstance(saved, dict):
+        saved = saved.get("state_dict", saved)
+    if not isinstance(saved, dict) or not all(isinstance(name, str) for name in saved):
+        raise StartupError(f"{span.name} holds no state dict")
+    for name, value in dict.items(saved):
+        if value is None or not names.is_weight(name):
+            continue
+        if not isinstance(value, SavedTensor):
+            raise StartupError(f"{name!r} in {span.name} is not a plain tensor")
+        with explained(f"cannot read {name} in {span.name}"):
+            found.append((names.translate(name, first_layer), TiledTensor.of(name, value.block())))
+    return by_name(found)
+
+
+def _join_ranks(ranks: list[dict[str, TiledTensor]], spans: list[Span], gated: bool) -> dict[str, TiledTensor]:
+    first = ranks[0]
+    for rank, span in zip(ranks[1:], spans[1:], strict=True):
+        for name in sorted(first.keys() ^ rank.keys()):
+            holder, lacker = (spans[0], span) if name in first else (span, spans[0])
+            raise StartupError(f"{lacker.name} lacks {(first | rank)[name].name}, which {holder.name} holds")
+        for name, tensor in rank.items():
+            if (tensor.shape, tensor.dtype) != (first[name].shape, first[name].dtype):
+                raise StartupError(f"{span.name} holds {describe(tensor)}, and rank 0 {describe(first[name])}")
+    joined = {}
+    for name in first:
+        parts = [rank[name] for rank in ranks]
+        if gated and ours.FC1 + "." in name:
+            up = name.replace(ours.FC1, names.UP)
+            joined[name] = _gate_and_up(parts, [rank[up] for rank in ranks] if up in first else None)
+        elif not (gated and names.UP in name and name.replace(names.UP, ours.FC1) in first):
+            joined[name] = _join(name, parts)
+    return joined
+
+
+def _join(name: str, parts: list[TiledTensor]) -> TiledTensor:
+    if name.endswith(_CUT_BY_COLUMNS):
+        return concatenate(parts, 1)
+    return concatenate(parts, 0) if name.rpartition(".")[0].endswith(_CUT_BY_ROWS) else parts[0]
+
+
+def _gate_and_up(gates: list[TiledTensor], ups: list[TiledTensor] | None) -> TiledTensor:
+    if ups is not None:
+        return concatenate([*gates, *ups], 0)
+    whole = concatenate(gates, 0)
+    half, odd = divmod(gates[0].shape[0], 2)
+    if odd:  # the check of shapes names it
+        return whole
+    # Each rank holds its gate rows and then its up rows.
+    halves = [part.narrow(0, start, start + half) for start in (0, half) for part in gates]
+    return concatenate(halves, 0)

@@ -1,0 +1,78 @@
+"""Checks a checkpoint's tensors against its config: none may be missing, misshapen or left over."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from nemo_inference.architecture import Architecture
+from nemo_inference.checkpoints import checkpoint as ours
+from nemo_inference.checkpoints.layout import Slot, slots
+from nemo_inference.checkpoints.nemo import names
+from nemo_inference.checkpoints.tiles import DTYPES, TiledTensor
+from nemo_inference.errors import StartupError
+
+_STACK = re.compile(r"decoder\.layers\.(\D.*)")
+
+
+@dataclass(frozen=True)
+class Weights:
+    tensors: dict[str, TiledTensor]  # by our names
+    format: str
+    prefix: str = "model."
+    layers_per_stage: int | None = None  # if each layer is stored under its number, and not in a stack
+
+    def vocabulary_rows(self) -> int:
+        name = ours.WORDS + ".weight"
+        if name not in self.tensors or len(self.tensors[name].shape) != 2:
+            raise StartupError(f"the weights lack the matrix {self.prefix}{name}")
+        return self.tensors[name].shape[0]
+
+    def stored_name(self, slot: Slot) -> str:
+        """What a missing tensor would have been called."""
+        name = slot.name
+        if slot.layer is not None and self.layers_per_stage is None:
+            name = names.stacked(slot.module + slot.ending)
+        elif slot.layer is not None and self.layers_per_stage:
+            stage, layer = divmod(slot.layer, self.layers_per_stage)
+            name = slot._replace(layer=layer).name + (f" of pipeline stage {stage}" if stage else "")
+        return self.prefix + (names.legacy(name) if "language_model" in self.prefix else name)
+
+
+def by_name(tensors: Iterable[tuple[str, TiledTensor]]) -> dict[str, TiledTensor]:
+    found: dict[str, TiledTensor] = {}
+    for name, tensor in tensors:
+        if found.setdefault(name, tensor) is not tensor:
+            raise StartupError(f"the weights hold both {found[name].name} and {tensor.name} for one place")
+    return found
+
+
+def unstacked(tensors: Iterable[TiledTensor], layers: int) -> dict[str, TiledTensor]:
+    """Tensors by our names, with each stack cut into its layers."""
+    found = []
+    for tensor in tensors:
+        name = names.translate(tensor.name)
+        if not (stack := _STACK.fullmatch(name)):
+            found.append((name, tensor))
+        elif tensor.shape[:1] != (layers,):
+            raise StartupError(f"{tensor.name} has the shape {list(tensor.shape)}; the config's num_layers is {layers}")
+        else:
+            found += [(ours.layer_prefix(layer) + stack[1], tensor.select(layer)) for layer in range(layers)]
+    return by_name(found)
+
+
+def checked(weights: Weights, shape: Architecture, position_rows: int) -> dict[str, TiledTensor]:
+    """Without the rows of padded ids and of positions beyond the context."""
+    stored, padded = dict(weights.tensors), weights.vocabulary_rows()
+    rows = {ours.WORDS: padded, ours.OUTPUT: padded, ours.POSITIONS: position_rows}
+    tensors = {}
+    for slot in slots(shape):
+        if (tensor := stored.pop(slot.name, None)) is None:
+            raise StartupError(f"the weights lack {weights.stored_name(slot)}")
+        if tensor.dtype not in DTYPES:
+            raise StartupError(f"{tensor.name} is stored as {tensor.dtype}; only {', '.join(DTYPES)} are supported")
+        if tensor.shape != (expected := (rows.get(slot.module, slot.shape[0]), *slot.columns)):
+            raise StartupError(f"{tensor.name} has the shape {list(tensor.shape)}; the config implies {list(expected)}")
+        tensors[slot.name] = tensor.narrow(0, 0, slot.shape[0])
+    if stored:
+        raise StartupError(f"the weights hold {next(iter(stored.values())).name}, for which the config has no place")
+    return tensors

@@ -1,0 +1,146 @@
+"""Reads pickles and `torch.save` files without running them, and without reading their tensors.
+
+The few names that matter map to functions of ours. Any other becomes an inert record; none is imported.
+"""
+
+import io
+import pickle
+import struct
+import zipfile
+from collections import OrderedDict
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
+
+from nemo_inference.checkpoints.files import Span, SpanReader, explained
+from nemo_inference.checkpoints.tiles import DTYPES, Block, Shape
+
+_PICKLE_MIB = 1024  # the index of a checkpoint from thousands of ranks is large
+_MOST_AXES = 8
+_STORAGES = {"torch.FloatStorage": "float32", "torch.BFloat16Storage": "bfloat16", "torch.HalfStorage": "float16"}
+
+
+class Record:
+    """What a pickle asked of a class or function named `kind`: its arguments, state and items."""
+
+    kind = ""
+    arguments: tuple[object, ...]
+    state: Any
+    entries: dict[object, object]
+
+    def __new__(cls, *arguments: object, **_: object) -> "Record":
+        record = super().__new__(cls)
+        record.arguments, record.state, record.entries = arguments, None, {}
+        return record
+
+    def __call__(self, *arguments: object) -> "Record":
+        return Record(*arguments)
+
+    def __setstate__(self, state: object) -> None:
+        self.state = state
+
+    def __setitem__(self, key: object, value: object) -> None:
+        self.entries[key] = value
+
+    def append(self, value: object) -> None:
+        self.entries[len(self.entries)] = value
+
+    add = append
+
+
+class _Storage(NamedTuple):
+    span: Callable[[], Span]
+    dtype: str
+
+
+class SavedTensor(NamedTuple):
+    """Nothing about it is checked until its block is asked for."""
+
+    storage: _Storage
+    offset: int
+    shape: Shape
+    strides: Shape
+
+    def block(self) -> Block:
+        [offset], shape, strides = sizes([self.offset]), sizes(self.shape), sizes(self.strides)
+        block = Block(self.storage.span(), self.storage.dtype, shape, strides)
+        if block.dtype not in DTYPES or 0 in shape:
+            return block
+        skipped = offset * DTYPES[block.dtype].itemsize
+        block = Block(block.span.part(skipped, block.span.size - skipped), block.dtype, shape, strides)
+        block.extent()
+        return block
+
+
+def sizes(values: Any) -> Shape:
+    """A shape or a place, as a file gives it."""
+    if len(values) > _MOST_AXES or not all(type(value) is int and value >= 0 for value in values):
+        raise ValueError("it holds a size or an offset that is not valid")
+    return tuple(values)
+
+
+def unwrap(value: Any) -> object:
+    """What an OmegaConf node or a dict subclass stands for."""
+    if not isinstance(value, Record):
+        return value
+    if value.kind.startswith("omegaconf.") and isinstance(value.state, dict):
+        return value.state.get("_content", value.state.get("_val"))
+    return value.entries or None
+
+
+def load_pickle(span: Span) -> Any:
+    data = span.read(_PICKLE_MIB)
+    with explained(f"{span.name} is cut off or damaged"):
+        return _Unpickler(io.BytesIO(data)).load()
+
+
+def load_torch(span: Span) -> Any:
+    """What `torch.save` was given, with a `SavedTensor` for each tensor."""
+    is_zip = span.head().startswith(b"PK")
+    with explained(f"{span.name} is cut off or damaged"):
+        if not is_zip:
+            raise ValueError("it is not the zip file that torch.save has written since torch 1.6")
+        with zipfile.ZipFile(SpanReader(span)) as archive:
+            members = {info.filename.partition("/")[2]: info for info in archive.infolist()}
+            if "byteorder" in members and _stored(span, members["byteorder"]).head() != b"little":
+                raise ValueError("its values are not little-endian")
+            if "data.pkl" not in members or members["data.pkl"].file_size > _PICKLE_MIB << 20:
+                raise ValueError(f"it has no data.pkl of at most {_PICKLE_MIB} MiB")
+            unpickler = _Unpickler(io.BytesIO(archive.read(members["data.pkl"])))
+        unpickler.storage = lambda key: _stored(span, members[f"data/{key}"])
+        return unpickler.load()
+
+
+def _stored(span: Span, info: zipfile.ZipInfo) -> Span:
+    """A zip member's bytes, which follow its local header."""
+    if info.compress_type != zipfile.ZIP_STORED:
+        raise ValueError(f"{info.filename} is compressed, which torch.save never does")
+    name_length, extra_length = struct.unpack("<26xHH", span.part(info.header_offset, 30).read(1))
+    return span.part(info.header_offset + 30 + name_length + extra_length, info.file_size)
+
+
+class _Unpickler(pickle.Unpickler):
+    storage: Callable[[str], Span]
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        # Made anew for each file, because a pickle can set attributes on whatever it is handed.
+        self._record = cache(lambda kind: type("Record", (Record,), {"kind": kind}))
+        self._allowed: dict[str, Any] = {
+            "collections.OrderedDict": type("OrderedDict", (OrderedDict,), {}),
+            "torch.Size": lambda values: values,
+            "torch._utils._rebuild_tensor_v2": lambda *arguments: SavedTensor(*arguments[:4]),
+            "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
+            "torch._utils._rebuild_parameter_with_state": lambda tensor, *_: tensor,
+            "torch._utils._rebuild_tensor_v3": lambda storage, offset, shape, strides, _, __, dtype, *___: SavedTensor(
+                _Storage(storage.span, dtype.kind.removeprefix("torch.")), offset, shape, strides
+            ),
+        }
+
+    def find_class(self, module: str, name: str) -> Any:
+        kind = f"{module}.{name}"
+        return self._allowed.get(kind) or self._record(kind)
+
+    def persistent_load(self, id: Any) -> _Storage:
+        _, storage_class, key, *_ = id
+        return _Storage(lambda: self.storage(key), _STORAGES.get(storage_class.kind, storage_class.kind))

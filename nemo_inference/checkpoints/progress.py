@@ -1,0 +1,76 @@
+"""Shows how far the reading of a model's weights has come: a bar on a terminal, a line now and then in a log."""
+
+import logging
+import math
+import os
+import sys
+import time
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+from tqdm import tqdm
+
+from nemo_inference.checkpoints.checkpoint import ALL, Checkpoint, StoredTensor
+from nemo_inference.checkpoints.layout import slots
+
+log = logging.getLogger(__name__)
+
+LOG_SECONDS = 10
+
+
+def with_progress(checkpoint: Checkpoint) -> Checkpoint:
+    """Only the first rank shows it. That rank reads a part of every tensor, so each counts in full."""
+    if any(os.environ.get(name, "0") != "0" for name in ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID")):
+        return checkpoint
+    sizes = {slot.name: math.prod(slot.shape) * checkpoint.dtype.itemsize for slot in slots(checkpoint.architecture)}
+    progress = _Progress(sizes)
+    return replace(checkpoint, tensors={name: _Watched(name, it, progress) for name, it in checkpoint.tensors.items()})
+
+
+class _Progress:
+    def __init__(self, sizes: dict[str, int]) -> None:
+        self._unread = sizes
+        self._total = sum(sizes.values())
+        self._bar: tqdm[None] | None = None  # type: ignore[type-var]
+        self._logged_at: float | None = None
+
+    def count(self, name: str) -> None:
+        if (size := self._unread.pop(name, None)) is None:
+            return
+        if not sys.stderr.isatty():
+            self._log()
+            return
+        if self._bar is None:
+            self._bar = tqdm(desc="reading weights", total=self._total, unit="B", unit_scale=True, unit_divisor=1024)
+        self._bar.update(size)
+        if not self._unread:
+            self.close()
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+    def _log(self) -> None:
+        now = time.monotonic()
+        if self._logged_at is None:
+            self._logged_at = now
+        if now - self._logged_at >= LOG_SECONDS or not self._unread:
+            done = 1 - sum(self._unread.values()) / self._total
+            log.info("reading weights: %d%% of %s", 100 * done, tqdm.format_sizeof(self._total, "B", 1024))
+            self._logged_at = now
+
+
+@dataclass(frozen=True)
+class _Watched:
+    name: str
+    stored: StoredTensor
+    progress: _Progress
+
+    def read(self, rows: slice = ALL, columns: slice = ALL) -> Tensor:
+        try:
+            part = self.stored.read(rows, columns)
+        except BaseException:
+            self.progress.close()  # so that the error starts on a line of its own
+            raise
+        self.progress.count(self.name)
+        return part

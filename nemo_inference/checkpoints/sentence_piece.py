@@ -1,0 +1,102 @@
+"""A SentencePiece model, encoded and decoded by its own library.
+
+Chat templates, grammars and `convert` need it in transformers' form too, which is built here.
+"""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import tokenizers
+from sentencepiece import SentencePieceProcessor, sentencepiece_model_pb2, sentencepiece_pb2
+from tokenizers import decoders, models, normalizers, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+
+from nemo_inference.checkpoints.files import Span, explained
+from nemo_inference.checkpoints.tokenizer import Origin, Tokenizer
+
+VOCABULARY_MIB = 256
+_SPACE = "▁"
+_Piece = sentencepiece_model_pb2.ModelProto.SentencePiece
+
+
+class SentencePieceTokenizer(Tokenizer):
+    def __init__(self, file: Span) -> None:
+        data = file.read(VOCABULARY_MIB)
+        with explained(f"{file.name} is not a SentencePiece model"):
+            self._processor = SentencePieceProcessor()
+            self._processor.LoadFromSerializedProto(data)
+            source = _for_transformers(sentencepiece_model_pb2.ModelProto.FromString(data), self._processor)
+        origin = Origin({"library": "sentencepiece", "type": None, "sentencepiece_legacy": False}, {"model": data})
+        super().__init__(source, origin=origin, adds_special_tokens=False)
+        self.named_special_ids = set()  # NeMo's offsets count the characters of <s>
+
+    def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        return list(self._processor.encode(text))
+
+    def split(self, text: str, add_special_tokens: bool) -> list[str]:
+        pieces = sentencepiece_pb2.SentencePieceText.FromString(
+            self._processor.encode(text, out_type="serialized_proto")
+        ).pieces
+        # Spaces that the model drops go to the token after them, or at the end to the last.
+        data, ends = text.encode(), [piece.end for piece in pieces[:-1]]
+        return [data[start:end].decode() for start, end in zip([0, *ends], [*ends, None], strict=True)][: len(pieces)]
+
+    def decode(self, ids: Sequence[int], special_tokens: bool = False) -> str:
+        if special_tokens and not self._special_ids.isdisjoint(ids):
+            return super().decode(ids, special_tokens)
+        return str(self._processor.decode(list(ids)))
+
+    def _token_bytes(self, id: int) -> bytes:
+        return self.decode([id]).encode() if self._processor.is_unknown(id) else super()._token_bytes(id)
+
+
+def merges(ranked: Sequence[str]) -> list[tuple[str, str]]:
+    """Every way to make each piece from two others, for pieces in the order in which they are made."""
+    known = set(ranked)
+    cuts = ((piece[:cut], piece[cut:]) for piece in ranked for cut in range(1, len(piece)))
+    return [(left, right) for left, right in cuts if left in known and right in known]
+
+
+def for_transformers(backend: Any, specials: Sequence[str], roles: Mapping[str, int | None]) -> Any:
+    """`roles` gives the ids of "bos", "eos" and the like."""
+    backend.add_special_tokens([tokenizers.AddedToken(token, special=True, normalized=False) for token in specials])
+    named = {f"{role}_token": backend.id_to_token(id) for role, id in roles.items() if id is not None and id >= 0}
+    return PreTrainedTokenizerFast(tokenizer_object=backend, clean_up_tokenization_spaces=False, **named)
+
+
+def _for_transformers(proto: Any, processor: Any) -> Any:
+    backend = tokenizers.Tokenizer(_model(proto, processor.unk_id()))
+    backend.normalizer = _normalizer(proto.normalizer_spec)
+    if whole := [piece.piece for piece in proto.pieces if piece.type == _Piece.USER_DEFINED]:
+        pattern = "|".join(map(re.escape, sorted(whole, key=len, reverse=True)))
+        backend.pre_tokenizer = pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated")
+    steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    backend.decoder = decoders.Sequence(steps + [decoders.Strip(" ", 1)] * proto.normalizer_spec.add_dummy_prefix)
+    specials = [piece.piece for piece in proto.pieces if piece.type in (_Piece.CONTROL, _Piece.UNKNOWN)]
+    roles = {"bos": processor.bos_id(), "eos": processor.eos_id(), "unk": processor.unk_id(), "pad": processor.pad_id()}
+    return for_transformers(backend, specials, roles)
+
+
+def _model(proto: Any, unknown: int) -> Any:
+    trainer = proto.trainer_spec
+    if trainer.model_type == trainer.UNIGRAM:
+        return models.Unigram([(piece.piece, piece.score) for piece in proto.pieces], unknown, trainer.byte_fallback)
+    ordinary = sorted((piece for piece in proto.pieces if piece.type == _Piece.NORMAL), key=lambda piece: -piece.score)
+    return models.BPE(
+        {piece.piece: id for id, piece in enumerate(proto.pieces)},
+        merges([piece.piece for piece in ordinary]),
+        unk_token=proto.pieces[unknown].piece,
+        fuse_unk=True,
+        byte_fallback=trainer.byte_fallback,
+        ignore_merges=True,  # for user-defined pieces, which no merge makes
+    )
+
+
+def _normalizer(spec: Any) -> Any:
+    steps = [normalizers.Precompiled(spec.precompiled_charsmap)] if spec.precompiled_charsmap else []
+    if spec.remove_extra_whitespaces:
+        steps.append(normalizers.Replace(tokenizers.Regex(r"\A +| +\z|(?<= ) +"), ""))
+    if spec.add_dummy_prefix:
+        steps.append(normalizers.Prepend(_SPACE))
+    return normalizers.Sequence([*steps, normalizers.Replace(" ", _SPACE)])

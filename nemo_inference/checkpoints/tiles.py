@@ -1,0 +1,145 @@
+"""Tensors that lie in pieces across files, and are cut, joined and read without touching the rest."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+
+import torch
+from torch import Tensor
+
+from nemo_inference.checkpoints.checkpoint import ALL
+from nemo_inference.checkpoints.files import Span
+from nemo_inference.errors import StartupError
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+BAND_BYTES = 4 << 20  # read at a time, where only some columns are kept
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Block:
+    """Strided little-endian values, from the start of `span`."""
+
+    span: Span
+    dtype: str
+    shape: Shape
+    strides: Shape
+
+    @classmethod
+    def dense(cls, span: Span, dtype: str, shape: Shape) -> "Block":
+        return cls(span, dtype, shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
+
+    def extent(self) -> Span:
+        """From the first value to the last."""
+        last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+        return self.span.part(0, (last + 1) * DTYPES[self.dtype].itemsize)
+
+    def narrow(self, axis: int, start: int, stop: int) -> "Block":
+        skipped = start * self.strides[axis] * DTYPES[self.dtype].itemsize
+        span = self.span.part(skipped, self.span.size - skipped)
+        return replace(self, span=span, shape=_with(self.shape, axis, stop - start))
+
+    def first(self) -> "Block":
+        return replace(self, shape=self.shape[1:], strides=self.strides[1:])
+
+    def copy_to(self, out: Tensor) -> None:
+        if out.is_contiguous() and out.stride() == self.strides:
+            self.extent().fill(out.view(torch.uint8).numpy())
+            return
+        rows = max(1, BAND_BYTES // max(1, self.strides[0] * out.itemsize))
+        for start in range(0, len(out), rows):
+            band = self.narrow(0, start, min(start + rows, len(out)))
+            raw = torch.empty(band.extent().size, dtype=torch.uint8)
+            band.extent().fill(raw.numpy())
+            out[start : start + rows] = raw.view(out.dtype).as_strided(band.shape, band.strides)
+
+
+@dataclass(frozen=True)
+class Tile:
+    corner: Shape
+    shape: Shape
+    block: Callable[[], Block]  # finding it may take a read
+
+    def narrow(self, axis: int, start: int, stop: int) -> "Tile | None":
+        corner = self.corner[axis]
+        low, high = max(start, corner), min(stop, corner + self.shape[axis])
+        if low >= high:
+            return None
+        return Tile(
+            _with(self.corner, axis, low - start),
+            _with(self.shape, axis, high - low),
+            lambda: self.block().narrow(axis, low - corner, high - corner),
+        )
+
+    def first(self) -> "Tile":
+        return Tile(self.corner[1:], self.shape[1:], lambda: self.block().first())
+
+
+@dataclass(frozen=True)
+class TiledTensor:
+    """`name` is as in the checkpoint. `dtype` may be one that we cannot read, such as an optimizer's counter's."""
+
+    name: str
+    dtype: str
+    shape: Shape
+    tiles: Sequence[Tile]
+
+    @classmethod
+    def of(cls, name: str, block: Block) -> "TiledTensor":
+        return cls(name, block.dtype, block.shape, [Tile((0,) * len(block.shape), block.shape, lambda: block)])
+
+    def narrow(self, axis: int, start: int, stop: int) -> "TiledTensor":
+        tiles = [part for tile in self.tiles if (part := tile.narrow(axis, start, stop))]
+        return replace(self, shape=_with(self.shape, axis, stop - start), tiles=tiles)
+
+    def select(self, index: int) -> "TiledTensor":
+        """One entry along the first axis."""
+        tiles = [tile.first() for tile in self.narrow(0, index, index + 1).tiles]
+        return replace(self, shape=self.shape[1:], tiles=tiles)
+
+    def read(self, rows: slice = ALL, columns: slice = ALL) -> Tensor:
+        wanted = self
+        for axis, (size, run) in enumerate(zip(self.shape, (rows, columns), strict=False)):
+            start, stop, _ = run.indices(size)
+            wanted = wanted.narrow(axis, start, max(start, stop))
+        out = torch.empty(wanted.shape, dtype=DTYPES[self.dtype])
+        for tile in wanted.tiles:
+            place = tuple(slice(start, start + size) for start, size in zip(tile.corner, tile.shape, strict=True))
+            tile.block().copy_to(out[place])
+        return out
+
+    def is_covered(self) -> bool:
+        """Whether each value is in exactly one tile: then all the tiles' signed corners cancel but the outer ones."""
+        inner = _signed_corners((tile.corner, tile.shape) for tile in self.tiles)
+        return inner == _signed_corners([((0,) * len(self.shape), self.shape)])
+
+
+def concatenate(parts: Sequence[TiledTensor], axis: int) -> TiledTensor:
+    first, size = parts[0], 0
+    tiles: list[Tile] = []
+    for part in parts:
+        if len(part.shape) <= axis or (part.dtype, part.shape) != (first.dtype, first.shape):
+            raise StartupError(f"{describe(first)} cannot be joined with {describe(part)}")
+        tiles += (replace(tile, corner=_with(tile.corner, axis, tile.corner[axis] + size)) for tile in part.tiles)
+        size += part.shape[axis]
+    return replace(first, shape=_with(first.shape, axis, size), tiles=tiles)
+
+
+def describe(tensor: TiledTensor) -> str:
+    return f"{tensor.name} ({tensor.dtype}, shape {list(tensor.shape)})"
+
+
+def _signed_corners(boxes: Iterable[tuple[Shape, Shape]]) -> Counter[Shape]:
+    signs: Counter[Shape] = Counter()
+    for corner, shape in boxes:
+        for far in product((0, 1), repeat=len(shape)):
+            point = tuple(start + size * end for start, size, end in zip(corner, shape, far, strict=True))
+            signs[point] += (-1) ** sum(far)
+    return signs
+
+
+def _with(shape: Shape, axis: int, value: int) -> Shape:
+    return (*shape[:axis], value, *shape[axis + 1 :])
