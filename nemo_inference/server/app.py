@@ -4,7 +4,8 @@ from flask import Flask, Response
 from werkzeug.routing import BaseConverter
 
 from nemo_inference.errors import EngineStoppedError
-from nemo_inference.server import nemo_api, openapi
+from nemo_inference.server import openapi
+from nemo_inference.server.nemo import routes as nemo_api
 from nemo_inference.server.openai import routes as openai_api
 from nemo_inference.server.service import Service
 from nemo_inference.server.wire import MAX_BODY_BYTES, error_reply, reply

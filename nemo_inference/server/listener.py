@@ -37,6 +37,10 @@ class Listener:
         host, port = self._socket.getsockname()[:2]
         return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
+    @property
+    def is_on_every_interface(self) -> bool:
+        return self._socket.getsockname()[0] in ("0.0.0.0", "::")
+
     def start(self, app: WSGIApplication, callers: int) -> None:
         """Serve with a thread for each caller. Waitress's own defaults would cap the batch."""
         threads = callers + _SPARE_THREADS

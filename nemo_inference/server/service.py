@@ -8,15 +8,17 @@ from dataclasses import dataclass, replace
 from flask import request
 
 from nemo_inference.architecture import Architecture
-from nemo_inference.checkpoints.chat import ChatTemplate
 from nemo_inference.checkpoints.tokenizer import Tokenizer
 from nemo_inference.engine.buffer import Call
 from nemo_inference.engine.grammar import GrammarCompiler
 from nemo_inference.engine.loop import Engine
 from nemo_inference.errors import InvalidRequestError, PromptTooLongError, UnknownModelError
 from nemo_inference.query import Query, Sampling
+from nemo_inference.server.nemo.chat import Template
 
 Prompt = str | list[int]
+
+_NEMO_NAME = "nemo model"  # what NeMo's server called every model
 
 
 @dataclass(frozen=True)
@@ -25,9 +27,12 @@ class Service:
     architecture: Architecture
     tokenizer: Tokenizer
     eos_ids: frozenset[int]
-    chat_template: ChatTemplate
+    chat_template: Template
+    sentence_template: Template  # for the chat forms of `sentences`
     grammars: GrammarCompiler
     engine: Engine
+    for_nemo_clients: bool = False  # the choices of `/v1` then have NeMo's `tokens`
+    takes_any_name: bool = False  # as NeMo's server did, whose clients had no way to learn one
 
     @property
     def longest_prompt(self) -> int:
@@ -44,7 +49,7 @@ class Service:
         return self.engine.buffer.put(queries, streaming, has_left=has_left)
 
     def check_name(self, model: str | None) -> None:
-        if model not in (None, self.name):
+        if model not in (None, self.name, _NEMO_NAME) and not self.takes_any_name:
             raise UnknownModelError("model", f"this server has only {self.name}")
 
     def encode(

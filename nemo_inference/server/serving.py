@@ -3,9 +3,11 @@
 import logging
 import os
 import signal
+import threading
+from wsgiref.types import WSGIApplication
 
 from nemo_inference.checkpoints.checkpoint import Checkpoint
-from nemo_inference.checkpoints.huggingface import open_checkpoint
+from nemo_inference.checkpoints.formats import open_checkpoint
 from nemo_inference.engine.buffer import BatchBuffer
 from nemo_inference.engine.grammar import GrammarCompiler
 from nemo_inference.engine.loop import Engine
@@ -14,13 +16,14 @@ from nemo_inference.errors import FatalError
 from nemo_inference.runner.runner import ModelRunner
 from nemo_inference.server.app import create_app
 from nemo_inference.server.listener import Listener
+from nemo_inference.server.nemo.chat import templates
 from nemo_inference.server.service import Service
 from nemo_inference.settings import Settings
 from nemo_inference.step import Runner
 
 log = logging.getLogger(__name__)
 
-_LAST_STEP_SECONDS = 5
+LAST_STEP_SECONDS = 5
 
 
 def load(settings: Settings) -> tuple[Checkpoint, ModelRunner]:
@@ -28,40 +31,53 @@ def load(settings: Settings) -> tuple[Checkpoint, ModelRunner]:
     return checkpoint, ModelRunner(checkpoint, settings)
 
 
-def start_service(settings: Settings, checkpoint: Checkpoint, runner: Runner, cache_blocks: int) -> Service:
+def start_engine(settings: Settings, checkpoint: Checkpoint, runner: Runner, cache_blocks: int) -> Engine:
     shape = checkpoint.architecture
     buffer = BatchBuffer(settings.max_batch_size, settings.max_queue, settings.batch_wait_ms / 1000)
     scheduler = Scheduler(cache_blocks, shape.context_length, settings.max_batch_size, settings.step_tokens)
+    return Engine(buffer, scheduler, runner)
+
+
+def start_service(settings: Settings, checkpoint: Checkpoint, runner: Runner, cache_blocks: int) -> Service:
+    template, sentence_template = [checkpoint.chat_template] * 2 if settings.chat_template else templates(checkpoint)
     return Service(
         name=settings.served_model_name or settings.model,
-        architecture=shape,
+        architecture=checkpoint.architecture,
         tokenizer=checkpoint.tokenizer,
         eos_ids=checkpoint.eos_ids,
-        chat_template=checkpoint.chat_template,
+        chat_template=template,
+        sentence_template=sentence_template,
         grammars=GrammarCompiler(checkpoint.tokenizer.to_json(), checkpoint.eos_ids),
-        engine=Engine(buffer, scheduler, runner),
+        engine=start_engine(settings, checkpoint, runner, cache_blocks),
+        for_nemo_clients=bool(checkpoint.nemo_config),
+        takes_any_name=bool(checkpoint.nemo_config) and not settings.served_model_name,
     )
 
 
 def lead(settings: Settings, checkpoint: Checkpoint, runner: ModelRunner, listener: Listener) -> None:
     """Rank 0's life."""
     service = start_service(settings, checkpoint, runner, runner.cache_blocks)
-    engine = service.engine
+    runner.ranks.watch(service.engine.fail)
+    serve(create_app(service), service.engine, listener)
+    runner.ranks.send_stop()
+
+
+def serve(app: WSGIApplication, engine: Engine, listener: Listener) -> None:
+    """Returns once the engine has been stopped, as by a signal, and its thread has left."""
 
     def on_signal(number: int, _: object) -> None:
         signal.signal(number, signal.SIG_DFL)  # a second one ends the process at once
         engine.stop()
 
-    signal.signal(signal.SIGINT, on_signal)
-    signal.signal(signal.SIGTERM, on_signal)
-    runner.ranks.watch(engine.fail)
-    listener.start(create_app(service), engine.buffer.capacity)
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGINT, on_signal)
+        signal.signal(signal.SIGTERM, on_signal)
+    listener.start(app, engine.buffer.capacity)
     log.info("ready at %s", listener.url)
-    has_left = engine.join(_LAST_STEP_SECONDS)
+    has_left = engine.join(LAST_STEP_SECONDS)
     listener.stop()
     if not has_left:  # Python cannot shut down cleanly around a thread that is inside a kernel or a collective
         log.warning("leaving a step unfinished")
         os._exit(engine.failed)
     if engine.failed:
         raise FatalError("the engine failed; the cause is above")
-    runner.ranks.send_stop()

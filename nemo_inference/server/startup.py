@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from nemo_inference.errors import FatalError, StartupError
+from nemo_inference.errors import FatalError, QueryError, StartupError
 from nemo_inference.runner import lifeline
 
 
@@ -14,11 +14,15 @@ def enter_rank() -> bool:
     """Tie this process to rank 0 and set its log up. Returns whether it is rank 0."""
     lifeline.hold()
     leads = os.environ.get("LOCAL_RANK", "0") == "0"  # Lightning sets it for the ranks that it starts
+    set_up_log(leads)
+    return leads
+
+
+def set_up_log(leads: bool) -> None:
     logging.basicConfig(
         format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING if leads else logging.ERROR
     )
     logging.getLogger("nemo_inference").setLevel(logging.INFO if leads else logging.ERROR)
-    return leads
 
 
 @contextmanager
@@ -26,14 +30,16 @@ def quick_start() -> Iterator[None]:
     """Takes seconds off the libraries' imports."""
     os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")  # Megatron would compile layers that we do not use
     gc.disable()
-    yield
-    gc.freeze()  # also keeps the libraries' million objects out of collections during a step
-    gc.enable()
+    try:
+        yield
+        gc.freeze()  # also keeps the libraries' million objects out of collections during a step
+    finally:
+        gc.enable()
 
 
 @contextmanager
 def one_line_errors() -> Iterator[None]:
     try:
         yield
-    except (StartupError, FatalError) as error:
+    except (StartupError, FatalError, QueryError) as error:
         raise SystemExit(f"error: {error}") from None

@@ -45,9 +45,6 @@ def text_or_list(value: object) -> str | None:
 
 Text = Annotated[str, Tag("<text>")]
 TokenIds = Annotated[list[int], Field(fail_fast=True)]
-PromptField = Annotated[
-    Text | Annotated[TokenIds, Tag("<list>")], forms("a string or a list of token ids", text_or_list)
-]
 
 B = TypeVar("B", bound=Body)
 
@@ -73,13 +70,18 @@ def _parse(schema: type[B]) -> B:
     except UnicodeDecodeError as error:
         raise InvalidRequestError("body", f"it is not UTF-8, at byte {error.start}") from None
     except ValidationError as error:
-        first = error.errors(include_url=False, include_input=False)[0]
-        parts = (part for part in first["loc"] if not str(part).startswith(("<", "[key]")))
-        field = "".join(f"[{part}]" if isinstance(part, int) else f".{part:.80}" for part in parts)[1:]
-        problem = "this field is not supported" if first["type"] == "extra_forbidden" else first["msg"]
-        if first["type"] == "literal_error":
-            problem = f"only {first['ctx']['expected']} is supported"
-        raise InvalidRequestError(field or "body", problem.removeprefix("Value error, ")) from None
+        raise first_problem(error) from None
+
+
+def first_problem(error: ValidationError, within: str = "") -> InvalidRequestError:
+    """It names the field, and does not quote the input. `within` names what was checked, unless it is a body."""
+    first = error.errors(include_url=False, include_input=False)[0]
+    parts = (part for part in first["loc"] if not str(part).startswith(("<", "[key]")))
+    field = within + "".join(f"[{part}]" if isinstance(part, int) else f".{part:.80}" for part in parts)
+    problem = "this field is not supported" if first["type"] == "extra_forbidden" else first["msg"]
+    if first["type"] == "literal_error":
+        problem = f"only {first['ctx']['expected']} is supported"
+    return InvalidRequestError((field if within else field[1:]) or "body", problem.removeprefix("Value error, "))
 
 
 def reply(body: object, status: int = 200) -> Response:
@@ -108,6 +110,8 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
 
 def error_reply(error: Exception) -> Response:
     status, body = describe(error)
+    if request.path == "/api":  # where Megatron-LM's client looks
+        body["message"] = body["error"]["message"]
     response = reply(body, status)
     if status == 429:
         response.headers["Retry-After"] = "1"

@@ -33,7 +33,7 @@ def test_bad_token_requests_name_the_field(tiny, path, body, field):
 def test_openapi_describes_every_route_by_the_schemas_that_check_it(tiny):
     document = tiny.ok("GET", "/openapi.json").json
     assert {path: list(methods) for path, methods in document["paths"].items()} == {
-        "/generate": ["post", "put"],
+        **{path: ["post", "put"] for path in ("/generate", "/api")},
         **{path: ["post"] for path in ("/v1/completions", "/v1/chat/completions", "/tokenize", "/detokenize")},
         **{path: ["get"] for path in ("/v1/models", "/v1/models/{model}", "/health", "/openapi.json")},
     }

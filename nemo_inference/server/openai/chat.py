@@ -7,6 +7,7 @@ from collections.abc import Collection
 from nemo_inference.checkpoints.tokenizer import Tokenizer
 from nemo_inference.errors import InvalidRequestError
 from nemo_inference.query import Finish, Scoring
+from nemo_inference.server.nemo.chat import TurnFormat
 from nemo_inference.server.openai.choices import Token, alternative_text
 from nemo_inference.server.openai.constraints import output_constraint
 from nemo_inference.server.openai.conversations import Conversations, characters
@@ -27,6 +28,8 @@ def read(service: Service, conversations: Conversations, body: ChatBody) -> Gene
     names = {function.name for function in functions}
     conversation = conversations.translate(body, offer_tools=bool(functions))
     service.check_characters("messages", characters(conversation))
+    turns = service.chat_template if isinstance(service.chat_template, TurnFormat) else None
+    starts_a_text = not (turns or answer or body.continue_final_message)  # NeMo decoded a turn with its prompt
     return Generation(
         id_prefix="chatcmpl-",
         object="chat.completion.chunk" if body.stream else "chat.completion",
@@ -36,7 +39,8 @@ def read(service: Service, conversations: Conversations, body: ChatBody) -> Gene
         candidates=body.n,
         scoring=Scoring(top=body.top_logprobs) if body.logprobs else None,
         constraint=with_tools(body, functions, answer, service.tokenizer),
-        drops_leading_space=service.tokenizer.adds_leading_space and not answer and not body.continue_final_message,
+        drops_leading_space=service.tokenizer.adds_leading_space and starts_a_text,
+        answer_ends=turns.answer_ends if turns and not body.ignore_eos else (),
     )
 
 

@@ -6,8 +6,9 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from nemo_inference.checkpoints.chat import ChatTemplate, Conversation
+from nemo_inference.checkpoints.chat import Conversation
 from nemo_inference.errors import InvalidRequestError
+from nemo_inference.server.nemo.chat import Template
 from nemo_inference.server.openai.schemas import ConversationBody, Message, Tool, ToolCall
 from nemo_inference.server.openai.tool_calls import CallReader
 
@@ -22,7 +23,7 @@ To call one, reply with:
 
 
 class Conversations:
-    def __init__(self, template: ChatTemplate) -> None:
+    def __init__(self, template: Template) -> None:
         self._template = template
         self._template_has_tools = _has_tools(template)
 
@@ -84,7 +85,7 @@ def _tool(tool: Tool) -> dict[str, Any]:
     return tool.model_dump(exclude_none=True, exclude={"function": {"strict"}})
 
 
-def _has_tools(template: ChatTemplate) -> bool:
+def _has_tools(template: Template) -> bool:
     """Whether the template lists tools, and writes a call in a way that we can read."""
     call = {"id": "a1b2c3d4e", "type": "function", "function": {"name": "called", "arguments": {"a": 1}}}
     listed = {"name": "a_listed_tool", "description": "", "parameters": {"type": "object", "properties": {}}}

@@ -9,11 +9,13 @@ from typing import Any, Protocol
 import numpy as np
 from flask import Response
 
+from nemo_inference.checkpoints.tokenizer import Tokenizer
 from nemo_inference.engine.buffer import Call
 from nemo_inference.engine.grammar import Grammar
-from nemo_inference.engine.text import TextRules, TextStream
+from nemo_inference.engine.text import EndStrings, TextRules, TextStream, TokenBytes
 from nemo_inference.errors import InvalidRequestError
 from nemo_inference.query import Finish, LogitBias, Query, Sampling, Scoring, StopRule
+from nemo_inference.server.nemo.generation import split_end_strings
 from nemo_inference.server.openai.choices import Choice, Token
 from nemo_inference.server.openai.constraints import Constraint
 from nemo_inference.server.openai.schemas import GenerationBody
@@ -47,6 +49,7 @@ class Generation:
     constraint: Constraint | None
     echoes: Sequence[Sequence[str]] | None = None
     drops_leading_space: bool = False
+    answer_ends: Sequence[str] = ()  # stop strings that the chat format brings
 
 
 def respond(service: Service, body: GenerationBody, generation: Generation) -> Response:
@@ -56,13 +59,12 @@ def respond(service: Service, body: GenerationBody, generation: Generation) -> R
         "id": generation.id_prefix + uuid.uuid4().hex,
         "object": generation.object,
         "created": int(time.time()),
-        "model": service.name,
+        "model": body.model or service.name,
     }
     call = service.submit([choice.query for choice in choices], body.stream)
     if not body.stream:
-        return reply(
-            head | {"choices": _whole(call, choices, generation, body.n), "usage": _usage(generation, choices)}
-        )
+        whole = _whole(service, call, choices, generation, body.n)
+        return reply(head | {"choices": whole, "usage": _usage(generation, choices)})
     events = _events(call, choices, generation, head, bool(body.stream_options and body.stream_options.include_usage))
     response = Response(events, mimetype="text/event-stream", headers={"Cache-Control": "no-cache"})
     response.call_on_close(call.cancel)
@@ -106,12 +108,16 @@ def _choices(service: Service, body: GenerationBody, generation: Generation) -> 
     constraint = generation.constraint
     grammar = service.grammars.compile(constraint.field, constraint.lark()) if constraint else None
     stop_ids = frozenset(body.stop_token_ids).union(() if body.ignore_eos else service.eos_ids)
-    stops = [stop for stop in ([body.stop] if isinstance(body.stop, str) else body.stop) if stop]
-    rules = TextRules(service.tokenizer.token_bytes, stops, body.min_tokens, stop_ids, generation.drops_leading_space)
+    asked = [body.stop] if isinstance(body.stop, str) else body.stop
+    stops = [stop for stop in (*asked, *generation.answer_ends) if stop]
+    token_bytes = _showing(service.tokenizer, generation.answer_ends)
+    rules = TextRules(token_bytes, stops, body.min_tokens, stop_ids, generation.drops_leading_space)
+    endings = split_end_strings(service.tokenizer, body.end_strings)
 
     def query(prompt: Sequence[int], sampling: Sampling, grammar: Grammar | None) -> Query:
         stop_rules: list[StopRule] = [grammar.is_complete] if grammar else []
         stop_rules += [TextStream(rules).has_stopped] if stops else []
+        stop_rules += [EndStrings(service.tokenizer.token_bytes, *endings)] if any(endings) else []
         allowed, max_tokens = grammar.allowed if grammar else None, max(1, generation.max_tokens)
         return Query(prompt, max_tokens, sampling, generation.scoring, body.min_tokens, stop_ids, stop_rules, allowed)
 
@@ -128,7 +134,14 @@ def _choices(service: Service, body: GenerationBody, generation: Generation) -> 
     ]
 
 
-def _whole(call: Call, choices: list[Choice], generation: Generation, n: int) -> list[Json]:
+def _showing(tokenizer: Tokenizer, markers: Sequence[str]) -> TokenBytes:
+    """A special token has no text, but one that is a marker must match as a stop string."""
+    if shown := {id: marker.encode() for marker in markers if (id := tokenizer.special_id(marker)) is not None}:
+        return lambda id: shown.get(id) or tokenizer.token_bytes(id)
+    return tokenizer.token_bytes
+
+
+def _whole(service: Service, call: Call, choices: list[Choice], generation: Generation, n: int) -> list[Json]:
     results = [(choice, choice.add(outputs)) for choice, outputs in zip(choices, call.results(), strict=True)]
     kept = []
     for first in range(0, len(results), generation.candidates):
@@ -138,8 +151,15 @@ def _whole(call: Call, choices: list[Choice], generation: Generation, n: int) ->
         kept += candidates[:n]
     return [
         {"index": index, **generation.writer().whole(tokens, choice.finish)}
+        | ({"tokens": _pieces(service.tokenizer, choice, tokens)} if service.for_nemo_clients else {})
         for index, (choice, tokens) in enumerate(kept)
     ]
+
+
+def _pieces(tokenizer: Tokenizer, choice: Choice, tokens: list[Token]) -> list[str]:
+    """The prompt's and the new ones, as `/generate` gives them."""
+    new = tokens[len(tokens) - choice.new_tokens :]
+    return [tokenizer.piece(id) for id in (*choice.query.prompt, *(token.id for token in new))]
 
 
 def _events(call: Call, choices: list[Choice], generation: Generation, head: Json, with_usage: bool) -> Iterator[bytes]:

@@ -76,6 +76,7 @@ class GenerationBody(OpenAIBody):
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
     repetition_penalty: float = Field(1.0, gt=0)
     stop: _Stops = []
+    end_strings: list[_Stop] = Field([], max_length=256, fail_fast=True)  # NeMo's, which stay in the text
     stop_token_ids: TokenIds = Field([], max_length=256)
     ignore_eos: bool = False
     stream: bool = False
@@ -108,6 +109,14 @@ def _prompts_form(value: object) -> str | None:
     return text_or_list(value)
 
 
+_Alternatives = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] | None
+
+
+def _from_flag(logprobs: object) -> object:
+    """NeMo's clients send true or false."""
+    return 0 if logprobs is True else None if logprobs is False else logprobs
+
+
 class CompletionBody(GenerationBody):
     prompt: Annotated[
         Text
@@ -119,7 +128,7 @@ class CompletionBody(GenerationBody):
     max_tokens: int = Field(16, ge=0)
     best_of: int | None = Field(None, ge=1)
     echo: bool = False
-    logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
+    logprobs: Annotated[_Alternatives, BeforeValidator(_from_flag, _Alternatives | bool)] = None
     add_special_tokens: bool = True
     suffix: Literal[""] = ""
 

@@ -1,0 +1,1 @@
+"""NeMo's `/generate` and chat formats, and Megatron-LM's `/api`."""
