@@ -20,5 +20,5 @@ def hold() -> None:
             time.sleep(1)
         os._exit(1)
 
-    if _LEADER in os.environ:
+    if _LEADER in os.environ and not any(thread.name == "lifeline" for thread in threading.enumerate()):
         threading.Thread(target=watch, args=[int(os.environ[_LEADER])], name="lifeline", daemon=True).start()

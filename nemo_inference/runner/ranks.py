@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import threading
+import time
 from collections.abc import Callable
 from datetime import timedelta
 
@@ -19,18 +20,24 @@ from nemo_inference.runner import lifeline
 log = logging.getLogger(__name__)
 
 _FOREVER = timedelta(days=3650)  # how long a rank may wait for the next step
+_FAREWELL_SECONDS = 10
 _STOP = 0
 
 
 class Ranks:
-    """With several ranks, Lightning runs this program's command line again for each of the others."""
+    """With several ranks, Lightning runs this program's command line again for each of the others.
+    Ranks that are running already, such as a `Trainer`'s, are joined instead."""
 
     def __init__(self, size: int, on_gpu: bool) -> None:
         self.rank, self.size = 0, size
-        self.device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
         self._children: list[subprocess.Popen[bytes]] = []
-        if size > 1:
+        if size > 1 and not dist.is_initialized():
             self._launch(size, on_gpu)
+        local_rank = int(os.environ.get("LOCAL_RANK", dist.get_rank())) if dist.is_initialized() else 0
+        self.device = torch.device("cuda", local_rank) if on_gpu else torch.device("cpu")
+        self.bind_thread()
+        if size > 1:
+            self._join()
 
     def watch(self, on_loss: Callable[[], None]) -> None:
         """Call back as soon as a rank that we started dies, even with no step running."""
@@ -71,7 +78,31 @@ class Ranks:
         dist.broadcast(message := torch.empty(int(length), dtype=torch.int32), 0, self._control)
         return message
 
+    def dismiss(self) -> None:
+        """For when rank 0's program ends before those of the ranks that it started. They may finish their
+        own work, and if they wait for ours they are told to stop."""
+        if not self._children:
+            return
+        dist.broadcast(torch.tensor([_STOP]), 0, self._control, async_op=True)  # they may never listen
+        deadline = time.monotonic() + _FAREWELL_SECONDS
+        for child in self._children:
+            try:
+                child.wait(max(0, deadline - time.monotonic()))
+            except subprocess.TimeoutExpired:
+                child.kill()
+
+    def _join(self) -> None:
+        if (world := dist.get_world_size()) != self.size:
+            raise StartupError(f"torch.distributed is running with {world} ranks, and the model needs {self.size}")
+        self.rank = dist.get_rank()
+        self._control = dist.new_group(backend="gloo", timeout=_FOREVER)
+        if self.rank:  # rank 0 decides when to stop, and if it dies the closed socket ends this rank
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+
     def _launch(self, size: int, on_gpu: bool) -> None:
+        if os.environ.get("LOCAL_RANK", "0") != "0":
+            lifeline.hold()
         if "LOCAL_RANK" not in os.environ:
             lifeline.offer()
         elif (world := os.environ.get("WORLD_SIZE")) != str(size):  # Lightning would wait for ranks that never come
@@ -86,19 +117,24 @@ class Ranks:
         logging.getLogger("lightning_fabric").setLevel(logging.WARNING)
         if "MASTER_ADDR" not in os.environ:  # nobody else started us, so all the ranks are on this host
             self._store = _loopback_store()
-            for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-                os.environ.setdefault(variable, socket.if_indextoname(1))
+            _keep_to_loopback()
         os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"  # for the new ranks, which find the files in the cache
         fabric = Fabric(
             accelerator="cuda" if on_gpu else "cpu", strategy="ddp", devices=size, plugins=LightningEnvironment()
         )
         fabric.launch()
-        self.rank, self.device = fabric.global_rank, fabric.device
         self._children = getattr(fabric.strategy.launcher, "procs", [])
-        self._control = dist.new_group(backend="gloo", timeout=_FOREVER)
-        if self.rank:  # rank 0 decides when to stop, and if it dies the closed socket ends this rank
-            signal.signal(signal.SIGINT, signal.SIG_IGN)
-            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+
+
+def start_lone_group(on_gpu: bool) -> None:
+    """A process group of this process alone. We need none, but a caller's own code may."""
+    _keep_to_loopback()
+    dist.init_process_group("nccl" if on_gpu else "gloo", store=dist.HashStore(), rank=0, world_size=1)
+
+
+def _keep_to_loopback() -> None:
+    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        os.environ.setdefault(variable, socket.if_indextoname(1))
 
 
 def _loopback_store() -> dist.TCPStore:

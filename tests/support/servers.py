@@ -122,11 +122,9 @@ def in_process(model, wrap_runner=lambda runner: runner, **settings):
 
 
 @contextmanager
-def command(*arguments, program=SERVE, **popen):
+def command(*arguments, program=SERVE, port=("--port", "0"), **popen):
     """`nemo-inference serve`. The client has the `process`, and its `log` so far."""
-    process = subprocess.Popen(
-        [*program, "--port", "0", *map(str, arguments)], stderr=subprocess.PIPE, text=True, **popen
-    )
+    process = subprocess.Popen([*program, *port, *map(str, arguments)], stderr=subprocess.PIPE, text=True, **popen)
     log, urls = [], queue.SimpleQueue()
 
     def read():

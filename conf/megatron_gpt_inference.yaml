@@ -1,0 +1,1 @@
+../nemo_inference/compat/conf/megatron_gpt_inference.yaml

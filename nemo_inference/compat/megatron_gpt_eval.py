@@ -1,0 +1,35 @@
+"""NeMo's script. It imports no torch until its config, its prompts and its port are known to be good."""
+
+import logging
+import sys
+
+from nemo_inference.compat import prompts, script_config
+from nemo_inference.server.listener import Listener
+from nemo_inference.server.startup import enter_rank, one_line_errors, quick_start
+
+log = logging.getLogger("nemo_inference.compat")
+
+
+def main() -> None:
+    with one_line_errors():
+        leads = enter_rank()
+        config = script_config.read(sys.argv[1:])
+        sentences = {} if config.server else prompts.gather(config)
+        listener = Listener(config.host, config.port) if config.server and leads else None
+        if listener and listener.is_on_every_interface:
+            log.warning(
+                "host=%s serves every network interface, with no authentication; host=127.0.0.1 does not",
+                config.host,
+            )
+        log.info("loading %s", config.model)
+        with quick_start():
+            from nemo_inference.compat import script_run
+
+            trainer, runtime = script_run.load(config)
+        if config.server:
+            runtime.serve(runtime.open_app(), listener)
+        script_run.predict(trainer, runtime, sentences, config.inference)
+
+
+if __name__ == "__main__":
+    main()

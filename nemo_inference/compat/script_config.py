@@ -1,0 +1,174 @@
+"""The script's command line, composed by Hydra and checked. No torch."""
+
+import argparse
+import logging
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any, Literal
+
+from hydra import compose, initialize_config_dir
+from hydra.errors import OverrideParseException
+from omegaconf import OmegaConf
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from nemo_inference.compat.keys import EXPERT, KERNEL_KEYWORDS, PIPELINE, check_size, dtype_of
+from nemo_inference.errors import StartupError
+from nemo_inference.server.nemo.schemas import GenerateOptions, Sentence
+from nemo_inference.server.wire import first_problem
+
+log = logging.getLogger(__name__)
+
+_DEFAULTS = Path(__file__).parent / "conf" / "megatron_gpt_inference.yaml"
+
+# Patterns for a key's last part. What is neither here nor in the config file is refused.
+_TUNING = (
+    *KERNEL_KEYWORDS,
+    "*_batch_size",
+    "*_dropout",
+    "*_fusion",
+    "*_overlap",
+    "activations_checkpoint_*",
+    "apply_query_key_layer_scaling",
+    "attention_backend",
+    "cluster_type",
+    "dist_ckpt_*",
+    "enable_cuda_graph",
+    "grad_*",
+    "gradient_*",
+    "mcore_gpt",
+    "megatron_amp_O2",
+    "overlap_*",
+    "persist_layer_norm",
+    "pipeline_model_parallel_split_rank",
+    "sequence_parallel",
+    "transformer_engine",
+    "use_cpu_initialization",
+)
+_TRAINING = ("exp_manager", "optim")
+_PAGE = ("web_port", "username", "password", "share", "chat", "chatbot_config")
+# These go to Lightning like the rest of `trainer`, and it acts on them when it predicts.
+_PREDICTING = ("accelerator", "devices", "num_nodes", "precision", "logger", "profiler", "enable_progress_bar")
+_NOT_FOR_THE_TRAINER = ("strategy", "plugins", "callbacks", "limit_predict_batches", "fast_dev_run")
+
+
+class TrainerConfig(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    accelerator: Literal["gpu", "cuda", "cpu", "auto"]
+    devices: Any
+    num_nodes: int = Field(ge=1)
+    precision: Any
+    enable_progress_bar: bool = True
+
+
+class ScriptConfig(BaseModel):
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    gpt_model_file: str | None
+    checkpoint_dir: str | None
+    checkpoint_name: str | None
+    hparams_file: str | None
+    trainer: TrainerConfig
+    tensor_model_parallel_size: int
+    pipeline_model_parallel_size: int
+    pipeline_model_parallel_split_rank: int | None
+    expert_model_parallel_size: int = 1
+    prompts: list[Sentence] | None
+    prompts_jsonl: str | None
+    inference: GenerateOptions
+    server: bool
+    host: str
+    port: int = Field(ge=0, le=65535)
+    web_server: bool
+
+    @property
+    def model(self) -> str:
+        return self.gpt_model_file or os.path.join(self.checkpoint_dir or "", self.checkpoint_name or "")
+
+
+def read(arguments: Sequence[str]) -> ScriptConfig:
+    defaults: Any = OmegaConf.to_container(OmegaConf.load(_DEFAULTS))
+    values = _compose(arguments, defaults)
+    keys, usual = dict(_leaves(values)), dict(_leaves(defaults))
+    if isinstance(inference := values["inference"], dict):
+        values["inference"] = {key: value for key, value in inference.items() if not _only_tuned(key)}
+    try:
+        config = ScriptConfig.model_validate(values)
+    except ValidationError as error:
+        raise StartupError(str(first_problem(error))) from None
+    changed = [key for key, value in keys.items() if key not in usual or usual[key] != value]
+    _check(config, changed)
+    if unused := [key for key in changed if _has_no_effect(config, key)]:
+        log.info("these keys have no effect here: %s", ", ".join(unused))
+    return config
+
+
+def _compose(arguments: Sequence[str], defaults: dict[str, Any]) -> dict[str, Any]:
+    """Not by `hydra.main`, which copies the command line, prompts and all, to a folder and into its errors."""
+    parser = argparse.ArgumentParser(
+        description="Generate text from a checkpoint, or serve it, as NeMo's script did.",
+        epilog=_DEFAULTS.read_text(encoding="utf-8"),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("overrides", nargs="*", metavar="key=value", help="as Hydra reads them")
+    parser.add_argument("--config-path", "-cp", "--config-dir", "-cd", help="the folder of your own config file")
+    parser.add_argument("--config-name", "-cn", default=_DEFAULTS.stem, help="its name")
+    parser.add_argument("--cfg", "-c", choices=["job"], help="print the config, and exit")
+    given = parser.parse_intermixed_args(arguments)
+    try:
+        with initialize_config_dir(os.path.abspath(given.config_path or _DEFAULTS.parent), version_base="1.3"):
+            config = OmegaConf.merge(defaults, compose(given.config_name, given.overrides))
+        values: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+    except OverrideParseException as error:
+        raise StartupError(
+            f"cannot parse the argument for {error.override.partition('=')[0]:.80}; write key=value, and quote text "
+            """that has punctuation or accents twice, as in 'prompts=["Hi, café"]'"""
+        ) from None
+    except Exception as error:  # Hydra, OmegaConf and YAML each have their own
+        raise StartupError(f"cannot compose the config: {' '.join(str(error).split())}") from None
+    if given.cfg:
+        print(OmegaConf.to_yaml(config), end="")
+        raise SystemExit(0)
+    return dict(values)
+
+
+def _leaves(values: Mapping[str, Any], within: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            yield from _leaves(value, f"{within}{key}.")
+        else:
+            yield f"{within}{key}", value
+
+
+def _check(config: ScriptConfig, changed: Sequence[str]) -> None:
+    for key in changed:
+        group, _, name = key.partition(".")
+        known = group in (*ScriptConfig.model_fields, *_PAGE) or _only_tuned(key)
+        if not known or (group == "trainer" and name.partition(".")[0] in _NOT_FOR_THE_TRAINER):
+            raise StartupError(f"the key {key} is not supported")
+    if config.web_server:
+        raise StartupError("web_server=True: the web page is not supported")
+    check_size(PIPELINE, config.pipeline_model_parallel_size, 1)
+    check_size(EXPERT, config.expert_model_parallel_size, 1)
+    if config.trainer.num_nodes > 1:
+        raise StartupError(f"trainer.num_nodes={config.trainer.num_nodes}: several nodes are not supported")
+    dtype_of("trainer.precision", config.trainer.precision)
+    if not (config.gpt_model_file or config.checkpoint_dir):
+        raise StartupError("need at least a nemo file or checkpoint dir: set gpt_model_file or checkpoint_dir")
+    if not (config.gpt_model_file or config.checkpoint_name):
+        raise StartupError("checkpoint_dir needs checkpoint_name")
+
+
+def _only_tuned(key: str) -> bool:
+    """NeMo's training or its kernels."""
+    *groups, name = key.split(".")
+    return any(group in _TRAINING for group in groups) or any(fnmatchcase(name, pattern) for pattern in _TUNING)
+
+
+def _has_no_effect(config: ScriptConfig, key: str) -> bool:
+    group, _, name = key.partition(".")
+    idle = [*_PAGE, *(("prompts", "prompts_jsonl", "inference") if config.server else ("host", "port"))]
+    idle += ("checkpoint_dir", "checkpoint_name", "hparams_file") if config.gpt_model_file else ()
+    return group in idle or _only_tuned(key) or (group == "trainer" and name not in _PREDICTING)

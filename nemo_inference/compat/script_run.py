@@ -1,0 +1,110 @@
+"""The script's work: load the model that its config names, and print the replies to its prompts."""
+
+import logging
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from lightning_fabric.utilities.exceptions import MisconfigurationException
+from lightning_fabric.utilities.warnings import PossibleUserWarning
+from omegaconf import DictConfig
+from pydantic_core import to_jsonable_python
+from pytorch_lightning import Trainer
+from torch.utils.data import DataLoader
+
+from nemo_inference.checkpoints.formats import open_checkpoint, read_config
+from nemo_inference.compat import calls
+from nemo_inference.compat.keys import PIPELINE, TENSOR, check_size, dtype_of
+from nemo_inference.compat.model import MegatronGPTModel
+from nemo_inference.compat.runtime import Runtime
+from nemo_inference.compat.script_config import ScriptConfig, TrainerConfig
+from nemo_inference.compat.trainer import CustomProgressBar, NLPDDPStrategy, settings_for
+from nemo_inference.errors import InvalidRequestError, StartupError
+from nemo_inference.server.nemo import generation
+from nemo_inference.server.nemo.schemas import GenerateOptions, Sentence
+from nemo_inference.settings import DType
+
+log = logging.getLogger(__name__)
+
+_RULE = "*" * 27
+_PRINTED = 2  # prompts in each printed dict, as NeMo's batches had
+_COMPUTED = 1024  # prompts that the engine is given at once
+
+
+def load(config: ScriptConfig) -> tuple[Trainer, Runtime]:
+    logging.getLogger("pytorch_lightning").setLevel(logging.WARNING)
+    logging.getLogger("lightning_fabric").setLevel(logging.WARNING)
+    warnings.simplefilter("ignore", PossibleUserWarning)  # advice on training, such as to load data with more workers
+    warnings.filterwarnings("ignore", module="pytorch_lightning", category=FutureWarning)
+    on_gpu, dtype = _choose_device(config.trainer)
+    trainer = _trainer(config.trainer, on_gpu)
+    if not _takes_stored_sizes(config, trainer.num_devices):
+        check_size(TENSOR, config.tensor_model_parallel_size, trainer.num_devices)
+    settings = settings_for(config.model, dtype, trainer)
+    checkpoint = open_checkpoint(config.model, hparams_file=None if config.gpt_model_file else config.hparams_file)
+    return trainer, Runtime(settings, checkpoint)
+
+
+def _choose_device(config: TrainerConfig) -> tuple[bool, DType]:
+    dtype = dtype_of("trainer.precision", config.precision)
+    if config.accelerator != "cpu" and torch.cuda.is_available():
+        return True, dtype
+    changes = []
+    if config.accelerator in ("gpu", "cuda"):
+        changes.append(f"there is no GPU, so trainer.accelerator={config.accelerator} runs on the CPU")
+    if dtype is DType.FLOAT16:
+        changes.append(f"trainer.precision={config.precision} runs as float32")
+        dtype = DType.FLOAT32
+    if changes:
+        log.info("%s", ", and ".join(changes))
+    return False, dtype
+
+
+def _trainer(config: TrainerConfig, on_gpu: bool) -> Trainer:
+    """The precision is the engine's business, so Lightning is not told of it."""
+    arguments = config.model_dump(exclude={"precision"})
+    arguments["accelerator"] = "cuda" if on_gpu else "cpu"
+    if not on_gpu:  # Lightning takes these two forms only for GPUs
+        devices = config.devices
+        arguments["devices"] = len(devices) if isinstance(devices, list) else 1 if devices == -1 else devices
+    arguments["callbacks"] = [CustomProgressBar()] if config.enable_progress_bar else []
+    try:
+        return Trainer(strategy=NLPDDPStrategy(), **arguments)
+    except (TypeError, ValueError, MisconfigurationException) as error:
+        raise StartupError(f"trainer: {' '.join(str(error).split())}") from None
+
+
+def _takes_stored_sizes(config: ScriptConfig, devices: int) -> bool:
+    """If any of the three sizes was negative, NeMo put a legacy archive's own in place of those given."""
+    if config.tensor_model_parallel_size in (-1, devices) or not config.gpt_model_file:
+        return False
+    if min(config.pipeline_model_parallel_size, config.pipeline_model_parallel_split_rank or 0) >= 0:
+        return False
+    stored = read_config(config.gpt_model_file)
+    if stored.get("mcore_gpt") or stored.get(TENSOR, 1) * stored.get(PIPELINE, 1) != devices:
+        return False
+    log.info("%s=%d gives way to the legacy archive's %d rank(s)", TENSOR, config.tensor_model_parallel_size, devices)
+    return True
+
+
+def predict(trainer: Trainer, runtime: Runtime, prompts: Mapping[str, Sentence], options: GenerateOptions) -> None:
+    try:  # now, so that an error names its line and costs no generation
+        checked = options.model_copy(update=calls.SCORING if options.compute_logprob else {})
+        generation.queries(runtime.service, prompts, checked)
+    except InvalidRequestError:
+        if runtime.ranks.rank == 0:
+            raise
+        return
+    model = MegatronGPTModel(runtime, DictConfig({}), trainer)
+    model.set_inference_config(options.model_dump())
+    size = _COMPUTED if options.scoring is None else _PRINTED  # a batch's tensors are as wide as its longest row
+    loader: DataLoader[Any] = DataLoader(to_jsonable_python([*prompts.values()]), batch_size=size, collate_fn=list)
+    replies: Any = trainer.predict(model, loader)
+    if runtime.ranks.rank == 0:
+        print(_RULE, [part for reply in replies for part in _parts(reply)], _RULE, sep="\n")
+
+
+def _parts(reply: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    for first in range(0, len(reply["sentences"]), _PRINTED):
+        yield {key: None if rows is None else rows[first : first + _PRINTED] for key, rows in reply.items()}
