@@ -22,7 +22,7 @@ from nemo_inference.checkpoints.checkpoint import Checkpoint
 from nemo_inference.compat import calls
 from nemo_inference.compat.calls import Results
 from nemo_inference.engine.loop import Engine
-from nemo_inference.errors import FatalError, InvalidRequestError, StepError
+from nemo_inference.errors import FatalError, InvalidRequestError, StartupError, StepError
 from nemo_inference.query import Output, Query
 from nemo_inference.runner.runner import ModelRunner
 from nemo_inference.server import serving
@@ -44,6 +44,9 @@ class Runtime:
     the caller's again when it returns. Serving keeps them for good, and later calls share its engine."""
 
     def __init__(self, settings: Settings, checkpoint: Checkpoint) -> None:
+        if settings.tensor_parallel not in (sizes := checkpoint.architecture.tensor_parallel_sizes()):
+            choices = ", ".join(map(str, sizes))
+            raise StartupError(f"devices={settings.tensor_parallel} cannot split this model; those that can: {choices}")
         self._runner = ModelRunner(checkpoint, settings)
         self.ranks = self._runner.ranks
         atexit.register(self.ranks.dismiss)

@@ -92,7 +92,7 @@ def read(arguments: Sequence[str]) -> ScriptConfig:
     defaults: Any = OmegaConf.to_container(OmegaConf.load(_DEFAULTS))
     values = _compose(arguments, defaults)
     keys, usual = dict(_leaves(values)), dict(_leaves(defaults))
-    if isinstance(inference := values["inference"], dict):
+    if isinstance(inference := values.get("inference"), dict):
         values["inference"] = {key: value for key, value in inference.items() if not _only_tuned(key)}
     try:
         config = ScriptConfig.model_validate(values)
@@ -119,7 +119,7 @@ def _compose(arguments: Sequence[str], defaults: dict[str, Any]) -> dict[str, An
     given = parser.parse_intermixed_args(arguments)
     try:
         with initialize_config_dir(os.path.abspath(given.config_path or _DEFAULTS.parent), version_base="1.3"):
-            config = OmegaConf.merge(defaults, compose(given.config_name, given.overrides))
+            config = OmegaConf.merge(defaults if given.config_path else {}, compose(given.config_name, given.overrides))
         values: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     except OverrideParseException as error:
         raise StartupError(

@@ -1,6 +1,7 @@
 """The script's work: load the model that its config names, and print the replies to its prompts."""
 
 import logging
+import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -102,7 +103,8 @@ def predict(trainer: Trainer, runtime: Runtime, prompts: Mapping[str, Sentence],
     loader: DataLoader[Any] = DataLoader(to_jsonable_python([*prompts.values()]), batch_size=size, collate_fn=list)
     replies: Any = trainer.predict(model, loader)
     if runtime.ranks.rank == 0:
-        print(_RULE, [part for reply in replies for part in _parts(reply)], _RULE, sep="\n")
+        text, encoding = repr([part for reply in replies for part in _parts(reply)]), sys.stdout.encoding or "utf-8"
+        print(_RULE, text.encode(encoding, "backslashreplace").decode(encoding), _RULE, sep="\n")  # in any locale
 
 
 def _parts(reply: Mapping[str, Any]) -> Iterator[dict[str, Any]]:

@@ -81,9 +81,8 @@ class Ranks:
     def dismiss(self) -> None:
         """For when rank 0's program ends before those of the ranks that it started. They may finish their
         own work, and if they wait for ours they are told to stop."""
-        if not self._children:
-            return
-        dist.broadcast(torch.tensor([_STOP]), 0, self._control, async_op=True)  # they may never listen
+        if self._children and dist.is_initialized():
+            dist.broadcast(torch.tensor([_STOP]), 0, self._control, async_op=True)  # they may never listen
         deadline = time.monotonic() + _FAREWELL_SECONDS
         for child in self._children:
             try:

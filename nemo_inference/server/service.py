@@ -31,7 +31,7 @@ class Service:
     sentence_template: Template  # for the chat forms of `sentences`
     grammars: GrammarCompiler
     engine: Engine
-    for_nemo_clients: bool = False  # the choices of `/v1` then have NeMo's `tokens`
+    for_nemo_clients: bool = False  # `/v1` then ignores unknown keys, and its choices have `tokens`
     takes_any_name: bool = False  # as NeMo's server did, whose clients had no way to learn one
 
     @property

@@ -43,3 +43,5 @@ def one_line_errors() -> Iterator[None]:
         yield
     except (StartupError, FatalError, QueryError) as error:
         raise SystemExit(f"error: {error}") from None
+    except KeyboardInterrupt:
+        raise SystemExit(130) from None

@@ -3,11 +3,12 @@
 import logging
 from collections.abc import Callable
 from functools import wraps
-from typing import Annotated, Any, TypeVar
+from itertools import islice
+from typing import Annotated, Any, NoReturn, TypeVar
 
 import orjson
 from flask import Response, request
-from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, Tag, ValidationError
 from werkzeug.exceptions import HTTPException
 
 from nemo_inference import errors
@@ -33,6 +34,15 @@ class Body(BaseModel):
     model_config = ConfigDict(strict=True, allow_inf_nan=False, extra="forbid")
 
 
+def refusal(reason: str) -> BeforeValidator:
+    """For a field that must not be among the unknown ones that a body ignores."""
+
+    def refuse(_: object) -> NoReturn:
+        raise ValueError(reason)
+
+    return BeforeValidator(refuse)
+
+
 def forms(expected: str, choose: Callable[[Any], str | None]) -> Discriminator:
     """For a field with several forms: only the one that `choose` names is checked, so that an error
     speaks of that one. A form's tag is in angle brackets, to tell it from a field in an error's location."""
@@ -55,7 +65,10 @@ def takes(schema: type[B]) -> Callable[[Callable[[B], Response]], Callable[[], R
     def decorate(view: Callable[[B], Response]) -> Callable[[], Response]:
         @wraps(view)
         def checked() -> Response:
-            return view(_parse(schema))
+            body = _parse(schema)
+            if unknown := [key[:40] for key in islice(body.model_extra or (), 8)]:
+                log.warning("%s ignores the unknown keys %s", request.path, unknown)
+            return view(body)
 
         vars(checked)["schema"] = schema
         return checked

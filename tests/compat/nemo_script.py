@@ -5,7 +5,6 @@ import sys
 from pathlib import Path
 
 import torch
-from megatron.core import parallel_state
 from pytorch_lightning import Trainer
 from torch.utils.data import DataLoader
 
@@ -34,6 +33,8 @@ if trainer.global_rank == 0:
 else:
     got["function"] = generate(model)
 Path(folder, f"{trainer.global_rank}.json").write_text(json.dumps(got, default=torch.Tensor.tolist))
+
+from megatron.core import parallel_state  # noqa: E402 (at the top, the ranks would import it in turn)
 
 if parallel_state.is_pipeline_first_stage() and parallel_state.get_tensor_model_parallel_rank() == 0:
     MegatronServer(model.cuda()).run("127.0.0.1", port=0)

@@ -1,6 +1,8 @@
 """`megatron_gpt_eval.py` on one rank, in this process."""
 
 import ast
+import contextlib
+import io
 import json
 import logging
 import re
@@ -75,6 +77,20 @@ def test_the_file_s_prompts_follow_the_config_s_in_dicts_of_two(run, tmp_path):
     assert replies[2]["tokens"][0][: len(theirs)] == theirs
 
 
+def test_an_ascii_terminal_gets_escapes(run, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["megatron_gpt_eval.py", MODEL, 'prompts=["café"]'])
+    with contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True)) as terminal:
+        main()
+    [reply] = ast.literal_eval(terminal.buffer.getvalue().decode().splitlines()[1])
+    assert reply["sentences"][0].startswith("café")
+
+
+def test_srun_s_tasks_do_not_each_start_ranks(run, monkeypatch):
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "2")
+    with pytest.raises(SystemExit, match="srun's tasks cannot be the ranks"):
+        run(f"{MODEL} trainer.devices=2")
+
+
 def test_compute_logprob_prints_scores(run):
     printed = run(f"{MODEL} trainer.precision=32 inference.compute_logprob=True prompts=[If]", read=str)
     expected = CASES[4][1]
@@ -126,6 +142,8 @@ def test_a_config_file_of_the_user_s_own_needs_only_its_changes(run, tmp_path):
         (f"{MODEL} pipeline_model_parallel_size=2 trainer.devices=2", "pipeline_model_parallel_size=2: pipeline"),
         (f"{MODEL} trainer.num_nodes=2", "trainer.num_nodes=2: several nodes"),
         (f"{MODEL} tensor_model_parallel_size=2", "tensor_model_parallel_size=2 must equal the trainer's devices"),
+        (f"{MODEL} trainer.devices=3", "devices=3 cannot split this model; those that can: 1, 2, 4"),
+        (f"{MODEL} ~prompts", "prompts: Field required"),
         (f"{MODEL} +expert_model_parallel_size=2", "expert_model_parallel_size=2: mixtures of experts"),
         (f"{MODEL} server=True web_server=True", "web_server=True: the web page is not supported"),
         (f"{MODEL} +fp8=True", "the key fp8 is not supported"),

@@ -71,6 +71,16 @@ def test_a_nemo_checkpoint_answers_to_any_name_unless_it_is_given_one(llama, wit
     assert "tokens" not in tiny.complete("a", model="nemo model")["choices"][0]
 
 
+def test_unknown_keys_are_ignored_and_logged_but_openai_s_own_are_refused(llama, caplog):
+    fields = {"temperature": 0, "max_tokens": 4}
+    assert llama.complete("If", greedy=False, **fields)["choices"] == llama.complete("If", **fields)["choices"]
+    capitalised = {"role": "User", "content": "Hi"}
+    assert llama.chat(capitalised, add_BOS=True, **fields)["choices"] == llama.chat("Hi", **fields)["choices"]
+    assert "/v1/completions ignores the unknown keys ['greedy']" in caplog.text
+    reply = llama.request("POST", "/v1/chat/completions", {"messages": [capitalised], "functions": []})
+    assert (reply.status, reply.json["error"]["param"]) == (400, "functions")
+
+
 def test_a_nemo_checkpoint_s_completion_gets_no_bos_unasked():
     with in_process(FIXTURES / "nemo2_llama31") as server:
         plain = server.generate("Each", tokens_to_generate=1)["tokens"][0][:-1]

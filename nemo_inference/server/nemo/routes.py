@@ -1,14 +1,12 @@
 """NeMo's `/generate`, and Megatron-LM's `/api` as a dialect of it."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
-from itertools import islice
 from typing import Any
 
 import orjson
-from flask import Blueprint, Response, request
+from flask import Blueprint, Response
 
 from nemo_inference.engine.text import EndStrings
 from nemo_inference.errors import InvalidRequestError
@@ -17,9 +15,7 @@ from nemo_inference.server.allowance import Allowance
 from nemo_inference.server.nemo import generation
 from nemo_inference.server.nemo.schemas import MAX_PROMPTS, CollatedTurn, GenerateBody, GenerateOptions, MegatronBody
 from nemo_inference.server.service import Service
-from nemo_inference.server.wire import Body, reply, takes
-
-log = logging.getLogger(__name__)
+from nemo_inference.server.wire import reply, takes
 
 MAX_FULL_LOGPROBS = 1 << 27  # numbers in one reply; 512 MiB while they wait to be sent
 
@@ -32,7 +28,6 @@ def blueprint(service: Service) -> Blueprint:
     @takes(GenerateBody)
     def generate(body: GenerateBody) -> Response:
         """Continue each of `sentences`, as NeMo's server did."""
-        _log_unknown_keys(body)
         queries = _queries(service, "sentences", body.sentences, body)
         if not body.all_probs:
             return reply(_fields(service, queries, service.submit(queries).results()))
@@ -50,7 +45,6 @@ def blueprint(service: Service) -> Blueprint:
     @takes(MegatronBody)
     def api(body: MegatronBody) -> Response:
         """Continue or score each of `prompts`, as Megatron-LM's server did."""
-        _log_unknown_keys(body)
         queries = _queries(service, "prompts", body.prompts, _megatron_options(body))
         if ending := "\n\n" if body.stop_on_double_eol else "\n" if body.stop_on_eol else None:
             text = service.tokenizer.token_bytes
@@ -63,11 +57,6 @@ def blueprint(service: Service) -> Blueprint:
         return reply({"text": fields["sentences"], "segments": fields["tokens"], "logprobs": fields["logprob"]})
 
     return routes
-
-
-def _log_unknown_keys(body: Body) -> None:
-    if body.model_extra:
-        log.warning("%s ignores the unknown keys %s", request.path, [key[:40] for key in islice(body.model_extra, 8)])
 
 
 def _queries(service: Service, field: str, sentences: list[Any], options: GenerateOptions) -> list[Query]:

@@ -1,12 +1,12 @@
 """The request bodies. As in NeMo, a key that is not here is ignored."""
 
-from typing import Annotated, Any, Literal, NoReturn
+from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, ConfigDict, Field, Tag
+from pydantic import ConfigDict, Field, Tag
 
 from nemo_inference.errors import InvalidRequestError
 from nemo_inference.query import Sampling, Scoring
-from nemo_inference.server.wire import Body, Text, TokenIds, forms, text_or_list
+from nemo_inference.server.wire import Body, Text, TokenIds, forms, refusal, text_or_list
 
 EOS = "<|endoftext|>"  # means the EOS id, for every tokenizer
 MAX_PROMPTS = 128
@@ -95,20 +95,13 @@ class GenerateBody(GenerateOptions):
     sentences: _FewSentences
 
 
-def _refusal(reason: str) -> BeforeValidator:
-    def refuse(_: object) -> NoReturn:
-        raise ValueError(reason)
-
-    return BeforeValidator(refuse)
-
-
 class MegatronBody(Body):
     model_config = ConfigDict(extra="allow")
 
     # The first error is the one reported, and these say more than that `prompts` is missing.
-    sentences: Annotated[None, _refusal("this route takes prompts instead")] = None
-    max_len: Annotated[None, _refusal("this route takes tokens_to_generate instead")] = None
-    beam_width: Annotated[None, _refusal("beam search is not supported")] = None
+    sentences: Annotated[None, refusal("this route takes prompts instead")] = None
+    max_len: Annotated[None, refusal("this route takes tokens_to_generate instead")] = None
+    beam_width: Annotated[None, refusal("beam search is not supported")] = None
 
     prompts: list[str] = Field(min_length=1, max_length=MAX_PROMPTS, fail_fast=True)
     tokens_to_generate: int = Field(64, ge=0)

@@ -13,6 +13,8 @@ from nemo_inference.server.openai.schemas import (
     CompletionBody,
     ConversationBody,
     DetokenizeBody,
+    NemoChatBody,
+    NemoCompletionBody,
     TokenizeBody,
 )
 from nemo_inference.server.service import Service
@@ -44,14 +46,14 @@ def blueprint(service: Service) -> Blueprint:
         return reply(card)
 
     @routes.post("/v1/completions")
-    @takes(CompletionBody)
+    @takes(NemoCompletionBody if service.for_nemo_clients else CompletionBody)
     def complete(body: CompletionBody) -> Response:
         """Continue or score one prompt or several."""
         service.check_name(body.model)
         return respond(service, body, completions.read(service, body))
 
     @routes.post("/v1/chat/completions")
-    @takes(ChatBody)
+    @takes(NemoChatBody if service.for_nemo_clients else ChatBody)
     def answer(body: ChatBody) -> Response:
         """Write the next message of a conversation."""
         service.check_name(body.model)

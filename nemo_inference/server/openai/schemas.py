@@ -1,11 +1,11 @@
-"""The request bodies. A field that is not here is refused by name."""
+"""The request bodies. A field that is not here is refused by name, unless NeMo's clients are served."""
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, Tag, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, Tag, model_validator
 from pydantic_core import from_json
 
-from nemo_inference.server.wire import Body, Text, TokenIds, forms, text_or_list
+from nemo_inference.server.wire import Body, Text, TokenIds, forms, refusal, text_or_list
 
 MAX_TOP_LOGPROBS = 20
 TOOL_NAME = "[a-zA-Z0-9_.-]{1,128}"
@@ -165,7 +165,10 @@ class TextPart(OpenAIBody):
 
 
 class Message(OpenAIBody):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: Annotated[
+        Literal["system", "developer", "user", "assistant", "tool"],
+        BeforeValidator(lambda role: role.lower() if isinstance(role, str) else role),  # NeMo took "User" too
+    ]
     content: (
         Annotated[
             Text | Annotated[list[TextPart], Field(fail_fast=True), Tag("<list>")],
@@ -208,6 +211,29 @@ class ChatBody(ConversationBody, GenerationBody):
     modalities: list[Literal["text"]] = ["text"]
     echo: Literal[False] = False
     add_special_tokens: Literal[False] = False
+
+
+_Unsupported = Annotated[None, refusal("this field is not supported")]
+
+
+class NemoCompletionBody(CompletionBody):
+    """NeMo ignored the keys that it did not know, and its clients may send some."""
+
+    model_config = ConfigDict(extra="allow")
+
+
+class NemoChatBody(ChatBody):
+    """NeMo ignored the keys that it did not know, but those that OpenAI's API defines must not be."""
+
+    model_config = ConfigDict(extra="allow")
+
+    audio: _Unsupported = None
+    function_call: _Unsupported = None
+    functions: _Unsupported = None
+    prediction: _Unsupported = None
+    reasoning_effort: _Unsupported = None
+    verbosity: _Unsupported = None
+    web_search_options: _Unsupported = None
 
 
 class TokenizeBody(ConversationBody):
