@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from nemo_inference.errors import FatalError
-from nemo_inference.server import nemo_api
+from nemo_inference.server.nemo import routes as nemo_api
 from tests.support.runners import Gate
 from tests.support.servers import in_process, read_reply, together
 
