@@ -63,7 +63,7 @@ setup(
         "protobuf>=4",  # with sentencepiece, for models that have only a tokenizer.model
         "pydantic>=2.9,<3",
         "pytorch-lightning>=2.5,<3",
-        "pyyaml>=6,<7",
+        "pyyaml>=6.0.5,<7",  # in 6.0.3, merges of merges grow without bound
         "regex>=2024",
         "rich>=13,<16",
         "safetensors>=0.5,<1",

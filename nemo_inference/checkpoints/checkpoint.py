@@ -49,3 +49,10 @@ class Checkpoint:
     nemo_config: Mapping[str, Any] = field(default_factory=dict)  # with NeMo 1's keys; empty for other models
     rope: Rope | None = None  # what the architecture's rotary frequencies were computed from
     format: str = ""  # how it is stored, in words
+
+    @property
+    def nemo_chat_formats(self) -> dict[str, Any]:
+        """Those that the NeMo config holds, by their dotted keys."""
+        keys = (("data", "chat_prompt_tokens"), ("tokenizer", "chat_template"))
+        sections = ((f"{outer}.{key}", self.nemo_config.get(outer), key) for outer, key in keys)
+        return {name: it[key] for name, it, key in sections if isinstance(it, dict) and it.get(key)}

@@ -20,10 +20,7 @@ _EXPONENT = re.compile(r"^[-+]?\d+(\.\d*)?[eE][-+]?\d+$")
 
 
 class _Loader(yaml.SafeLoader):
-    def flatten_mapping(self, node: yaml.MappingNode) -> None:
-        super().flatten_mapping(node)
-        if len(node.value) > MOST_VALUES // 10:  # merges of merges double it at each level
-            raise ValueError(f"a mapping has more than {MOST_VALUES // 10} keys")
+    """Reads floats as OmegaConf does, and an unknown tag as null."""
 
 
 class _Dumper(yaml.SafeDumper):

@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import lru_cache
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, Protocol
 
@@ -50,7 +50,7 @@ class Span:
     @classmethod
     def of(cls, path: Path) -> "Span":
         with explained(f"cannot read {path}"):
-            return cls(str(path), partial(open, path, "rb", buffering=0), 0, path.stat().st_size)
+            return cls(str(path), lambda: path.open("rb", buffering=0), 0, path.stat().st_size)
 
     def part(self, start: int, size: int) -> "Span":
         if start < 0 or size < 0 or start + size > self.size:

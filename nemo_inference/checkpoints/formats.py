@@ -13,7 +13,8 @@ from nemo_inference.checkpoints.layout import slots
 from nemo_inference.checkpoints.nemo import lightning, nemo2
 from nemo_inference.checkpoints.nemo.config import describe, model_section
 from nemo_inference.checkpoints.nemo.export import config_for
-from nemo_inference.checkpoints.nemo.saved import CONFIG, Saved, from_archive
+from nemo_inference.checkpoints.nemo.rank_files import RANK_FOLDER
+from nemo_inference.checkpoints.nemo.saved import CONFIG, RANK_FILE, Saved, from_archive
 from nemo_inference.checkpoints.progress import with_progress
 from nemo_inference.errors import StartupError
 
@@ -80,7 +81,8 @@ def _open(path: Path) -> Saved | None:
 
 def _open_tree(tree: Tree, kind: str) -> Saved | None:
     names = set(tree.names())
-    if CONFIG in names or {"model_weights", "model_weights.ckpt"} & names:
+    ranks = (tree / name for name in names if RANK_FOLDER.fullmatch(name))
+    if {CONFIG, "model_weights"} & names or any(folder.get(RANK_FILE) for folder in (tree, *ranks)):
         return from_archive(tree, kind)
     return nemo2.from_folder(tree) if "context" in names or (tree / "weights").get("metadata.json") else None
 

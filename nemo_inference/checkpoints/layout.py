@@ -25,6 +25,11 @@ class Slot(NamedTuple):
     def shape(self) -> tuple[int, ...]:
         return (sum(self.parts), *self.columns)
 
+    def rows_of(self, part: int) -> list[slice]:
+        """Where one part lies, group by group."""
+        before, size, step = (rows // self.groups for rows in (sum(self.parts[:part]), self.parts[part], self.shape[0]))
+        return [slice(start, start + size) for start in range(before, self.shape[0], step)]
+
 
 class _Module(NamedTuple):
     name: str

@@ -31,7 +31,7 @@ class _Progress:
     def __init__(self, sizes: dict[str, int]) -> None:
         self._unread = sizes
         self._total = sum(sizes.values())
-        self._bar: tqdm[None] | None = None  # type: ignore[type-var]
+        self._bar: tqdm | None = None
         self._logged_at: float | None = None
 
     def count(self, name: str) -> None:

@@ -48,7 +48,10 @@ class SentencePieceTokenizer(Tokenizer):
         return str(self._processor.decode(list(ids)))
 
     def _token_bytes(self, id: int) -> bytes:
-        return self.decode([id]).encode() if self._processor.is_unknown(id) else super()._token_bytes(id)
+        if self._processor.is_unknown(id) or self._processor.is_control(id):
+            return self.decode([id]).encode()
+        piece = self.spelling(id)
+        return bytes.fromhex(piece[3:-1]) if self._processor.is_byte(id) else piece.replace(_SPACE, " ").encode()
 
 
 def merges(ranked: Sequence[str]) -> list[tuple[str, str]]:
@@ -68,12 +71,13 @@ def for_transformers(backend: Any, specials: Sequence[str], roles: Mapping[str, 
 def _for_transformers(proto: Any, processor: Any) -> Any:
     backend = tokenizers.Tokenizer(_model(proto, processor.unk_id()))
     backend.normalizer = _normalizer(proto.normalizer_spec)
-    if whole := [piece.piece for piece in proto.pieces if piece.type == _Piece.USER_DEFINED]:
-        pattern = "|".join(map(re.escape, sorted(whole, key=len, reverse=True)))
-        backend.pre_tokenizer = pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated")
+    whole = sorted((it.piece for it in proto.pieces if it.type == _Piece.USER_DEFINED), key=len, reverse=True)
+    specials = [piece.piece for piece in proto.pieces if piece.type in (_Piece.CONTROL, _Piece.UNKNOWN)]
+    # A user-defined piece stands alone. Text that spells a control piece is cut, so that it stays text.
+    cuts = [*map(re.escape, whole), *(f"{re.escape(it[0])}(?={re.escape(it[1:])})" for it in specials)]
+    backend.pre_tokenizer = pre_tokenizers.Split(tokenizers.Regex("|".join(cuts)), "isolated")
     steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     backend.decoder = decoders.Sequence(steps + [decoders.Strip(" ", 1)] * proto.normalizer_spec.add_dummy_prefix)
-    specials = [piece.piece for piece in proto.pieces if piece.type in (_Piece.CONTROL, _Piece.UNKNOWN)]
     roles = {"bos": processor.bos_id(), "eos": processor.eos_id(), "unk": processor.unk_id(), "pad": processor.pad_id()}
     return for_transformers(backend, specials, roles)
 
@@ -94,7 +98,7 @@ def _model(proto: Any, unknown: int) -> Any:
 
 
 def _normalizer(spec: Any) -> Any:
-    steps = [normalizers.Precompiled(spec.precompiled_charsmap)] if spec.precompiled_charsmap else []
+    steps: list[Any] = [normalizers.Precompiled(spec.precompiled_charsmap)] if spec.precompiled_charsmap else []
     if spec.remove_extra_whitespaces:
         steps.append(normalizers.Replace(tokenizers.Regex(r"\A +| +\z|(?<= ) +"), ""))
     if spec.add_dummy_prefix:

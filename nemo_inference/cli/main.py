@@ -8,6 +8,9 @@ from typing import Annotated, Any
 
 import typer
 
+from nemo_inference.cli.convert import convert
+from nemo_inference.cli.inspection import inspect
+from nemo_inference.cli.models import MODEL_HELP, TOKENIZER_HELP
 from nemo_inference.errors import StartupError
 from nemo_inference.server.listener import Listener
 from nemo_inference.server.startup import enter_rank, one_line_errors, quick_start
@@ -32,13 +35,11 @@ def _commands() -> None:
 @app.command()
 def serve(
     context: typer.Context,
-    model: Annotated[
-        str, typer.Argument(envvar=_PREFIX + "MODEL", help="A Hugging Face model: its name on the hub, or its folder.")
-    ] = Settings.model,
+    model: Annotated[str, typer.Argument(envvar=_PREFIX + "MODEL", help=MODEL_HELP)] = Settings.model,
     host: Annotated[str, _option("host", "The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, _option("port", "The port; 0 takes a free one.", min=0, max=65535)] = 5555,
     dtype: Annotated[DType, _option("dtype", "Of the weights and the cache; auto is as stored.")] = Settings.dtype,
-    tokenizer: Annotated[str | None, _option("tokenizer", "A hub name or folder, if not the model's.")] = None,
+    tokenizer: Annotated[str | None, _option("tokenizer", TOKENIZER_HELP)] = None,
     served_model_name: Annotated[
         str | None, _option("served_model_name", "The model's name in the API, if not MODEL.")
     ] = None,
@@ -96,6 +97,10 @@ def serve(
         serving.lead(settings, checkpoint, runner, listener)
     else:
         runner.follow()
+
+
+app.command()(convert)
+app.command()(inspect)
 
 
 def _template_text(template: str) -> str:

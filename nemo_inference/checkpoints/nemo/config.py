@@ -98,11 +98,13 @@ class Config(BaseModel):
     override_vocab_size: _Size | None = None
     tensor_model_parallel_size: int = 1
     pipeline_model_parallel_size: int = 1
-    own: Own = Field(Own(), alias=OWN_SECTION)
+    own: Own = Field(Own(), validation_alias=OWN_SECTION)
 
     @property
     def position_rows(self) -> int:
-        return (self.encoder_seq_length or 512) if self.mcore_gpt else _given(self, "max_position_embeddings")
+        if not (rows := (self.encoder_seq_length or 512) if self.mcore_gpt else self.max_position_embeddings):
+            raise StartupError("the config lacks max_position_embeddings")
+        return rows
 
 
 class Description(NamedTuple):
@@ -214,12 +216,6 @@ def _context_length(config: Config) -> int:
     if config.position_embedding_type == "rope":
         return max(config.encoder_seq_length or 0, config.max_position_embeddings or 0) or 512
     return min(config.position_rows, config.encoder_seq_length or config.position_rows)
-
-
-def _given(config: Config, key: str) -> int:
-    if (value := getattr(config, key)) is None:
-        raise StartupError(f"the config lacks {key}")
-    return int(value)
 
 
 def _shown(value: object) -> str:

@@ -22,6 +22,7 @@ from nemo_inference.errors import StartupError
 log = logging.getLogger(__name__)
 
 CONFIG = "model_config.yaml"
+RANK_FILE = "model_weights.ckpt"
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ def from_archive(tree: Tree, kind: str) -> Saved:
     config = model_section(read_yaml(require(tree, CONFIG)))
     if "model_weights" in tree.names():
         return Saved(kind, config, partial(distributed.read_weights, tree / "model_weights"), [tree])
-    return Saved(kind, config, partial(read_ranks, tree, "model_weights.ckpt", config), [tree])
+    return Saved(kind, config, partial(read_ranks, tree, RANK_FILE, config), [tree])
 
 
 def read_ranks(tree: Tree, name: str, stored_config: Mapping[str, Any], shape: Architecture) -> Weights:

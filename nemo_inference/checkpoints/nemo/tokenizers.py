@@ -163,7 +163,7 @@ def _byte_pairs(vocabulary: Span, merges: Span, special_tokens: dict[str, Any]) 
     ids = read_json(vocabulary, VOCABULARY_MIB)
     with explained(f"cannot read the tokenizer in {vocabulary.name} and {merges.name}"):
         lines = files["merge_file"].decode("utf-8-sig").splitlines()
-        pairs = [tuple(line.split()) for line in lines if line.strip() and not line.startswith("#version")]
+        pairs: Any = [tuple(line.split()) for line in lines if line.strip() and not line.startswith("#version")]
         source = GPT2Tokenizer(vocab=ids, merges=pairs)
         _add_special_tokens(source, special_tokens)
         settings = {"library": "megatron", "type": _GPT2_TYPES[0], "special_tokens": special_tokens or None}

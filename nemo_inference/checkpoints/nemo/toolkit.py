@@ -113,7 +113,7 @@ def _for_transformers(native: Any, vocabulary: _Vocabulary) -> Any:
     specials: Sequence[str] = [token for token in vocabulary.tokens if isinstance(token, str)]
     ids = {token: id for id, token in enumerate(spelled)}
     if vocabulary.pattern and not vocabulary.has_merges:
-        model = models.WordLevel(ids, unk_token=spelled[native.unk_id])
+        model: Any = models.WordLevel(ids, unk_token=spelled[native.unk_id])
     else:
         ordinary = [_spell(token) for token in vocabulary.tokens if isinstance(token, bytes)]
         model = models.BPE(ids, merges(ordinary), ignore_merges=True)

@@ -1,0 +1,97 @@
+"""`nemo-inference inspect`."""
+
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.console import Console
+from rich.table import Table
+
+from nemo_inference.architecture import Architecture
+from nemo_inference.cli.models import HparamsFile, Model, TokenizerName, open_model
+from nemo_inference.settings import DType
+
+if TYPE_CHECKING:
+    from nemo_inference.checkpoints.checkpoint import Checkpoint
+
+
+def inspect(
+    model: Model,
+    tokenizer: TokenizerName = None,
+    hparams_file: HparamsFile = None,
+    dtype: Annotated[DType, typer.Option(help="The dtype to count memory in; auto is as stored.")] = DType.AUTO,
+    tensors: Annotated[bool, typer.Option("--tensors", help="Also list every tensor, in Megatron's layout.")] = False,
+) -> None:
+    """Check a model without loading it. Print what it holds, the parallel sizes that fit, and a rank's memory."""
+    checkpoint = open_model(model, tokenizer, hparams_file)
+    shape, console = checkpoint.architecture, Console(markup=False, highlight=False, emoji=False)
+    for label, text in _facts(checkpoint):
+        typer.echo(f"{label:<12}{text}")
+    name = _dtype_name(checkpoint) if dtype == DType.AUTO else dtype.value
+    typer.echo(f"\nMemory for each rank, in {name}{' (twice this on CPU)' * (name == 'float16')}:")
+    console.print(_memory(shape, 4 if name == "float32" else 2))
+    if tensors:
+        typer.echo()
+        for tensor, size in _shapes(shape).items():
+            typer.echo(f"{tensor:<60} {list(size)}")
+
+
+def _facts(checkpoint: "Checkpoint") -> Iterator[tuple[str, str]]:
+    shape, tokenizer = checkpoint.architecture, checkpoint.tokenizer
+    biases = {"QKV": shape.qkv_bias, "projection": shape.projection_bias, "MLP": shape.mlp_bias}
+    window = f", a window of {shape.window}" * bool(shape.window) + ", query and key norms" * shape.query_key_norms
+    yield "Format", checkpoint.format
+    yield "Parameters", f"{_parameters(shape):,} in {len(checkpoint.tensors)} tensors, {_dtype_name(checkpoint)}"
+    yield "Layers", f"{shape.layers} of width {shape.width}"
+    yield "Attention", f"{shape.heads} heads of size {shape.head_size}, {shape.groups} key-value heads{window}"
+    yield "MLP", f"width {shape.mlp_width}, {'gated ' * shape.gated}{shape.activation}"
+    yield "Norm", f"{shape.norm} norm{', times 1 + its weight' * shape.norm_plus_one}, epsilon {shape.norm_epsilon:g}"
+    yield "Biases", ", ".join(name for name, is_there in biases.items() if is_there) or "none"
+    yield "Positions", f"{shape.context_length}, {_positions(checkpoint)}"
+    yield "Vocabulary", f"{shape.vocab_size} ids, {'tied' if shape.tied_embeddings else 'untied'} embeddings"
+    ends = ", ".join(map(str, sorted(checkpoint.eos_ids))) or "none"
+    library = tokenizer.origin.settings["library"].replace("megatron", "GPT-2 BPE")
+    yield "Tokenizer", f"{library}, BOS {'none' if tokenizer.bos_id is None else tokenizer.bos_id}, EOS {ends}"
+    yield "Chat", ", ".join(checkpoint.nemo_chat_formats) or ("Jinja" if tokenizer.source.chat_template else "none")
+
+
+def _positions(checkpoint: "Checkpoint") -> str:
+    if (rope := checkpoint.rope) is None:
+        return "learned"
+    parts = [f"rotary with base {rope.base:.10g}"]
+    parts += [f"on {rope.share:.0%} of a head"] * (rope.share != 1)
+    parts += [f"divided by {rope.stretch:g}"] if rope.stretch else []
+    parts += [f"Llama 3.1 scaling by {rope.llama3.factor:g}"] if rope.llama3 else []
+    return ", ".join(parts)
+
+
+def _memory(shape: Architecture, value_bytes: int) -> Table:
+    table = Table(box=None, pad_edge=False)
+    for heading in "--tensor-parallel", "Weights", "KV cache, a token", "A whole context":
+        table.add_column(heading, justify="right")
+    for ranks in shape.tensor_parallel_sizes():
+        shard = shape.shard(ranks)
+        token = 2 * shard.layers * shard.groups * shard.head_size
+        counts = (_parameters(shard), token, token * shard.context_length)
+        table.add_row(str(ranks), *(_size(count * value_bytes) for count in counts))
+    return table
+
+
+def _shapes(shape: Architecture) -> dict[str, tuple[int, ...]]:
+    from nemo_inference.checkpoints.layout import slots
+
+    return {slot.name: slot.shape for slot in slots(shape)}
+
+
+def _parameters(shape: Architecture) -> int:
+    return sum(map(math.prod, _shapes(shape).values()))
+
+
+def _dtype_name(checkpoint: "Checkpoint") -> str:
+    return str(checkpoint.dtype).removeprefix("torch.")
+
+
+def _size(count: int) -> str:
+    power = min(4, (count.bit_length() - 1) // 10)
+    return f"{count / 1024**power:.1f} {' KMGT'[power]}iB" if power else f"{count} B"

@@ -1,0 +1,209 @@
+"""Each way in which NeMo stores weights gives back the tensors that were saved."""
+
+import io
+import logging
+import random
+import shutil
+import sys
+
+import pytest
+import torch
+import yaml
+from huggingface_hub.utils import filter_repo_objects
+from omegaconf import OmegaConf
+
+from nemo_inference.checkpoints import hub, tiles
+from nemo_inference.checkpoints.files import Span
+from nemo_inference.checkpoints.formats import open_checkpoint, read_config
+from tests.checkpoints import builders as build
+from tests.checkpoints.builders import CONFIG, assert_holds, random_weights, read_all, refusal
+from tests.checkpoints.recordings import SMALL, fixture
+from tests.support.servers import in_process
+
+WEIGHTS = random_weights()
+DISTRIBUTED = pytest.mark.parametrize("save", [build.save_zarr, build.save_torch_dist])
+
+
+def lightning(state, config=CONFIG):
+    """As a trainer saves it, with classes that the reader does not know."""
+    return {
+        "state_dict": state | {"model.linear._extra_state": io.BytesIO(b"fp8")},
+        "hyper_parameters": OmegaConf.create({"cfg": config | {"splits": [9, 1]}}),
+        "optimizer_states": [{"step": torch.tensor(3), "moments": torch.ones(4, dtype=torch.float64)}],
+        "callbacks": {"best": {1, 2}, "random": random.Random(0), "path": fixture("nemo2_llama31")},
+    }
+
+
+@pytest.mark.parametrize(("ranks", "stages"), [(1, 1), (4, 1), (1, 4), (2, 2)])
+@pytest.mark.parametrize(
+    ("dtype", "tied", "options"),
+    [
+        (torch.float32, True, {}),
+        (torch.float16, False, {"fast": False}),
+        (torch.bfloat16, True, {"legacy": False, "prefix": "model.module."}),
+    ],
+)
+def test_rank_files_are_joined(tmp_path, ranks, stages, dtype, tied, options):
+    weights = random_weights(dtype, tied)
+    build.start(tmp_path, share_embeddings_and_output_weights=tied, mcore_gpt=not options.get("legacy", True))
+    assert assert_holds(build.save_ranks(tmp_path, weights, ranks, stages, **options), weights).dtype == dtype
+
+
+@DISTRIBUTED
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_distributed_weights_are_unstacked_and_optimizer_state_is_skipped(tmp_path, save, dtype):
+    weights = random_weights(dtype)
+    others = {"optimizer.state.step.model.x": torch.arange(4), "model.x._extra_state": torch.zeros(2)}
+    save(build.start(tmp_path, mcore_gpt=True) / "model_weights", build.stacked(weights) | others)
+    assert_holds(tmp_path, weights)
+
+
+def test_a_distributed_checkpoint_may_number_its_layers(tmp_path):
+    state = build.rank_state(WEIGHTS, legacy=False)
+    build.save_torch_dist(build.start(tmp_path, mcore_gpt=True) / "model_weights", state)
+    assert_holds(tmp_path, WEIGHTS)
+
+
+@pytest.mark.parametrize("mode", ["w", "w:gz"])
+@pytest.mark.parametrize("prefix", ["./", "", "model/"])
+def test_an_archive_may_be_compressed_and_spell_its_names_in_any_way(tmp_path, mode, prefix):
+    folder = build.save_ranks(build.start(tmp_path / "model"), WEIGHTS, 2)
+    archive = build.pack(folder, mode, prefix)
+    shutil.rmtree(folder)
+    assert_holds(archive, WEIGHTS)
+    assert_holds(tmp_path, WEIGHTS)  # the folder that holds only the archive
+
+
+def test_any_part_of_a_tensor_is_read_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr(tiles, "BAND_BYTES", 200)
+    transposed = {name: tensor.t().contiguous().t() for name, tensor in WEIGHTS.items()}
+    build.save_zarr(build.start(tmp_path / "zarr") / "model_weights", build.stacked(WEIGHTS))
+    build.save_ranks(build.start(tmp_path / "ranks"), WEIGHTS, 4, 2)
+    build.save_ranks(build.start(tmp_path / "transposed"), transposed, 2)
+    rng = random.Random(0)
+    for folder in sorted(tmp_path.iterdir()):
+        for name, stored in open_checkpoint(str(folder)).tensors.items():
+            whole = WEIGHTS[name][: build.IDS]
+            part = tuple(slice(*sorted(rng.choices(range(size + 3), k=2))) for size in whole.shape)
+            assert torch.equal(stored.read(*part), whole[part]), (folder, name, part)
+
+
+def test_opening_reads_no_weights_and_a_slice_reads_only_its_rows(tmp_path, monkeypatch):
+    wide = WEIGHTS | {"embedding.word_embeddings.weight": torch.ones(1 << 16, build.WIDTH)}
+    archive, counts, fill = build.pack(build.save_ranks(build.start(tmp_path / "model"), wide)), [], Span.fill
+    monkeypatch.setattr(
+        Span, "fill", lambda span, buffer: (counts.append(memoryview(buffer).nbytes), fill(span, buffer))
+    )
+    words = open_checkpoint(str(archive)).tensors["embedding.word_embeddings.weight"]
+    assert sum(counts) < archive.stat().st_size / 20
+    counts.clear()
+    words.read(slice(100, 110))
+    assert counts == [10 * build.WIDTH * 4]
+
+
+def test_a_lightning_checkpoint_opens_by_any_of_its_names_and_finds_its_moved_tokenizer(tmp_path):
+    config = CONFIG | {"tokenizer": {"library": "sentencepiece", "model": "/gone/for/good/tokenizer.model"}}
+    (tmp_path / "tokenizer.model").write_bytes(build.sentencepiece_model())
+    name, folder = "gpt--val_loss=1.25-last.ckpt", tmp_path / "checkpoints"
+    build.save_ranks(folder, WEIGHTS, 2, name=name, wrap=lambda state: lightning(state, config))
+    for path in tmp_path, folder, folder / name, folder / "mp_rank_01" / name:
+        assert assert_holds(path, WEIGHTS).nemo_config == config | {"splits": [9, 1]}
+    build.save_ranks(folder, WEIGHTS, 2, name="other.ckpt")
+    assert f"name one of them: checkpoints/{name}, checkpoints/other.ckpt" in refusal(tmp_path)
+    assert "holds no config" in refusal(folder / "other.ckpt")
+
+
+@DISTRIBUTED
+def test_an_mcore_lightning_checkpoint_is_a_folder_and_hparams_win_when_given(tmp_path, save):
+    (tmp_path / "tokenizer.model").write_bytes(build.sentencepiece_model())
+    folder = save(tmp_path / "checkpoints/gpt-1.5", build.stacked(WEIGHTS), lightning({}))
+    (hparams := tmp_path / "hparams.yaml").write_text(yaml.safe_dump({"cfg": CONFIG | {"layernorm_epsilon": 0.5}}))
+    for path in folder, f"{folder}.ckpt":
+        assert assert_holds(path, WEIGHTS).architecture.norm_epsilon == 1e-5
+        assert assert_holds(path, WEIGHTS, hparams_file=str(hparams)).architecture.norm_epsilon == 0.5
+    assert assert_holds(tmp_path, WEIGHTS).architecture.norm_epsilon == 0.5
+    assert "is not one" in refusal(fixture("legacy_gpt_tp2"), hparams_file=str(hparams))
+
+
+def test_a_nemo_2_folder_without_model_yaml_takes_its_class_s_defaults(tmp_path):
+    folder = build.copy_of("nemo2_llama31", tmp_path)
+    expected = open_checkpoint(str(folder))
+    (folder / "context/model.yaml").unlink()
+    checkpoint = open_checkpoint(str(folder))
+    assert (checkpoint.architecture, checkpoint.eos_ids) == (expected.architecture, expected.eos_ids)
+
+
+def test_a_given_config_replaces_the_stored_one_but_the_files_say_how_they_are_cut():
+    model = str(fixture("legacy_swiglu_tp2"))
+    config = read_config(model) | {"tensor_model_parallel_size": 4, "rotary_base": 100}
+    stored, changed = open_checkpoint(model), open_checkpoint(model, config=config)
+    torch.testing.assert_close(read_all(changed), read_all(stored), rtol=0, atol=0)
+    assert changed.architecture.rotary_frequencies == pytest.approx([100 ** (-n / 4) for n in range(4)])
+
+
+def test_a_hugging_face_model_s_made_up_config_can_be_edited(tiny_model):
+    config, shape = read_config(tiny_model), open_checkpoint(tiny_model).architecture
+    assert (config["num_layers"], config["num_query_groups"], config["activation"]) == (2, 2, "fast-swiglu")
+    assert open_checkpoint(tiny_model, config=config).architecture == shape
+    assert open_checkpoint(tiny_model, config=config | {"encoder_seq_length": 900}).architecture.context_length == 900
+    assert "changes the model's mlp_width" in refusal(tiny_model, config=config | {"ffn_hidden_size": 8})
+
+
+def test_padded_ids_are_never_generated(tmp_path):
+    weights = random_weights(tied=False)
+    weights["output_layer.weight"][build.IDS :] *= 1000
+    build.save_ranks(build.start(tmp_path, share_embeddings_and_output_weights=False), weights, 2)
+    with in_process(tmp_path, **SMALL) as server:
+        reply = server.generate("the", greedy=True, tokens_to_generate=16, all_probs=True)
+    assert max(reply["token_ids"][0]) < build.IDS
+    assert torch.tensor(reply["full_logprob"]).exp().sum(-1).min() == pytest.approx(1, abs=1e-4)
+
+
+@pytest.fixture
+def repository(tmp_path, monkeypatch):
+    """A stand-in for the hub with one repository, whose files are fetched into `cache` when a pattern asks."""
+
+    def files(_):
+        return [str(path.relative_to(remote)) for path in remote.rglob("*") if path.is_file()]
+
+    def download(name, allow_patterns):
+        assert name == "team/model"
+        for file in filter_repo_objects(files(name), allow_patterns=allow_patterns):
+            (cache / file).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(remote / file, cache / file)
+        return cache
+
+    (remote := tmp_path / "remote").mkdir()
+    cache = tmp_path / "cache"
+    monkeypatch.setattr(hub, "list_repo_files", files)
+    monkeypatch.setattr(hub, "snapshot_download", download)
+    return remote, cache
+
+
+def test_a_hub_repository_may_hold_only_archives(tmp_path, repository):
+    remote, cache = repository
+    shutil.copy(build.pack(build.save_ranks(build.start(tmp_path / "model"), WEIGHTS)), remote / "a.nemo")
+    assert_holds("team/model", WEIGHTS)
+    (remote / "b.nemo").write_text("large")
+    assert "holds a.nemo, b.nemo; name one, as in team/model/a.nemo" in refusal("team/model")
+    assert_holds("team/model/a.nemo", WEIGHTS)
+    assert "holds no c.nemo" in refusal("team/model/c.nemo")
+    assert [path.name for path in cache.iterdir()] == ["a.nemo"]
+
+
+def test_a_hub_repository_may_be_an_unpacked_archive(repository):
+    remote, cache = repository
+    build.save_zarr(build.start(remote) / "model_weights", build.stacked(WEIGHTS))
+    assert read_config("team/model") == CONFIG
+    assert not (cache / "model_weights").exists()
+    assert_holds("team/model", WEIGHTS)
+
+
+def test_progress_is_a_bar_on_a_terminal_and_a_line_in_a_log(monkeypatch, caplog):
+    caplog.set_level(logging.INFO, "nemo_inference")
+    read_all(open_checkpoint(str(fixture("legacy_gpt_tp2"))))
+    assert "reading weights: 100% of " in caplog.text
+    monkeypatch.setattr(sys, "stderr", terminal := io.StringIO())
+    terminal.isatty = lambda: True
+    read_all(open_checkpoint(str(fixture("legacy_gpt_tp2"))))
+    assert "reading weights: 100%|" in terminal.getvalue()
