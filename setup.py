@@ -1,6 +1,7 @@
 """Package metadata, and the build of the CPU kernels."""
 
 import platform
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pybind11
@@ -22,14 +23,15 @@ class BuildKernels(build_ext):
     """Compiles the kernels once for each instruction set, and links them into one module."""
 
     def build_extension(self, ext: Extension) -> None:
-        for name, flags in PATHS.items():
+        def compile_path(name: str) -> list[str]:
+            folder, sources = str(Path(self.build_temp, name)), [str(SOURCES / "path.cpp")]
+            return self.compiler.compile(sources, folder, [("PATH", name)], extra_postargs=FLAGS + PATHS[name])
+
+        with ThreadPoolExecutor() as pool:
+            jobs = {name: pool.submit(compile_path, name) for name in PATHS}
+        for name, job in jobs.items():
             try:
-                ext.extra_objects += self.compiler.compile(
-                    [str(SOURCES / "path.cpp")],
-                    output_dir=str(Path(self.build_temp, name)),
-                    macros=[("PATH", name)],
-                    extra_postargs=FLAGS + flags,
-                )
+                ext.extra_objects += job.result()
             except CompileError:
                 if name == "portable":
                     raise

@@ -8,6 +8,7 @@ from dataclasses import replace
 import torch
 
 from nemo_inference.architecture import Architecture
+from nemo_inference.checkpoints.layout import parameters
 from nemo_inference.runner.batch import to_batch
 from nemo_inference.runner.rehearsal import prompt_row
 from nemo_inference.runner.runner import ModelRunner
@@ -19,7 +20,7 @@ _STEPS = (1, 1, 256), (1, 1, 8192), (16, 1, 256), (64, 1, 256), (256, 1, 256), (
 
 def seconds(work: Callable[[], object], calls: int = 10, rounds: int = 3) -> float:
     """For one call: the median of the rounds, after one more to warm up."""
-    wait, times = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None, []
+    wait, times = (torch.cuda if torch.cuda.is_available() else torch.cpu).synchronize, []
     for _ in range(rounds + 1):
         wait()
         start = time.perf_counter()
@@ -39,7 +40,7 @@ def bandwidth(device: str) -> float:
 
 def token_bytes(shape: Architecture) -> int:
     """The bfloat16 weights that one decoded token reads: all but the table that it is looked up in."""
-    return 2 * replace(shape, tied_embeddings=True).parameters
+    return 2 * parameters(replace(shape, tied_embeddings=True))
 
 
 @torch.inference_mode()

@@ -1,4 +1,5 @@
 """A text-generation server whose answers never depend on who else is in the batch.
 
-The command line and the HTTP routes are the public interface. These modules are internal.
+The command line, the HTTP routes and the names in `nemo_inference.compat` are the public interface.
+All other modules are internal.
 """

@@ -34,13 +34,6 @@ class Architecture:
     rotary_interleaved: bool = False  # a pair is two neighbours, not one channel from each half
     window: int = 0  # how many positions a token sees, its own included; 0 is all
 
-    @property
-    def parameters(self) -> int:
-        """In its matrices. Norms and biases add well under a thousandth to a real model."""
-        layer = 2 * (self.heads + self.groups) * self.head_size + (2 + self.gated) * self.mlp_width
-        tables = (2 - self.tied_embeddings) * self.vocab_size + self.learned_positions * self.context_length
-        return self.width * (self.layers * layer + tables)
-
     def tensor_parallel_sizes(self) -> list[int]:
         """With more ranks than key-value heads, each of those is held by several ranks."""
         sizes = (size for size in range(1, self.heads + 1) if self.heads % size == 0 == self.mlp_width % size)

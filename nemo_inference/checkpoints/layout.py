@@ -1,5 +1,6 @@
 """The tensors that an architecture has, with their shapes in Megatron's layout."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -43,6 +44,10 @@ def slots(shape: Architecture) -> Iterator[Slot]:
     yield from _slots(None, _outer_modules(shape))
     for layer in range(shape.layers):
         yield from _slots(layer, _layer_modules(shape))
+
+
+def parameters(shape: Architecture) -> int:
+    return sum(math.prod(slot.shape) for slot in slots(shape))
 
 
 def _slots(layer: int | None, modules: list[_Module]) -> Iterator[Slot]:

@@ -13,9 +13,10 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerFast
 
 from nemo_inference.architecture import Architecture
-from nemo_inference.checkpoints import checkpoint as names
 from nemo_inference.checkpoints.chat import ChatTemplate
-from nemo_inference.checkpoints.checkpoint import ALL, Checkpoint, StoredTensor
+from nemo_inference.checkpoints.checkpoint import ALL, Checkpoint
+from nemo_inference.checkpoints.layout import slots
+from nemo_inference.checkpoints.rope import Rope
 from nemo_inference.checkpoints.tokenizer import Tokenizer
 from nemo_inference.errors import StartupError
 
@@ -27,7 +28,7 @@ _ROW_STEP = 17
 
 def _llama(layers: int, width: int, heads: int, groups: int, mlp_width: int, vocab_size: int = 128_256) -> Architecture:
     size = width // heads
-    frequencies = tuple(ROTARY_BASE ** (-channel / size) for channel in range(0, size, 2))
+    frequencies = Rope(ROTARY_BASE).frequencies(size)
     sizes = layers, width, heads, groups, size, mlp_width, vocab_size, 8192
     return Architecture(*sizes, "rms", 1e-5, "silu", gated=True, tied_embeddings=False, rotary_frequencies=frequencies)
 
@@ -61,24 +62,8 @@ def random_checkpoint(shape_name: str, chat_template: str | None = None) -> Chec
         raise StartupError(f"--random-weights needs a built-in shape as MODEL, one of {', '.join(SHAPES)}")
     tokenizer = _tokenizer(shape.vocab_size)
     eos_ids = frozenset({shape.vocab_size - 1})
-    return Checkpoint(
-        shape, tokenizer, ChatTemplate(tokenizer, chat_template), eos_ids, torch.bfloat16, _tensors(shape)
-    )
-
-
-def _tensors(shape: Architecture) -> dict[str, StoredTensor]:
-    width, table = shape.width, (shape.vocab_size, shape.width)
-    sizes = {names.WORDS: table, names.FINAL_NORM: (width,)} | ({} if shape.tied_embeddings else {names.OUTPUT: table})
-    layer = {
-        names.ATTENTION_NORM: (width,),
-        names.QKV: ((shape.heads + 2 * shape.groups) * shape.head_size, width),
-        names.PROJECTION: (width, shape.heads * shape.head_size),
-        names.MLP_NORM: (width,),
-        names.FC1: (2 * shape.mlp_width, width),
-        names.FC2: (width, shape.mlp_width),
-    }
-    sizes |= {names.layer_prefix(n) + name: size for n in range(shape.layers) for name, size in layer.items()}
-    return {name + ".weight": _Random(name, size) for name, size in sizes.items()}
+    tensors = {slot.name: _Random(slot.name, slot.shape) for slot in slots(shape)}
+    return Checkpoint(shape, tokenizer, ChatTemplate(tokenizer, chat_template), eos_ids, torch.bfloat16, tensors)
 
 
 def _tokenizer(size: int) -> Tokenizer:

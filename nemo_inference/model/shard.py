@@ -10,6 +10,7 @@ from nemo_inference.kernels.interface import Weights
 
 # From here on, two collectives, with each rank adding up one part, move less than one in which all add up all.
 _SCATTER_BYTES = 1 << 19
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # its name in older torch
 
 
 class Shard:
@@ -67,10 +68,10 @@ class Shard:
             parts = torch.empty_like(flat)
             dist.all_to_all_single(parts, flat, group=self._group)
             first, *others = parts.chunk(self.size)
-            dist.all_gather_into_tensor(flat, _add_in_order(first, others, first), self._group)
+            _all_gather(flat, _add_in_order(first, others, first), self._group)
         else:
             parts = flat.new_empty(self.size * len(flat))
-            dist.all_gather_into_tensor(parts, flat, self._group)
+            _all_gather(parts, flat, self._group)
             first, *others = parts.chunk(self.size)
             _add_in_order(first, others, flat)
 

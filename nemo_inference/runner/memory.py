@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 
 from nemo_inference.architecture import Architecture
+from nemo_inference.checkpoints.layout import parameters
 from nemo_inference.errors import StartupError
 from nemo_inference.settings import Settings
 from nemo_inference.step import BLOCK_TOKENS, blocks_for
@@ -31,7 +32,7 @@ def cache_blocks(settings: Settings, shape: Architecture, block_bytes: int, usua
 
 def too_large(whole: Architecture, dtype: torch.dtype, ranks: int, free: int, fraction: float) -> StartupError:
     def weights(size: int) -> int:
-        return whole.shard(size).parameters * dtype.itemsize
+        return parameters(whole.shard(size)) * dtype.itemsize
 
     sizes = (size for size in whole.tensor_parallel_sizes() if size > ranks)
     size = next((size for size in sizes if weights(size) <= _WEIGHT_SHARE * fraction * free), None)
@@ -56,7 +57,7 @@ class GpuMemory:
         free, fraction = self._free(), settings.gpu_memory_fraction or GPU_MEMORY_FRACTION
         self._spared = int((1 - fraction) * free)
         self._error = too_large(whole, dtype, settings.tensor_parallel, free, fraction)
-        if whole.shard(settings.tensor_parallel).parameters * dtype.itemsize > fraction * free:
+        if parameters(whole.shard(settings.tensor_parallel)) * dtype.itemsize > fraction * free:
             raise self._error
 
     @contextmanager

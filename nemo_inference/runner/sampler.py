@@ -39,7 +39,8 @@ class Sampler:
         self._indices: defaultdict[str, list[int]] = defaultdict(list)
         self._scores: dict[Ticket, dict[str, slice]] = {}  # a row's part of each answer about log-probabilities
         self._tops: set[int] = set()
-        adjustments, draws, end = Adjustments(vocab_size), [], 0
+        draws: list[Draw] = []
+        adjustments, end = Adjustments(vocab_size), 0
         for row in step:
             end += row.logits
             if row.samples:

@@ -5,11 +5,11 @@ import subprocess
 
 import pytest
 
-from nemo_inference.cli.serving import load
 from nemo_inference.errors import StartupError
 from nemo_inference.server.listener import Listener
+from nemo_inference.server.serving import load
 from nemo_inference.settings import KernelChoice, Settings
-from tests.support.servers import PATIENCE, SERVE, command
+from tests.support.servers import PATIENCE, SERVE, command, in_process
 
 
 def last_words(*arguments, **environment):
@@ -66,3 +66,18 @@ def test_settings_come_from_the_environment_and_ctrl_c_exits_cleanly(tiny_model)
     assert "float32, portable kernels" in log
     assert "NEMO_INFERENCE_TYPO is not a setting" in log
     assert "Warning" not in log
+
+
+def test_random_weights_need_a_built_in_shape_and_a_fraction_must_be_one():
+    with pytest.raises(StartupError, match="one of tiny, "):
+        load(Settings(random_weights=True))
+    for arguments in ["--gpu-memory-fraction", "nan"], ["--gpu-memory-fraction", "0"], ["--tokenizer", "gpt2"]:
+        done = subprocess.run([*SERVE, "tiny", "--random-weights", *arguments], capture_output=True, text=True)
+        assert done.returncode == 2
+        assert arguments[0] in done.stderr
+
+
+def test_random_weights_chat_and_a_gpu_s_option_on_a_cpu_is_said_to_have_no_effect(caplog):
+    with in_process("tiny", random_weights=True, gpu_memory_fraction=0.5) as server:
+        assert server.chat("hello", max_tokens=5, ignore_eos=True)["usage"]["completion_tokens"] == 5
+    assert "--gpu-memory-fraction has no effect on a CPU" in caplog.text

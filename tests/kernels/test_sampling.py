@@ -93,6 +93,7 @@ def test_top_p_keeps_the_token_that_takes_the_sum_past_it(kernels):
     assert both(kernels, logits, *(Draw(1, 0, p, 0, ALMOST_ONE) for p in (0, 0.49, 0.51, 0.81))) == [0, 0, 1, 2]
 
 
+@pytest.mark.filterwarnings("ignore:overflow")  # NumPy's, in Triton's interpreter
 def test_logits_at_the_ends_of_float32_are_sampled(kernels):
     assert both(kernels, [-3.4e38, 3.4e38, 0], Draw(1, 2, 0.5, 0.1, 0.5)) == [1]
 

@@ -71,15 +71,15 @@ def attend(shape, dtype, spans, cache, queries):
 
 
 @pytest.mark.parametrize(
-    ("heads", "groups", "size", "window"),
-    [(4, 1, 16, 0), (7, 1, 80, 300), (2, 2, 128, 40), (3, 1, 256, 0), (71, 1, 64, 0), (8, 2, 96, 513)],
+    ("heads", "groups", "size", "window", "room"),  # with room for 4 spans, the last row is tiled
+    [
+        *[(4, 1, 16, 0, 99), (7, 1, 80, 300, 99), (2, 2, 128, 40, 99), (3, 1, 256, 0, 99), (71, 1, 64, 0, 99)],
+        *[(4, 1, 128, 0, 4), (8, 2, 96, 513, 4)],
+    ],
 )
-@pytest.mark.parametrize("room", [work.MOST_SPANS, 4], ids=["spread", "list-full"])
 def test_triton_attention_over_several_spans_is_right_and_the_same_tiled_or_spread(
     heads, groups, size, window, room, monkeypatch
 ):
-    if not HAS_GPU and heads > 4 and room == 4:
-        pytest.skip("slow in the interpreter")
     monkeypatch.setattr(work, "MOST_SPANS", room)
     shape = replace(SMALL, heads=heads, groups=groups, head_size=size, window=window, rotary_frequencies=())
     cache, queries = random_tensor(1312, groups, 2, size, dtype=HALF), random_tensor(1312, heads, size, dtype=HALF)

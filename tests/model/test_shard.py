@@ -1,5 +1,8 @@
+import socket
+
 import pytest
 import torch
+import torch.distributed as dist
 from safetensors.torch import load_file
 
 from nemo_inference.checkpoints.checkpoint import QKV, layer_prefix
@@ -10,6 +13,7 @@ from nemo_inference.kernels.reference import TorchKernels
 from nemo_inference.model.layers import Embedding, Layer
 from nemo_inference.model.shard import Shard
 from tests.support.models import DISTILGPT2
+from tests.support.servers import together
 
 
 def test_each_rank_reads_only_its_own_shard(tiny_model, monkeypatch):
@@ -43,3 +47,20 @@ def test_four_ranks_share_out_the_queries_of_two_groups_and_copy_their_keys_and_
     for rank in range(4):
         weight = Shard(checkpoint, rank, 4, None).qkv(layer_prefix(0) + QKV).weight
         assert torch.equal(weight, torch.cat([query[rank], key[rank // 2], value[rank // 2]]))
+
+
+@pytest.mark.parametrize("rows", [1, 3000], ids=["gathered", "scattered"])
+def test_a_sum_across_ranks_is_in_rank_order_whatever_its_size(tiny_model, rows, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))
+    checkpoint, store = open_checkpoint(tiny_model), dist.HashStore()
+    parts = torch.randn(4, rows, 48, generator=torch.Generator().manual_seed(0))
+
+    def add_up(rank):
+        group, gloo = dist.ProcessGroup(store, rank, 4), dist.ProcessGroupGloo(store, rank, 4)
+        group._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, gloo)
+        Shard(checkpoint, rank, 4, group).add_up(mine := parts[rank].clone())
+        return mine
+
+    expected = parts[0] + parts[1] + parts[2] + parts[3]
+    assert not torch.equal(expected, parts[3] + parts[2] + parts[1] + parts[0])
+    assert all(torch.equal(total, expected) for total in together(add_up, range(4)))

@@ -21,6 +21,7 @@ from tests.support.models import (
     reference_logprobs,
     save_tiny,
 )
+from tests.support.pairs import check_on_two_ranks
 from tests.support.servers import PATIENCE, command
 
 TWO_RANKS = ["--tensor-parallel", 2, "--kernels", "cpu"]
@@ -69,12 +70,10 @@ def test_three_ranks_match_transformers_keep_the_promise_and_do_not_outlive_rank
         assert list(map(exits, pidfds)) == [True, True]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_each_family_matches_transformers_on_two_ranks(tmp_path, family):
+def test_each_family_matches_transformers_on_two_ranks(tmp_path):
     # Two of them have one key-value head, which both ranks then hold.
-    folder = save_tiny(tmp_path, **FAMILIES[family])
-    with command(folder, *TWO_RANKS) as server:
-        assert_matches_transformers(server, folder)
+    folders = [save_tiny(tmp_path / family, **options) for family, options in FAMILIES.items()]
+    check_on_two_ranks(assert_matches_transformers, folders)
 
 
 def test_a_rank_s_death_ends_a_stream_with_an_error_and_the_server_with_a_failure(tiny_model):

@@ -14,7 +14,7 @@ from nemo_inference.query import Query, Sampling
 from nemo_inference.runner.loading import differing_sizes
 from nemo_inference.runner.runner import ModelRunner
 from nemo_inference.settings import KernelChoice, Settings
-from tests.runner.triton_engine import CHECKPOINT, QUERIES, asking, make_runner
+from tests.runner.triton_engine import CHECKPOINT, QUERIES, VOCAB_SIZE, asking, make_runner
 from tests.support.backends import HAS_GPU, TRITON_MARKS
 from tests.support.crowds import replies_alone, replies_together, varied_requests
 from tests.support.servers import PATIENCE, command
@@ -48,7 +48,7 @@ def test_triton_generates_what_torch_does_and_the_same_bits_alone(loaded, expect
 
 
 def test_a_triton_row_with_no_token_fails_alone_while_its_next_step_is_in_flight(loaded, expected):
-    hopeless = Query([3], 5, min_tokens=5, stop_ids=frozenset(range(512)))
+    hopeless = Query([3], 5, min_tokens=5, stop_ids=frozenset(range(VOCAB_SIZE)))
     with asking(*loaded) as ask:
         with pytest.raises(StepError, match="not finite"):
             ask([hopeless])

@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -19,7 +20,10 @@ from nemo_inference.server.serving import start_engine
 from nemo_inference.settings import DType, KernelChoice, Settings
 
 CHECKPOINT = random_checkpoint("tiny")
-_ODD = np.arange(512) % 2 == 1
+if not HAS_GPU:
+    CHECKPOINT = replace(CHECKPOINT, architecture=replace(CHECKPOINT.architecture, layers=1, vocab_size=64))
+VOCAB_SIZE = CHECKPOINT.architecture.vocab_size
+_ODD = np.arange(VOCAB_SIZE) % 2 == 1
 _BIAS = LogitBias(np.array([7, 9]), np.array([6, 5.5], np.float32))
 QUERIES = [
     Query([5, 6, 7, 8, 9], 3, Sampling(temperature=0), Scoring(prompt=True, top=2)),

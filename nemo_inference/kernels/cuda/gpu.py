@@ -18,7 +18,7 @@ class Gpu:
 
     @classmethod
     def of(cls, device: torch.device) -> "Gpu":
-        found = torch.cuda.get_device_properties(device)
+        found: Any = torch.cuda.get_device_properties(device)
         capability = 10 * found.major + found.minor
         return cls(capability, found.multi_processor_count, found.shared_memory_per_block_optin, capability >= 90)
 

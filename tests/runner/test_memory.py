@@ -1,0 +1,59 @@
+import pytest
+import torch
+
+from nemo_inference.checkpoints.layout import parameters
+from nemo_inference.checkpoints.random_weights import SHAPES
+from nemo_inference.errors import StartupError
+from nemo_inference.runner.memory import GpuMemory
+from nemo_inference.settings import Settings
+
+GIB, BLOCK = 2**30, 2**22
+
+
+@pytest.fixture
+def free(monkeypatch):
+    """What a GPU reports free, which a test may lower."""
+    free = [80 * GIB]
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free[0], 80 * GIB))
+    return free
+
+
+def memory(shape, dtype=torch.bfloat16, **settings):
+    return GpuMemory(Settings(**settings), SHAPES[shape], dtype, torch.device("cuda"))
+
+
+def test_the_built_in_shapes_have_the_published_sizes():
+    sizes = {"llama-3.2-1b": 1_235_814_400, "llama-3-8b": 8_030_261_248, "llama-3-70b": 70_553_706_496}
+    assert {name: parameters(SHAPES[name]) for name in sizes} == sizes
+
+
+@pytest.mark.parametrize(("fraction", "cache"), [(None, 54), (0.5, 22), (1, 62)])
+def test_the_cache_gets_what_the_weights_and_a_step_leave_of_the_fraction(free, fraction, cache):
+    allowance = memory("llama-3-8b", gpu_memory_fraction=fraction)
+    free[0] -= 15 * GIB
+    assert allowance.cache_blocks(BLOCK, 3 * GIB) == cache * GIB // BLOCK
+
+
+def test_a_cache_of_a_given_size_may_pass_the_default_fraction_but_not_a_given_one(free):
+    tokens = 75 * GIB // BLOCK * 32
+    assert memory("tiny", kv_cache_tokens=tokens).cache_blocks(BLOCK, GIB) == tokens // 32
+    with pytest.raises(StartupError, match=r"needs 76800 MiB on each rank, which has 39936 MiB"):
+        memory("tiny", kv_cache_tokens=tokens, gpu_memory_fraction=0.5).cache_blocks(BLOCK, GIB)
+
+
+def test_a_model_that_does_not_fit_is_refused_with_the_sizes_and_a_layout_that_would(free):
+    with pytest.raises(StartupError, match=r"needs 131.4 GiB .* may use 72.0 GiB .* --tensor-parallel 4 .* 32.9 GiB"):
+        memory("llama-3-70b")
+    with pytest.raises(StartupError, match="no tensor-parallel size is enough"):
+        memory("llama-3-70b", gpu_memory_fraction=0.01)
+    with pytest.raises(StartupError, match="--dtype bfloat16 would halve them"):
+        memory("llama-3-70b", torch.float32, tensor_parallel=2)
+
+
+def test_weights_that_leave_no_room_for_a_step_are_refused_likewise(free):
+    allowance = memory("llama-3-70b", tensor_parallel=2)
+    with pytest.raises(StartupError, match="--tensor-parallel 4"), allowance.explained():
+        raise torch.OutOfMemoryError
+    free[0] = 10 * GIB
+    with pytest.raises(StartupError, match="--tensor-parallel 4"):
+        allowance.cache_blocks(BLOCK, 3 * GIB)

@@ -1,0 +1,60 @@
+"""Serves many models in turn on one pair of ranks, so that the libraries are imported once."""
+
+import multiprocessing
+import os
+import pkgutil
+import socket
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch.distributed as dist
+
+from nemo_inference.server.serving import load
+from nemo_inference.settings import KernelChoice, Settings
+from tests.support.servers import PATIENCE, in_process
+
+SMALL = {"kv_cache_tokens": 1024, "max_batch_size": 12, "max_queue": 0, "batch_wait_ms": 50, "threads": 1}
+
+
+def check_on_two_ranks(check, models):
+    """`check` is a module's function of a server and its model's path."""
+    models = list(map(str, models))
+    done = subprocess.run(
+        [sys.executable, "-m", __name__, f"{check.__module__}:{check.__name__}", *models],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1), "TORCHDYNAMO_DISABLE": "1"},
+        capture_output=True,
+        text=True,
+        timeout=2 * PATIENCE,
+    )
+    assert [line for line in done.stdout.splitlines() if line in models] == models, done.stderr
+    assert done.returncode == 0, done.stderr
+
+
+def _run_rank(rank, store, check, models):
+    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
+    for model in models:
+        if rank:
+            load(Settings(model, kernels=KernelChoice.CPU, tensor_parallel=2, **SMALL))[1].follow()
+        else:
+            with in_process(model, tensor_parallel=2, **SMALL) as server:
+                check(server, model)
+            server.runner.ranks.send_stop()
+            print(model, flush=True)
+        parallel_state.destroy_model_parallel()
+
+
+if __name__ == "__main__":
+    from megatron.core import parallel_state
+
+    with tempfile.TemporaryDirectory() as folder:
+        shared = f"{folder}/store", pkgutil.resolve_name(sys.argv[1]), sys.argv[2:]
+        ranks = [multiprocessing.get_context("fork").Process(target=_run_rank, args=(n, *shared)) for n in range(2)]
+        for process in ranks:
+            process.start()
+        ranks[0].join()
+        ranks[1].join(0 if ranks[0].exitcode else None)
+        ranks[1].kill()
+    sys.exit(ranks[0].exitcode or ranks[1].exitcode)
