@@ -14,10 +14,11 @@ from nemo_inference.query import Query, Sampling
 from nemo_inference.runner.loading import differing_sizes
 from nemo_inference.runner.runner import ModelRunner
 from nemo_inference.settings import KernelChoice, Settings
+from tests.checkpoints.recordings import assert_gives_recordings, fixture
 from tests.runner.triton_engine import CHECKPOINT, QUERIES, VOCAB_SIZE, asking, make_runner
 from tests.support.backends import HAS_GPU, TRITON_MARKS
 from tests.support.crowds import replies_alone, replies_together, varied_requests
-from tests.support.servers import PATIENCE, command
+from tests.support.servers import PATIENCE, command, in_process
 
 pytestmark = [*TRITON_MARKS, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
@@ -119,3 +120,19 @@ def test_a_gpu_refuses_what_does_not_fit_and_caches_no_more_than_a_full_batch_ne
 def test_asking_for_triton_without_a_gpu_is_refused():
     with pytest.raises(StartupError, match="--kernels triton: torch finds no CUDA device"):
         ModelRunner(CHECKPOINT, Settings("tiny", kernels=KernelChoice.TRITON))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["legacy_gpt_tp2", "mcore_nemotron_zarr"])
+def test_triton_gives_nemo_s_replies(name):
+    with in_process(fixture(name), kernels=KernelChoice.TRITON, kv_cache_tokens=1024) as server:
+        assert_gives_recordings(server, name)
+
+
+@pytest.mark.gpu
+def test_nemo_s_launch_line_predicts_on_triton_at_its_default_precision():
+    line = [f"gpt_model_file={fixture('mcore_llama_torch_dist')}", "inference.greedy=True", "prompts=[a,b,c]"]
+    done = subprocess.run([sys.executable, "scripts/megatron_gpt_eval.py", *line], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "float16, triton kernels on cuda" in done.stderr
+    assert "'sentences': ['a" in done.stdout
