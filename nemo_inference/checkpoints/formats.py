@@ -10,12 +10,12 @@ from nemo_inference.checkpoints import hub, huggingface
 from nemo_inference.checkpoints.checkpoint import Checkpoint
 from nemo_inference.checkpoints.files import Folder, Tree, open_archive
 from nemo_inference.checkpoints.layout import slots
+from nemo_inference.checkpoints.loading import watched
 from nemo_inference.checkpoints.nemo import lightning, nemo2
 from nemo_inference.checkpoints.nemo.config import describe, model_section
 from nemo_inference.checkpoints.nemo.export import config_for
 from nemo_inference.checkpoints.nemo.rank_files import RANK_FOLDER
 from nemo_inference.checkpoints.nemo.saved import CONFIG, RANK_FILE, Saved, from_archive
-from nemo_inference.checkpoints.progress import with_progress
 from nemo_inference.errors import StartupError
 
 
@@ -30,9 +30,9 @@ def open_checkpoint(
     """`config` replaces the stored NeMo config. Tensors are checked here, and read when they are asked for."""
     config = None if config is None else model_section(config)
     if saved := _find_nemo(model, hparams_file, with_weights=True):
-        return with_progress(saved.open(config, tokenizer_name, chat_template))
+        return watched(saved.open(config, tokenizer_name, chat_template))
     checkpoint = huggingface.open_checkpoint(model, tokenizer_name, chat_template)
-    return with_progress(checkpoint if config is None else _reconfigured(checkpoint, _made_up_config(model), config))
+    return watched(checkpoint if config is None else _reconfigured(checkpoint, _made_up_config(model), config))
 
 
 def read_config(model: str, hparams_file: str | None = None) -> dict[str, Any]:

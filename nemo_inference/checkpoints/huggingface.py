@@ -30,7 +30,7 @@ def open_checkpoint(model: str, tokenizer_name: str | None = None, chat_template
     # The config comes first, so that a model that we cannot run is refused before its download.
     folder = hub.folder(model, hub.SMALL_FILES)
     family, config, architecture = _describe(folder)
-    tokenizer = _read_tokenizer(tokenizer_name or model, config)
+    tokenizer = _read_tokenizer(tokenizer_name or model, None if tokenizer_name else folder, config)
     template = ChatTemplate(tokenizer, chat_template)
     tensors = find_tensors(hub.folder(model, hub.SAFETENSORS), family, architecture)
     if architecture.vocab_size - tokenizer.size > MOST_PADDING:
@@ -84,10 +84,10 @@ def _eos_ids(folder: Path, config: Any, tokenizer: Tokenizer) -> set[int]:
         return {index(id) for id in [*(ids if isinstance(ids, list) else [ids]), tokenizer.eos_id] if id is not None}
 
 
-def _read_tokenizer(name: str, config: Any) -> Tokenizer:
+def _read_tokenizer(name: str, folder: Path | None, config: Any) -> Tokenizer:
     if (path := Path(name).expanduser()).is_file():
         return SentencePieceTokenizer(Span.of(path))
-    source = load_tokenizer(hub.folder(name, hub.SMALL_FILES), config)
+    source = load_tokenizer(folder or hub.folder(name, hub.SMALL_FILES), config)
     with explained(f"cannot use the tokenizer of {name}"):
         origin = Origin({"library": "huggingface", "type": hub.lasting_name(name)})
         return Tokenizer(source, config.bos_token_id, origin=origin)

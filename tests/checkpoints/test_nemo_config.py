@@ -73,6 +73,11 @@ def test_an_option_that_we_lack_or_a_bad_value_is_refused_by_name(key, value):
         describe(CONFIG | {key: value}, 1)
 
 
+def test_an_archive_of_another_kind_of_model_is_named():
+    with pytest.raises(StartupError, match="EncDecCTCModel, is not a GPT model"):
+        describe({"target": "nemo.collections.asr.models.EncDecCTCModel"}, 1)
+
+
 def test_a_config_as_people_write_it_reads_like_nemo_s(tmp_path):
     written = CONFIG | {"max_position_embeddings": "${.encoder_seq_length}", "ffn": "${model.ffn_hidden_size}"}
     text = yaml.safe_dump({"model": written}) + "  layernorm_epsilon: 1e-6\n  home: ${oc.env:HOME}\n"

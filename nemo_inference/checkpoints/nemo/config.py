@@ -130,7 +130,9 @@ def parse(values: Mapping[str, Any]) -> Config:
         first = error.errors()[0]
         key = ".".join(map(str, first["loc"]))
         if first["type"] == "missing":
-            raise StartupError(f"the config lacks {key}") from None
+            target = str(values.get("target", "GPT")).rpartition(".")[2]
+            other = "" if "GPT" in target else f"; its target, {target[:80]}, is not a GPT model"
+            raise StartupError(f"the config lacks {key}{other}") from None
         raise StartupError(f"the config's {key} is {_shown(first['input'])}: {first['msg']}") from None
     _refuse_what_we_lack(values, config)
     # NeMo's legacy model never looks at these.

@@ -1,5 +1,6 @@
-"""Shows how far the reading of a model's weights has come: a bar on a terminal, a line now and then in a log."""
+"""What happens while a model's weights are read: progress is shown, and freed memory goes back to the system."""
 
+import ctypes
 import logging
 import math
 import os
@@ -16,18 +17,34 @@ from nemo_inference.checkpoints.layout import slots
 log = logging.getLogger(__name__)
 
 LOG_SECONDS = 10
+_TRIM_BYTES = 64 << 20
+# glibc keeps freed copies of tensors that lie between blocks still in use, which can add half a shard's size.
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda keep: 0)
 
 
-def with_progress(checkpoint: Checkpoint) -> Checkpoint:
-    """Only the first rank shows it. That rank reads a part of every tensor, so each counts in full."""
-    if any(os.environ.get(name, "0") != "0" for name in ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID")):
-        return checkpoint
+def watched(checkpoint: Checkpoint) -> Checkpoint:
+    """Only the first rank shows progress. It reads a part of every tensor, so each counts in full."""
+    is_first = all(os.environ.get(name, "0") == "0" for name in ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID"))
     sizes = {slot.name: math.prod(slot.shape) * checkpoint.dtype.itemsize for slot in slots(checkpoint.architecture)}
-    progress = _Progress(sizes)
-    return replace(checkpoint, tensors={name: _Watched(name, it, progress) for name, it in checkpoint.tensors.items()})
+    progress, heap = _Progress(sizes if is_first else {}), _Heap()
+    tensors = {name: _Watched(name, stored, progress, heap) for name, stored in checkpoint.tensors.items()}
+    return replace(checkpoint, tensors=tensors)
+
+
+class _Heap:
+    def __init__(self) -> None:
+        self._bytes = 0
+
+    def count(self, size: int) -> None:
+        self._bytes += size
+        if self._bytes >= _TRIM_BYTES:
+            _malloc_trim(0)
+            self._bytes = 0
 
 
 class _Progress:
+    """A bar on a terminal, and a line now and then in a log."""
+
     def __init__(self, sizes: dict[str, int]) -> None:
         self._unread = sizes
         self._total = sum(sizes.values())
@@ -65,6 +82,7 @@ class _Watched:
     name: str
     stored: StoredTensor
     progress: _Progress
+    heap: _Heap
 
     def read(self, rows: slice = ALL, columns: slice = ALL) -> Tensor:
         try:
@@ -73,4 +91,5 @@ class _Watched:
             self.progress.close()  # so that the error starts on a line of its own
             raise
         self.progress.count(self.name)
+        self.heap.count(part.nbytes)
         return part
