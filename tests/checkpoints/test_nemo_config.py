@@ -73,6 +73,12 @@ def test_an_option_that_we_lack_or_a_bad_value_is_refused_by_name(key, value):
         describe(CONFIG | {key: value}, 1)
 
 
+def test_a_python_tuple_in_a_config_is_not_lost(tmp_path):
+    with (build.start(tmp_path) / "model_config.yaml").open("a") as config:
+        config.write("window_size: !!python/tuple [8, 0]\n")
+    assert "window_size: [8, 0] is not supported" in refusal(tmp_path)
+
+
 def test_an_archive_of_another_kind_of_model_is_named():
     with pytest.raises(StartupError, match="EncDecCTCModel, is not a GPT model"):
         describe({"target": "nemo.collections.asr.models.EncDecCTCModel"}, 1)
