@@ -132,6 +132,7 @@ def test_a_bias_that_a_format_demands_is_written_as_zeros(tmp_path):
 def test_smollm2_comes_back_from_an_archive_with_the_same_bits(tmp_path):
     archive = convert(SMOL, tmp_path / "smol.nemo")
     back = convert(archive, tmp_path / "back")
+    assert facts(archive) == facts(back) == facts(SMOL)
     assert_same_bits(safetensors(back), safetensors(folder(SMOL, SAFETENSORS)))
 
 
