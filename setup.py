@@ -1,6 +1,7 @@
 """Package metadata, and the build of the CPU kernels."""
 
 import platform
+import runpy
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -43,7 +44,7 @@ class BuildKernels(build_ext):
 
 setup(
     name="nemo-inference",
-    version="0.1.0",
+    version=runpy.run_path("nemo_inference/__init__.py")["__version__"],
     description="A fast text-generation server whose answers never depend on who else is in the batch",
     long_description=Path("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",

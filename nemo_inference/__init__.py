@@ -3,3 +3,5 @@
 The command line, the HTTP routes and the names in `nemo_inference.compat` are the public interface.
 All other modules are internal.
 """
+
+__version__ = "0.1.0"

@@ -1,11 +1,12 @@
 """The OpenAPI description, made from the app's routes and the schemas that check their bodies."""
 
 import re
-from importlib.metadata import version
 from typing import Any
 
 from flask import Flask
 from pydantic.json_schema import models_json_schema
+
+from nemo_inference import __version__
 
 _ERROR = {
     "type": "object",
@@ -49,7 +50,7 @@ def document(app: Flask) -> dict[str, Any]:
         paths[re.sub(r"<(?:\w+:)?(\w+)>", r"{\1}", rule.rule)] = {method.lower(): operation for method in methods}
     return {
         "openapi": "3.1.0",
-        "info": {"title": "nemo-inference", "version": version("nemo-inference")},
+        "info": {"title": "nemo-inference", "version": __version__},
         "paths": paths,
         "components": {"schemas": definitions["$defs"] | {"Error": _ERROR}},
     }
