@@ -1,6 +1,5 @@
 """`nemo-inference inspect`."""
 
-import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated
 
@@ -25,6 +24,8 @@ def inspect(
 ) -> None:
     """Check a model without loading it. Print what it holds, the parallel sizes that fit, and a rank's memory."""
     checkpoint = open_model(model, tokenizer, hparams_file)
+    from nemo_inference.checkpoints.layout import slots  # brings torch, which --help should not wait for
+
     shape, console = checkpoint.architecture, Console(markup=False, highlight=False, emoji=False)
     for label, text in _facts(checkpoint):
         typer.echo(f"{label:<12}{text}")
@@ -33,16 +34,18 @@ def inspect(
     console.print(_memory(shape, 4 if name == "float32" else 2))
     if tensors:
         typer.echo()
-        for tensor, size in _shapes(shape).items():
-            typer.echo(f"{tensor:<60} {list(size)}")
+        for slot in slots(shape):
+            typer.echo(f"{slot.name:<60} {list(slot.shape)}")
 
 
 def _facts(checkpoint: "Checkpoint") -> Iterator[tuple[str, str]]:
+    from nemo_inference.checkpoints.layout import parameters
+
     shape, tokenizer = checkpoint.architecture, checkpoint.tokenizer
     biases = {"QKV": shape.qkv_bias, "projection": shape.projection_bias, "MLP": shape.mlp_bias}
     window = f", a window of {shape.window}" * bool(shape.window) + ", query and key norms" * shape.query_key_norms
     yield "Format", checkpoint.format
-    yield "Parameters", f"{_parameters(shape):,} in {len(checkpoint.tensors)} tensors, {_dtype_name(checkpoint)}"
+    yield "Parameters", f"{parameters(shape):,} in {len(checkpoint.tensors)} tensors, {_dtype_name(checkpoint)}"
     yield "Layers", f"{shape.layers} of width {shape.width}"
     yield "Attention", f"{shape.heads} heads of size {shape.head_size}, {shape.groups} key-value heads{window}"
     yield "MLP", f"width {shape.mlp_width}, {'gated ' * shape.gated}{shape.activation}"
@@ -67,25 +70,17 @@ def _positions(checkpoint: "Checkpoint") -> str:
 
 
 def _memory(shape: Architecture, value_bytes: int) -> Table:
+    from nemo_inference.checkpoints.layout import parameters
+
     table = Table(box=None, pad_edge=False)
     for heading in "--tensor-parallel", "Weights", "KV cache, a token", "A whole context":
         table.add_column(heading, justify="right")
     for ranks in shape.tensor_parallel_sizes():
         shard = shape.shard(ranks)
         token = 2 * shard.layers * shard.groups * shard.head_size
-        counts = (_parameters(shard), token, token * shard.context_length)
+        counts = (parameters(shard), token, token * shard.context_length)
         table.add_row(str(ranks), *(_size(count * value_bytes) for count in counts))
     return table
-
-
-def _shapes(shape: Architecture) -> dict[str, tuple[int, ...]]:
-    from nemo_inference.checkpoints.layout import slots
-
-    return {slot.name: slot.shape for slot in slots(shape)}
-
-
-def _parameters(shape: Architecture) -> int:
-    return sum(map(math.prod, _shapes(shape).values()))
 
 
 def _dtype_name(checkpoint: "Checkpoint") -> str:

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 from nemo_inference.checkpoints.formats import open_checkpoint
-from nemo_inference.checkpoints.layout import slots
+from nemo_inference.checkpoints.layout import parameters, slots
 from nemo_inference.checkpoints.nemo import names
 from nemo_inference.checkpoints.nemo.config import describe
 from nemo_inference.checkpoints.nemo.writer import write_nemo
@@ -66,7 +66,7 @@ def main():
         legacy, mcore = legacy_archive(Path(scratch, "legacy")), Path(scratch, "mcore.nemo")
         write_nemo(checkpoint := open_checkpoint(str(legacy)), mcore)
         for ranks in 1, 2:
-            values = sum(math.prod(slot.shape) for slot in slots(checkpoint.architecture.shard(ranks)))
+            values = parameters(checkpoint.architecture.shard(ranks))
             print(f"{ranks} rank(s), each with {2 * values >> 20} MiB of weights")
             for archive in fixture("legacy_gpt_tp2"), legacy, mcore:
                 most, seconds = peaks(archive, ranks)

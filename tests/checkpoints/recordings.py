@@ -1,24 +1,15 @@
-"""NeMo's checkpoints, and the check of a server against the replies that NeMo gave.
-
-As a program, it checks them all on two ranks.
-"""
+"""NeMo's checkpoints, and the check of a server against the replies that NeMo gave."""
 
 import json
-import multiprocessing
-import sys
 import tarfile
 from pathlib import Path
 
 import numpy as np
-import torch.distributed as dist
 
-from nemo_inference.server.serving import load
-from nemo_inference.settings import KernelChoice, Settings
-from tests.support.servers import in_process, together
+from tests.support.servers import together
 
 FIXTURES = Path(__file__).parents[1] / "fixtures/nemo"
 NAMES = sorted(path.name.removesuffix(".expected.json") for path in FIXTURES.glob("*.expected.json"))
-SMALL = {"kv_cache_tokens": 1024, "max_batch_size": 12, "max_queue": 0, "batch_wait_ms": 50, "threads": 1}
 
 
 def fixture(name):
@@ -60,27 +51,5 @@ def _assert_row(tokenizer, request, reply, expected, row):
         np.testing.assert_allclose(reply["full_logprob"][row], real, atol=1e-4, rtol=0)
 
 
-def _run_rank(rank, store):
-    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
-    for name in NAMES:
-        if rank:
-            load(Settings(str(fixture(name)), kernels=KernelChoice.CPU, tensor_parallel=2, **SMALL))[1].follow()
-        else:
-            with in_process(fixture(name), tensor_parallel=2, **SMALL) as server:
-                assert_gives_recordings(server, name)
-            server.runner.ranks.send_stop()
-            print(name, flush=True)
-        parallel_state.destroy_model_parallel()
-
-
-if __name__ == "__main__":
-    from megatron.core import parallel_state
-
-    # Forked, so that the imports are paid for once.
-    ranks = [multiprocessing.get_context("fork").Process(target=_run_rank, args=(n, sys.argv[1])) for n in range(2)]
-    for process in ranks:
-        process.start()
-    ranks[0].join()
-    ranks[1].join(0 if ranks[0].exitcode else None)
-    ranks[1].kill()
-    sys.exit(ranks[0].exitcode or ranks[1].exitcode)
+def assert_gives_its_recordings(server, model):
+    assert_gives_recordings(server, Path(model).stem)

@@ -17,7 +17,8 @@ from nemo_inference.checkpoints.files import Span
 from nemo_inference.checkpoints.formats import open_checkpoint, read_config
 from tests.checkpoints import builders as build
 from tests.checkpoints.builders import CONFIG, assert_holds, random_weights, read_all, refusal
-from tests.checkpoints.recordings import SMALL, fixture
+from tests.checkpoints.recordings import fixture
+from tests.support.pairs import SMALL
 from tests.support.servers import in_process
 
 WEIGHTS = random_weights()

@@ -1,13 +1,8 @@
-import os
-import socket
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 
-from tests.checkpoints.recordings import NAMES, SMALL, assert_gives_recordings, fixture
-from tests.support.servers import PATIENCE, in_process
+from tests.checkpoints.recordings import NAMES, assert_gives_its_recordings, assert_gives_recordings, fixture
+from tests.support.pairs import SMALL, check_on_two_ranks
+from tests.support.servers import in_process
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -16,15 +11,6 @@ def test_one_rank_gives_nemo_s_replies(name):
         assert_gives_recordings(server, name)
 
 
-def test_two_ranks_give_nemo_s_replies(tmp_path):
-    done = subprocess.run(
-        [sys.executable, "-m", "tests.checkpoints.recordings", tmp_path / "store"],
-        cwd=Path(__file__).parents[2],
-        env=os.environ | {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1), "TORCHDYNAMO_DISABLE": "1"},
-        capture_output=True,
-        text=True,
-        timeout=PATIENCE,
-    )
-    assert done.returncode == 0, done.stderr
+def test_two_ranks_give_nemo_s_replies():
     assert len(NAMES) == 8
-    assert [line for line in done.stdout.splitlines() if line in NAMES] == NAMES
+    check_on_two_ranks(assert_gives_its_recordings, map(fixture, NAMES))

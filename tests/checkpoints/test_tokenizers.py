@@ -13,8 +13,9 @@ from nemo_inference.checkpoints.nemo import toolkit
 from nemo_inference.checkpoints.sentence_piece import SentencePieceTokenizer
 from tests.checkpoints import builders as build
 from tests.checkpoints.builders import refusal
-from tests.checkpoints.recordings import SMALL, fixture, unpack
+from tests.checkpoints.recordings import fixture, unpack
 from tests.support.models import WORDS, corpus, sentencepiece_tokenizer
+from tests.support.pairs import SMALL
 from tests.support.servers import in_process
 
 FRAGMENTS = [*WORDS, " ", " ", " ", "  ", "\n", "\t", "<extra_id_1>", "🙂", "ﬁ", "42", "Q"]

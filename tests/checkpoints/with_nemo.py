@@ -11,8 +11,9 @@ from nemo.core.connectors.save_restore_connector import SaveRestoreConnector
 from nemo_inference.checkpoints.formats import open_checkpoint
 from nemo_inference.checkpoints.nemo.writer import write_nemo
 from tests.checkpoints import builders as build
-from tests.checkpoints.recordings import SMALL, fixture
+from tests.checkpoints.recordings import fixture
 from tests.support.models import SMOL
+from tests.support.pairs import SMALL
 from tests.support.servers import in_process
 
 TEXT = "the café in 東京, CCl"
