@@ -29,7 +29,7 @@ _CANDIDATES = [Tile(*size, described) for size in _SIZES for described in (False
 _COLD_BYTES = 1 << 28  # of weights to go round, so that none is still in the L2 cache
 
 
-def tune(shape: Architecture, shown: int = 99) -> Iterator[str]:
+def tune(shape: Architecture, shown: int = 4) -> Iterator[str]:
     """A line for each matrix and number of rows, with the quickest tiles. Each must give the table's bits."""
     with ProcessPoolExecutor(min(16, usable_cores()), multiprocessing.get_context("spawn")) as pool:
         list(pool.map(_compile, _CANDIDATES))

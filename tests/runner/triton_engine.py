@@ -66,7 +66,8 @@ if __name__ == "__main__":
     rank, apart = int(sys.argv[1]), torch.cuda.device_count() > 1
     os.environ.update(LOCAL_RANK=str(rank * apart), GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     dist.init_process_group("nccl" if apart else "gloo", f"file://{sys.argv[2]}", rank=rank, world_size=2)
-    if not apart:
+    if HAS_GPU and not apart:
+        torch.cuda.init()  # which counts the GPUs itself
         torch.cuda.device_count = lambda: 2  # so that two ranks may share a GPU
     settings, runner = make_runner(triton=True, ranks=2)
     if rank:

@@ -48,7 +48,6 @@ class Attention:
         self._span_rows = max(16, triton.next_power_of_2(heads))
         self._tile_rows = max(32 if narrow else 64, self._span_rows)
         self._stages = gpu.stages(3, 2 * keys * head_bytes, 2 * self._tile_rows * head_bytes)
-        self._span_warps, self._tile_warps, self._span_programs = 4, 4, 3
         self.tile_tokens = self._tile_rows // heads
 
     def __call__(self, work: Work, queries: Tensor, cache: Tensor) -> Tensor:
@@ -56,13 +55,13 @@ class Attention:
         shared = queries, cache, work.blocks, work.blocks.stride(0), work.counts
         if len(work.tiles):
             programs = min(len(work.tiles) * heads.groups, 4 * gpu.processors)
-            options = {"ROWS": self._tile_rows, "num_warps": self._tile_warps, "num_stages": self._stages}
+            options = {"ROWS": self._tile_rows, "num_warps": 4, "num_stages": self._stages}
             gpu.launch(_attend_tiles, programs, *shared, work.tiles, out, H=heads, **options)
         pieces = len(work.spans) * heads.groups
         mixes = queries.new_empty(pieces, heads.heads, heads.size, dtype=torch.float32)
         scales = mixes.new_empty(pieces, heads.heads, 2)
-        programs = min(pieces, self._span_programs * gpu.processors)
-        options = {"ROWS": self._span_rows, "num_warps": self._span_warps, "num_stages": self._stages}
+        programs = min(pieces, 8 * gpu.processors)
+        options = {"ROWS": self._span_rows, "num_warps": 4, "num_stages": self._stages}
         gpu.launch(_attend_spans, programs, *shared, work.spans, mixes, scales, H=heads, **options)
         programs, rows = len(work.spreads) * heads.groups, triton.next_power_of_2(heads.heads)
         gpu.launch(_join_spans, programs, work.spreads, mixes, scales, out, H=heads, ROWS=rows)

@@ -96,23 +96,42 @@ def _above(
 
 
 @triton.jit
+def _log_odds(amount: tl.tensor, total: tl.tensor) -> tl.tensor:
+    return tl.log((amount + 0.5) / (total - amount + 5e-7 * total)).to(tl.float32)
+
+
+@triton.jit
 def _cut_off(
     logits: tl.tensor,
     low: tl.tensor,
     peak: tl.tensor,
     coldness: tl.tensor,
     goal: tl.tensor,
+    total: tl.tensor,
     COUNTS: tl.constexpr,
     SIZE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
-    """The greatest logit from which up there is more than `goal`, or else `low`. Bisection, with no sort."""
-    high = peak
+    """The greatest logit from which up there is more than `goal` of the `total`, or else `low`, with no sort.
+
+    The log-odds of the amount are nearly linear in the cut-off, so regula falsi (the Illinois kind) takes
+    half the passes of bisection. The amount never rises with the cut-off, so the way there changes no result.
+    """
+    aim = _log_odds(goal.to(tl.float32), total)
+    high, excess, shortfall = peak, _log_odds(total, total) - aim, aim - _log_odds(0 * total, total)
+    passes, last_side = 0, 0
     while low < high:
-        middle = low * 0.5 + high * 0.5
+        share = excess / tl.maximum(excess + shortfall, 1e-30)
+        share = tl.where((share > 0) & (share < 1) & ((passes < 10) | (passes % 2 == 1)), share, 0.5)
+        middle = low * (1 - share) + high * share
         middle = tl.where((low < middle) & (middle < high), middle, high)
         amount, over, under = _above(logits, middle, peak, coldness, COUNTS, SIZE, TILE)
-        low, high = tl.where(amount > goal, over, low), tl.where(amount > goal, high, under)
+        enough, miss = amount > goal, _log_odds(amount, total) - aim
+        side = tl.where(enough, 1, -1)
+        fade = tl.where(side == last_side, 0.5, 1.0)
+        low, excess = tl.where(enough, over, low), tl.where(enough, miss, excess * fade)
+        high, shortfall = tl.where(enough, high, under), tl.where(enough, shortfall * fade, -miss)
+        passes, last_side = passes + 1, side
     return low
 
 
@@ -168,10 +187,10 @@ def _sample(
     elif temperature > 0:
         coldness = (1 / tl.minimum(tl.maximum(temperature, 1e-30), 1e30)).to(tl.float32)
         if (top_k > 0) & (top_k < SIZE):
-            floor = _cut_off(logits, floor, peak, coldness, top_k - 1, True, SIZE, TILE)
+            floor = _cut_off(logits, floor, peak, coldness, top_k - 1, tl.full((), SIZE, tl.float32), True, SIZE, TILE)
         if top_p < 1:
             total, _over, _under = _above(logits, floor, peak, coldness, False, SIZE, TILE)
-            floor = _cut_off(logits, floor, peak, coldness, top_p * total, False, SIZE, TILE)
+            floor = _cut_off(logits, floor, peak, coldness, top_p * total, total, False, SIZE, TILE)
         min_p, uniform = tl.load(draws + 3).to(tl.float32), tl.load(draws + 4)
         token = _draw(logits, floor, peak, coldness, min_p, uniform, SIZE, TILE)
     tl.store(tokens + row, token)

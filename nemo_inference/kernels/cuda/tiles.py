@@ -24,22 +24,29 @@ class Tile(NamedTuple):
     described: bool = False  # loaded by Hopper's tensor memory accelerator
 
 
-# Up to so many rows, the tiles to choose from, largest first.
+# Up to so many rows, the tiles to choose from, smallest first. The quickest of those timed on an H100.
 _SIXTEEN_BIT = {
-    16: [Tile(16, 64, 256, 4, 4), Tile(16, 32, 256, 4, 5)],
-    64: [Tile(64, 128, 128, 4, 4), Tile(64, 32, 256, 4, 4)],
-    128: [Tile(128, 128, 64, 8, 5), Tile(64, 64, 128, 4, 6)],
-    0: [Tile(128, 256, 64, 8, 4), Tile(128, 128, 64, 8, 5), Tile(128, 64, 128, 4, 4)],
+    16: [Tile(16, 32, 256, 4, 8), Tile(16, 64, 128, 4, 5)],
+    0: [
+        Tile(64, 32, 128, 4, 8),
+        Tile(64, 64, 128, 4, 6, True),
+        Tile(64, 128, 128, 4, 4, True),
+        Tile(128, 128, 64, 4, 6, True),
+        Tile(128, 256, 64, 8, 4, True),
+    ],
 }
 _FLOAT32 = {16: [Tile(16, 32, 32, 4, 3)], 0: [Tile(64, 64, 16, 4, 3)]}
 
 
 def choose_tile(gpu: Gpu, dtype: torch.dtype, rows: int, outputs: int) -> Tile:
-    """The largest tile that leaves hardly a processor idle."""
+    """The tile with which the busiest processor loads least, since its loads are what a product waits for."""
+
+    def loads(tile: Tile) -> int:
+        waves = cdiv(cdiv(rows, tile.rows) * cdiv(outputs, tile.outputs), gpu.processors)
+        return int(waves * (tile.rows + tile.outputs))
+
     table = _FLOAT32 if dtype == torch.float32 else _SIXTEEN_BIT
-    tiles = next(tiles for most, tiles in table.items() if rows <= most or not most)
-    filling = (tile for tile in tiles if cdiv(rows, tile.rows) * cdiv(outputs, tile.outputs) >= 0.9 * gpu.processors)
-    return next(filling, tiles[-1])
+    return min(next(tiles for most, tiles in table.items() if rows <= most or not most), key=loads)
 
 
 def all_tiles(dtype: torch.dtype) -> list[Tile]:
