@@ -23,7 +23,14 @@ if platform.machine() == "x86_64":
 class BuildKernels(build_ext):
     """Compiles the kernels once for each instruction set, and links them into one module."""
 
+    def finalize_options(self) -> None:
+        super().finalize_options()
+        self.parallel = self.parallel or True
+
     def build_extension(self, ext: Extension) -> None:
+        if not ext.name.endswith("_native"):
+            return super().build_extension(ext)
+
         def compile_path(name: str) -> list[str]:
             folder, sources = str(Path(self.build_temp, name)), [str(SOURCES / "path.cpp")]
             return self.compiler.compile(sources, folder, [("PATH", name)], extra_postargs=FLAGS + PATHS[name])
@@ -96,7 +103,16 @@ setup(
             extra_link_args=["-pthread"],
             language="c++",
             optional=True,  # without a compiler, the torch back end serves
-        )
+        ),
+        Extension(
+            "nemo_inference.cluster._shared",
+            ["nemo_inference/cluster/csrc/shared.cpp"],
+            include_dirs=[pybind11.get_include()],
+            extra_compile_args=FLAGS,
+            extra_link_args=["-pthread"],
+            language="c++",
+            optional=True,  # it needs Linux; without it, ranks talk over gloo
+        ),
     ],
     cmdclass={"build_ext": BuildKernels},
 )

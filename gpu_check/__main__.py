@@ -84,7 +84,7 @@ class Check:
         if self.expected is None:
             self.report.line("- no log-probabilities of the torch back end to compare with")
             return
-        error, name = (subject.logprobs() - self.expected).abs(), subject.runner.model.kernels.name
+        error, name = (subject.logprobs() - self.expected).abs(), subject.runner.stage.model.kernels.name
         text = f"{name} log-probabilities differ from torch's by {error.mean():.4f}, and at most by {error.max():.4f}"
         self.report.check(bool(error.mean() < _MOST_ERROR and error.max() < 10 * _MOST_ERROR), text)
 

@@ -19,14 +19,14 @@ from nemo_inference.architecture import Architecture
 from nemo_inference.checkpoints.random_weights import random_checkpoint
 from nemo_inference.kernels.choice import Backend
 from nemo_inference.kernels.interface import Kernels
-from nemo_inference.query import Query, Sampling, Scoring
+from nemo_inference.query import Output, Query, Sampling, Scoring
 from nemo_inference.runner.runner import ModelRunner
 from nemo_inference.server.app import create_app
 from nemo_inference.server.listener import Listener
 from nemo_inference.server.service import Service
 from nemo_inference.server.serving import start_service
 from nemo_inference.settings import Settings
-from nemo_inference.step import Step, blocks_for
+from nemo_inference.step import Runner, Step, blocks_for
 
 
 @dataclass(frozen=True)
@@ -101,27 +101,38 @@ class _OtherKernels(Backend):
         super().__init__(settings, torch.bfloat16)
         self._kind = kind
 
-    def kernels(self, shard: Architecture, device: torch.device) -> Kernels[Any, Any]:
+    def kernels(self, shard: Architecture, device: torch.device, threads: int) -> Kernels[Any, Any]:
         from nemo_inference.kernels.cuda.gpu import Gpu
 
         made: Kernels[Any, Any] = self._kind(shard, self.dtype, device, Gpu.of(device))
         return made
 
 
-class _UnpagedRunner(ModelRunner):
+class _Unpaged:
     """Gives each query id a run of blocks of its own. Ids stay below the number of callers."""
+
+    def __init__(self, runner: Runner) -> None:
+        self.depth, self.stages = runner.depth, runner.stages
+        self.step_tokens, self.cache_blocks = runner.step_tokens, runner.cache_blocks
+        self._runner = runner
+
+    def collect(self) -> list[Output]:
+        return self._runner.collect()
 
     def submit(self, step: Step) -> None:
         run = blocks_for(load.LONGEST)
-        super().submit([replace(row, blocks=range(row.ticket.id * run, (row.ticket.id + 1) * run)) for row in step])
+        self._runner.submit(
+            [replace(row, blocks=range(row.ticket.id * run, (row.ticket.id + 1) * run)) for row in step]
+        )
 
 
 @contextmanager
 def serving(scale: Scale, kind: Any = None, unpaged: bool = False, **options: Any) -> Iterator[Subject]:
     settings = Settings(model=scale.shape, random_weights=True, max_batch_size=scale.callers, **options)
     checkpoint, backend = random_checkpoint(scale.shape), kind and _OtherKernels(settings, kind)
-    runner = (_UnpagedRunner if unpaged else ModelRunner)(checkpoint, settings, backend)
-    service, listener = start_service(settings, checkpoint, runner, runner.cache_blocks), Listener("127.0.0.1", 0)
+    runner = ModelRunner(checkpoint, settings, backend)
+    replica: Runner = _Unpaged(runner.replicas[0]) if unpaged else runner.replicas[0]
+    service, listener = start_service(settings, checkpoint, [replica]), Listener("127.0.0.1", 0)
     listener.start(create_app(service), service.engine.buffer.capacity)
     gc.freeze()  # as `serve` does
     try:
@@ -130,6 +141,6 @@ def serving(scale: Scale, kind: Any = None, unpaged: bool = False, **options: An
         service.engine.stop()
         service.engine.join(30)
         listener.stop()
-        runner.close()
+        runner.stage.close()
         gc.unfreeze()
         gc.collect()

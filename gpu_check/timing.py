@@ -46,11 +46,12 @@ def token_bytes(shape: Architecture) -> int:
 @torch.inference_mode()
 def step_times(runner: ModelRunner, most_rows: int) -> Iterator[tuple[str, float]]:
     """Forward passes, with no sampling. The engine must be idle."""
-    shape = runner.model.shard.whole
+    stage, replica = runner.stage, runner.replicas[0]
+    shape = stage.model.shard.whole
     for rows, tokens, length in _STEPS:
         run = blocks_for(length)
-        if rows <= most_rows and tokens <= runner.step_tokens and rows * run <= runner.cache_blocks:
+        if rows <= most_rows and tokens <= replica.step_tokens and rows * run <= replica.cache_blocks:
             step = [prompt_row(shape, n, run * BLOCK_TOKENS, length - tokens) for n in range(rows)]
             step = [replace(row, blocks=range(n * run, (n + 1) * run)) for n, row in enumerate(step)]
             batch = to_batch(step, runner.ranks.device)
-            yield f"{rows} row(s) of {tokens} token(s), at length {length}", seconds(lambda: runner.logits(batch))  # noqa: B023
+            yield f"{rows} row(s) of {tokens} token(s), at length {length}", seconds(lambda: stage.forward(batch))  # noqa: B023

@@ -53,3 +53,10 @@ class Architecture:
             mlp_width=self.mlp_width // ranks,
             vocab_size=-(-self.vocab_size // ranks),
         )
+
+    def stages(self, count: int) -> list[range]:
+        """Each pipeline stage's layers. Spare ones go to the first stages, because the last also has the logits."""
+        if count > self.layers:
+            raise StartupError(f"--pipeline-parallel {count} needs as many layers, and the model has {self.layers}")
+        size, spare = divmod(self.layers, count)
+        return [range(*(stage * size + min(stage, spare) for stage in (n, n + 1))) for n in range(count)]

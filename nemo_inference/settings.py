@@ -3,6 +3,10 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
+from nemo_inference.parallel import Layout
+
+LONGEST_TIMEOUT = 86_400
+
 
 class DType(StrEnum):
     AUTO = "auto"
@@ -31,6 +35,11 @@ class Settings:
     dtype: DType = DType.AUTO
     kernels: KernelChoice = KernelChoice.AUTO
     tensor_parallel: int = 1
+    pipeline_parallel: int = 1
+    data_parallel: int = 1
+    nodes: int = 1  # for Lightning; torchrun and srun tell each rank its place
+    join_timeout: int = 300
+    rank_timeout: int = 30
     threads: int | None = None
     max_batch_size: int = 256
     batch_wait_ms: float = 2.0
@@ -38,3 +47,11 @@ class Settings:
     kv_cache_tokens: int | None = None
     gpu_memory_fraction: float | None = None
     random_weights: bool = False  # `model` names a built-in shape
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.tensor_parallel, self.pipeline_parallel, self.data_parallel)
+
+    @property
+    def step_timeout(self) -> int:
+        return 10 * self.rank_timeout

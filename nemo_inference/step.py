@@ -39,7 +39,8 @@ Step = Sequence[Row]
 class Runner(Protocol):
     """Runs steps in order, so a block may go to a new owner while a step that uses it is still in flight."""
 
-    depth: int  # the most steps in flight: 1, or 2 if a row may await its token
+    depth: int  # the most steps in flight
+    stages: int  # with one, a row may await its token from the step before
     step_tokens: int  # the most tokens in a step
     cache_blocks: int
 

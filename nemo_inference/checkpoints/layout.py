@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from nemo_inference.architecture import Architecture
@@ -48,6 +49,15 @@ def slots(shape: Architecture) -> Iterator[Slot]:
 
 def parameters(shape: Architecture) -> int:
     return sum(math.prod(slot.shape) for slot in slots(shape))
+
+
+def rank_parameters(whole: Architecture, tensor: int, pipeline: int = 1) -> int:
+    """The most that any rank of a layout holds."""
+    shard = whole.shard(tensor)
+    if pipeline == 1:
+        return parameters(shard)
+    layer = sum(math.prod(slot.shape) for slot in _slots(0, _layer_modules(shard)))
+    return len(whole.stages(pipeline)[0]) * layer + parameters(replace(shard, layers=0, tied_embeddings=True))
 
 
 def _slots(layer: int | None, modules: list[_Module]) -> Iterator[Slot]:

@@ -32,6 +32,7 @@ def inspect(
     name = _dtype_name(checkpoint) if dtype == DType.AUTO else dtype.value
     typer.echo(f"\nMemory for each rank, in {name}{' (twice this on CPU)' * (name == 'float16')}:")
     console.print(_memory(shape, 4 if name == "float32" else 2))
+    typer.echo(f"\n--pipeline-parallel, up to {shape.layers}, divides these by about its number of stages.")
     if tensors:
         typer.echo()
         for slot in slots(shape):

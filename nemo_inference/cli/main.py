@@ -11,10 +11,11 @@ import typer
 from nemo_inference.cli.convert import convert
 from nemo_inference.cli.inspection import inspect
 from nemo_inference.cli.models import MODEL_HELP, TOKENIZER_HELP
+from nemo_inference.cluster import place
 from nemo_inference.errors import StartupError
 from nemo_inference.server.listener import Listener
 from nemo_inference.server.startup import enter_rank, one_line_errors, quick_start
-from nemo_inference.settings import DType, KernelChoice, Settings
+from nemo_inference.settings import LONGEST_TIMEOUT, DType, KernelChoice, Settings
 
 log = logging.getLogger(__name__)
 
@@ -49,8 +50,20 @@ def serve(
     tensor_parallel: Annotated[
         int, _option("tensor_parallel", "Ranks that share each layer.", min=1)
     ] = Settings.tensor_parallel,
+    pipeline_parallel: Annotated[
+        int, _option("pipeline_parallel", "Stages, each with some of the layers.", min=1)
+    ] = Settings.pipeline_parallel,
+    data_parallel: Annotated[
+        int, _option("data_parallel", "Replicas of the model, behind the one port.", min=1)
+    ] = Settings.data_parallel,
+    join_timeout: Annotated[
+        int, _option("join_timeout", "Seconds to wait for every rank to arrive.", min=1, max=LONGEST_TIMEOUT)
+    ] = Settings.join_timeout,
+    rank_timeout: Annotated[
+        int, _option("rank_timeout", "Seconds for which a rank may be silent.", min=1, max=LONGEST_TIMEOUT)
+    ] = Settings.rank_timeout,
     max_batch_size: Annotated[
-        int, _option("max_batch_size", "The most queries in a step.", min=1, max=4096)
+        int, _option("max_batch_size", "The most queries in a replica's step.", min=1, max=4096)
     ] = Settings.max_batch_size,
     batch_wait_ms: Annotated[
         float, _option("batch_wait_ms", "How long an idle engine waits for more queries.", min=0, max=60_000)
@@ -91,6 +104,10 @@ def serve(
         dtype=dtype,
         kernels=kernels,
         tensor_parallel=tensor_parallel,
+        pipeline_parallel=pipeline_parallel,
+        data_parallel=data_parallel,
+        join_timeout=join_timeout,
+        rank_timeout=rank_timeout,
         threads=threads,
         max_batch_size=max_batch_size,
         batch_wait_ms=batch_wait_ms,
@@ -99,7 +116,8 @@ def serve(
         gpu_memory_fraction=gpu_memory_fraction,
         random_weights=random_weights,
     )
-    listener = Listener(host, port) if leads or tensor_parallel == 1 else None
+    place.check_size(settings.layout.size, str(settings.layout))
+    listener = Listener(host, port) if leads else None
     log.info("loading %s", model)
     with quick_start():
         from nemo_inference.server import serving

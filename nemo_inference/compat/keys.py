@@ -1,13 +1,20 @@
 """The values of NeMo's keys that the script and the Python calls read alike. No torch."""
 
+import os
+from collections.abc import Mapping
+from typing import Any
+
 from nemo_inference.errors import StartupError
-from nemo_inference.settings import DType
+from nemo_inference.parallel import Layout
+from nemo_inference.settings import LONGEST_TIMEOUT, DType, Settings
 
 KERNEL_KEYWORDS = ("compute_attention_mask", "use_flash_attention")  # of `generate`; they changed no output
 
 TENSOR = "tensor_model_parallel_size"
 PIPELINE = "pipeline_model_parallel_size"
+DATA = "data_parallel_size"
 EXPERT = "expert_model_parallel_size"
+WORLD = "the trainer's devices x num_nodes"
 
 _DTYPES = {"16": DType.FLOAT16, "bf16": DType.BFLOAT16, "32": DType.FLOAT32}
 
@@ -18,13 +25,39 @@ def dtype_of(key: str, precision: object) -> DType:
     return dtype
 
 
-def check_size(key: str, size: object, devices: int) -> None:
-    """Of a parallel size that the user chose. A negative one leaves the choice to us."""
-    if size is None or (isinstance(size, int) and size < 0):
-        return
-    if key == TENSOR and size != devices:
-        raise StartupError(f"{key}={size} must equal the trainer's devices, which are {devices}")
-    if key == PIPELINE and size != 1:
-        raise StartupError(f"{key}={size}: pipeline stages are not supported; use {TENSOR} instead")
-    if key == EXPERT and size != 1:
-        raise StartupError(f"{key}={size}: mixtures of experts are not supported")
+def is_chosen(size: object) -> bool:
+    """A negative size leaves the choice to us."""
+    return size is not None and not (isinstance(size, int) and size < 0)
+
+
+def check_experts(size: object) -> None:
+    if is_chosen(size) and size != 1:
+        raise StartupError(f"{EXPERT}={size}: mixtures of experts are not supported")
+
+
+def layout_of(sizes: Mapping[str, Any], stored: Mapping[str, Any], devices: int, nodes: int) -> Layout:
+    """With no size chosen: as the checkpoint was saved, if that takes all the ranks, or else a stage for each node."""
+    chosen = {key: sizes[key] for key in (TENSOR, PIPELINE, DATA) if is_chosen(sizes.get(key))}
+    for key, size in chosen.items():
+        if not isinstance(size, int) or size == 0:
+            raise StartupError(f"{key}={size} must be a whole number above 0, or -1")
+    ranks, data = devices * nodes, chosen.get(DATA, 1)
+    saved = Layout(stored.get(TENSOR) or 1, stored.get(PIPELINE) or 1, data)
+    if saved.size == ranks and not chosen.keys() & {TENSOR, PIPELINE}:
+        return saved
+    each = max(1, ranks // data)
+    tensor = chosen.get(TENSOR) or (max(1, each // chosen[PIPELINE]) if PIPELINE in chosen else min(devices, each))
+    layout = Layout(tensor, chosen.get(PIPELINE) or max(1, each // tensor), data)
+    if layout.size != ranks:
+        given = ", ".join(f"{key}={size}" for key, size in chosen.items())
+        raise StartupError(f"{given}: {layout} must equal {WORLD}, which is {ranks}")
+    return layout
+
+
+def timeout(name: str) -> int:
+    """One of `serve`'s, from its environment variable."""
+    variable = f"NEMO_INFERENCE_{name.upper()}"
+    value = os.environ.get(variable) or str(getattr(Settings, name))
+    if not (value.isdecimal() and 1 <= int(value) <= LONGEST_TIMEOUT):
+        raise StartupError(f"{variable} must be a number of seconds from 1 to {LONGEST_TIMEOUT}")
+    return int(value)

@@ -3,17 +3,19 @@
 import logging
 import sys
 
+from nemo_inference.cluster import place
 from nemo_inference.compat import prompts, script_config
 from nemo_inference.server.listener import Listener
-from nemo_inference.server.startup import enter_rank, one_line_errors, quick_start
+from nemo_inference.server.startup import enter_rank, one_line_errors, quick_start, set_up_log
 
 log = logging.getLogger("nemo_inference.compat")
 
 
 def main() -> None:
     with one_line_errors():
-        leads = enter_rank()
+        enter_rank()
         config = script_config.read(sys.argv[1:])
+        set_up_log(leads := place.leads(config.trainer.num_nodes))
         sentences = {} if config.server else prompts.gather(config)
         listener = Listener(config.host, config.port) if config.server and leads else None
         if listener and listener.is_on_every_interface:

@@ -5,7 +5,7 @@ import logging
 import threading
 import zlib
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from enum import IntEnum
 from functools import partial
@@ -21,6 +21,7 @@ from torch import Tensor
 from nemo_inference.checkpoints.checkpoint import Checkpoint
 from nemo_inference.compat import calls
 from nemo_inference.compat.calls import Results
+from nemo_inference.compat.keys import PIPELINE, TENSOR
 from nemo_inference.engine.loop import Engine
 from nemo_inference.errors import FatalError, InvalidRequestError, StartupError, StepError
 from nemo_inference.query import Output, Query
@@ -44,17 +45,20 @@ class Runtime:
     the caller's again when it returns. Serving keeps them for good, and later calls share its engine."""
 
     def __init__(self, settings: Settings, checkpoint: Checkpoint) -> None:
-        if settings.tensor_parallel not in (sizes := checkpoint.architecture.tensor_parallel_sizes()):
-            choices = ", ".join(map(str, sizes))
-            raise StartupError(f"devices={settings.tensor_parallel} cannot split this model; those that can: {choices}")
+        shape, layout = checkpoint.architecture, settings.layout
+        if layout.tensor not in (sizes := shape.tensor_parallel_sizes()):
+            raise StartupError(f"{TENSOR}={layout.tensor} cannot split this model; those that can: {str(sizes)[1:-1]}")
+        if layout.pipeline > shape.layers:
+            raise StartupError(f"{PIPELINE}={layout.pipeline} needs as many layers, and the model has {shape.layers}")
         self._runner = ModelRunner(checkpoint, settings)
         self.ranks = self._runner.ranks
         atexit.register(self.ranks.dismiss)
-        parts = settings, checkpoint, self._runner, self._runner.cache_blocks
+        parts = settings, checkpoint, self._runner.replicas
         self._start_engine = partial(serving.start_engine, *parts)
         self.service = replace(serving.start_service(*parts), for_nemo_clients=True, takes_any_name=True)
         self.service.engine.stop()
         self._serves = False
+        self._watching = ExitStack()
         self._lock = threading.Lock()
 
     def generate(self, inputs: Any, keywords: Mapping[str, Any]) -> Results | None:
@@ -72,7 +76,7 @@ class Runtime:
                 self._summon()
                 self._serves = True
                 self.service = replace(self.service, engine=self._start_engine())
-                self.ranks.watch(self.service.engine.fail)
+                self._watching.enter_context(self.ranks.working(self.service.engine.fail))
                 atexit.register(self._end_serving)
         return create_app(self.service)
 
@@ -87,21 +91,20 @@ class Runtime:
         self._send([_Command.GENERATE, _digest(inputs) if self.ranks.size > 1 else 0])
         engine = self._start_engine()
         try:
-            results = _complete(engine, calls.queries(self.service, inputs, keywords))
+            with self.ranks.working(engine.fail):
+                results = _complete(engine, calls.queries(self.service, inputs, keywords))
         except BaseException as error:
             self._release(engine)
             self._send({"error": str(error) or repr(error), "invalid": isinstance(error, InvalidRequestError)})
             raise
         self._release(engine)
-        table = results.full_logprobs
-        self._send({"token_ids": results.token_ids, "logprobs": results.logprobs, "table": table is not None})
-        if table is not None:
-            self.ranks.send(table.view(torch.int32).flatten())
+        self._send({"token_ids": results.token_ids, "logprobs": results.logprobs}, results.full_logprobs)
         return results
 
     def _release(self, engine: Engine) -> None:
         engine.stop()
-        engine.join(threading.TIMEOUT_MAX)
+        with self.ranks.working():
+            engine.join(threading.TIMEOUT_MAX / 2)
         if engine.failed:
             raise FatalError("the engine failed; the cause is above") from None
         self.ranks.send_stop()
@@ -110,26 +113,24 @@ class Runtime:
         engine = self.service.engine
         engine.stop()
         if engine.join(serving.LAST_STEP_SECONDS) and not engine.failed:
-            with suppress(RuntimeError):  # the others may have been ended first
-                self.ranks.send_stop()
+            self._watching.close()
+            self.ranks.send_stop()
 
     def _follow(self, inputs: Any) -> Results | None:
-        command, detail = _decode(self._receive())
+        (command, detail), _ = self._receive()
         if command == _Command.SERVE and _world_collectives() == detail:
             self._broadcast_choice()
         with torch.autocast(self.ranks.device.type, enabled=False):  # a Trainer may have turned it on
             self._runner.follow()
         if command == _Command.SERVE:
             raise SystemExit(0)
-        outcome = _decode(self._receive())
+        outcome, table = self._receive()
         if "error" in outcome:
             if inputs is None:
                 return None
             raise InvalidRequestError(None, outcome["error"]) if outcome["invalid"] else StepError(outcome["error"])
         if inputs is not None and _digest(inputs) != detail:
             log.error("rank %d gets the reply to rank 0's inputs, not its own: ranks share one model", self.ranks.rank)
-        width = self.service.architecture.vocab_size
-        table = self._receive().view(torch.float32).view(-1, width) if outcome["table"] else None
         return Results(outcome["token_ids"], outcome["logprobs"], table)
 
     def _summon(self) -> None:
@@ -139,27 +140,26 @@ class Runtime:
             count = _world_collectives()
             (choice := threading.Thread(target=self._broadcast_choice, daemon=True)).start()
             self._send([_Command.SERVE, count])
-            choice.join()
+            with self.ranks.waiting():
+                choice.join()
 
     def _broadcast_choice(self) -> None:
         self.ranks.bind_thread()
         dist.broadcast(torch.zeros(1, dtype=torch.int64, device=self.ranks.device), 0)
 
-    def _send(self, value: object) -> None:
+    def _send(self, value: object, table: Tensor | None = None) -> None:
         if self.ranks.size > 1:
-            text = orjson.dumps(value)
-            self.ranks.send(torch.frombuffer(bytearray(text + b" " * (-len(text) % 4)), dtype=torch.int32))
+            message = {"json": np.frombuffer(orjson.dumps(value), np.uint8)}
+            with self.ranks.waiting():
+                self.ranks.send(message if table is None else {**message, "table": table.numpy()})
 
-    def _receive(self) -> Tensor:
+    def _receive(self) -> tuple[Any, Tensor | None]:
         """When rank 0's program has ended, so does this one; rank 0's exit code tells how it went."""
-        with suppress(RuntimeError):
-            if (message := self.ranks.receive()) is not None:
-                return message
+        with self.ranks.waiting(), suppress(FatalError):
+            if message := self.ranks.receive():
+                table = torch.from_numpy(message["table"]) if "table" in message else None
+                return orjson.loads(message["json"].data), table
         raise SystemExit(0)
-
-
-def _decode(message: Tensor) -> Any:
-    return orjson.loads(message.numpy().tobytes())
 
 
 def _digest(inputs: Any) -> int:

@@ -13,7 +13,7 @@ from hydra.errors import OverrideParseException
 from omegaconf import OmegaConf
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from nemo_inference.compat.keys import EXPERT, KERNEL_KEYWORDS, PIPELINE, check_size, dtype_of
+from nemo_inference.compat.keys import KERNEL_KEYWORDS, check_experts, dtype_of
 from nemo_inference.errors import StartupError
 from nemo_inference.server.nemo.schemas import GenerateOptions, Sentence
 from nemo_inference.server.wire import first_problem
@@ -74,6 +74,7 @@ class ScriptConfig(BaseModel):
     tensor_model_parallel_size: int
     pipeline_model_parallel_size: int
     pipeline_model_parallel_split_rank: int | None
+    data_parallel_size: int
     expert_model_parallel_size: int = 1
     prompts: list[Sentence] | None
     prompts_jsonl: str | None
@@ -150,10 +151,7 @@ def _check(config: ScriptConfig, changed: Sequence[str]) -> None:
             raise StartupError(f"the key {key} is not supported")
     if config.web_server:
         raise StartupError("web_server=True: the web page is not supported")
-    check_size(PIPELINE, config.pipeline_model_parallel_size, 1)
-    check_size(EXPERT, config.expert_model_parallel_size, 1)
-    if config.trainer.num_nodes > 1:
-        raise StartupError(f"trainer.num_nodes={config.trainer.num_nodes}: several nodes are not supported")
+    check_experts(config.expert_model_parallel_size)
     dtype_of("trainer.precision", config.trainer.precision)
     if not (config.gpt_model_file or config.checkpoint_dir):
         raise StartupError("need at least a nemo file or checkpoint dir: set gpt_model_file or checkpoint_dir")

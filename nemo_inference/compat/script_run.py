@@ -1,12 +1,14 @@
 """The script's work: load the model that its config names, and print the replies to its prompts."""
 
 import logging
+import math
 import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from lightning_fabric.utilities.exceptions import MisconfigurationException
 from lightning_fabric.utilities.warnings import PossibleUserWarning
 from omegaconf import DictConfig
@@ -14,14 +16,16 @@ from pydantic_core import to_jsonable_python
 from pytorch_lightning import Trainer
 from torch.utils.data import DataLoader
 
-from nemo_inference.checkpoints.formats import open_checkpoint, read_config
+from nemo_inference.checkpoints.formats import open_checkpoint
+from nemo_inference.cluster import place
 from nemo_inference.compat import calls
-from nemo_inference.compat.keys import PIPELINE, TENSOR, check_size, dtype_of
+from nemo_inference.compat.keys import DATA, PIPELINE, TENSOR, WORLD, dtype_of, layout_of
 from nemo_inference.compat.model import MegatronGPTModel
 from nemo_inference.compat.runtime import Runtime
 from nemo_inference.compat.script_config import ScriptConfig, TrainerConfig
-from nemo_inference.compat.trainer import CustomProgressBar, NLPDDPStrategy, settings_for
+from nemo_inference.compat.trainer import CustomProgressBar, NLPDDPStrategy, check_trainer, settings_for
 from nemo_inference.errors import InvalidRequestError, StartupError
+from nemo_inference.parallel import Layout
 from nemo_inference.server.nemo import generation
 from nemo_inference.server.nemo.schemas import GenerateOptions, Sentence
 from nemo_inference.settings import DType
@@ -40,11 +44,12 @@ def load(config: ScriptConfig) -> tuple[Trainer, Runtime]:
     warnings.filterwarnings("ignore", module="pytorch_lightning", category=FutureWarning)
     on_gpu, dtype = _choose_device(config.trainer)
     trainer = _trainer(config.trainer, on_gpu)
-    if not _takes_stored_sizes(config, trainer.num_devices):
-        check_size(TENSOR, config.tensor_model_parallel_size, trainer.num_devices)
-    settings = settings_for(config.model, dtype, trainer)
+    if not dist.is_initialized():
+        place.check_size(trainer.num_devices * trainer.num_nodes, WORLD, trainer.num_nodes)
+    check_trainer(trainer)
     checkpoint = open_checkpoint(config.model, hparams_file=None if config.gpt_model_file else config.hparams_file)
-    return trainer, Runtime(settings, checkpoint)
+    layout = _layout(config, checkpoint.nemo_config, trainer)
+    return trainer, Runtime(settings_for(config.model, dtype, trainer, layout), checkpoint)
 
 
 def _choose_device(config: TrainerConfig) -> tuple[bool, DType]:
@@ -76,17 +81,19 @@ def _trainer(config: TrainerConfig, on_gpu: bool) -> Trainer:
         raise StartupError(f"trainer: {' '.join(str(error).split())}") from None
 
 
-def _takes_stored_sizes(config: ScriptConfig, devices: int) -> bool:
-    """If any of the three sizes was negative, NeMo put a legacy archive's own in place of those given."""
-    if config.tensor_model_parallel_size in (-1, devices) or not config.gpt_model_file:
-        return False
-    if min(config.pipeline_model_parallel_size, config.pipeline_model_parallel_split_rank or 0) >= 0:
-        return False
-    stored = read_config(config.gpt_model_file)
-    if stored.get("mcore_gpt") or stored.get(TENSOR, 1) * stored.get(PIPELINE, 1) != devices:
-        return False
-    log.info("%s=%d gives way to the legacy archive's %d rank(s)", TENSOR, config.tensor_model_parallel_size, devices)
-    return True
+def _layout(config: ScriptConfig, stored: Mapping[str, Any], trainer: Trainer) -> Layout:
+    sizes, world = config.model_dump(include={TENSOR, PIPELINE, DATA}), (trainer.num_devices, trainer.num_nodes)
+    try:
+        return layout_of(sizes, stored, *world)
+    except StartupError:
+        # If any of its three sizes was negative, NeMo put a legacy archive's own in place of those given.
+        least = min(sizes[TENSOR], sizes[PIPELINE], config.pipeline_model_parallel_split_rank or 0)
+        saved = Layout(stored.get(TENSOR) or 1, stored.get(PIPELINE) or 1)
+        is_legacy = config.gpt_model_file and stored and not stored.get("mcore_gpt")
+        if not (is_legacy and least < 0 and sizes[DATA] == 1 and saved.size == math.prod(world)):
+            raise
+    log.info("the parallel sizes given make way for the legacy archive's own, %s", saved)
+    return saved
 
 
 def predict(trainer: Trainer, runtime: Runtime, prompts: Mapping[str, Sentence], options: GenerateOptions) -> None:

@@ -11,9 +11,29 @@ from pytorch_lightning import Trainer
 from pytorch_lightning.callbacks.progress.tqdm_progress import Tqdm, TQDMProgressBar
 from pytorch_lightning.strategies import DDPStrategy
 
+from nemo_inference.cluster import place
+from nemo_inference.cluster.job import Job, join, start_lone_group
+from nemo_inference.compat.keys import WORLD, timeout
 from nemo_inference.errors import StartupError
-from nemo_inference.runner.ranks import start_lone_group
+from nemo_inference.parallel import Layout
 from nemo_inference.settings import DType, KernelChoice, Settings
+
+
+class _Environment(LightningEnvironment):
+    """Lightning's own for SLURM would, in a batch script's shell, wait for ranks that only `srun` starts."""
+
+    @property
+    def creates_processes_externally(self) -> bool:
+        return place.assigned() is not None
+
+    def local_rank(self) -> int:
+        return mine.local_rank if (mine := place.assigned()) else 0
+
+    def node_rank(self) -> int:
+        return mine.node if (mine := place.assigned()) else place.node_rank()
+
+    def teardown(self) -> None:
+        """WORLD_SIZE stays, for the next model."""
 
 
 class NLPDDPStrategy(DDPStrategy):
@@ -21,8 +41,7 @@ class NLPDDPStrategy(DDPStrategy):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        # Inside a SLURM job Lightning would wait for ranks that only `srun` starts.
-        self.cluster_environment = self.cluster_environment or LightningEnvironment()
+        self.cluster_environment = self.cluster_environment or _Environment()
 
     @property
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
@@ -33,9 +52,25 @@ class NLPDDPStrategy(DDPStrategy):
             super()._configure_launcher()
 
     def setup_distributed(self) -> None:
-        if self.world_size == 1 and not dist.is_initialized():
+        if self.world_size > 1:
+            _join(self).start_group(self.root_device)
+        elif not dist.is_initialized():
             start_lone_group(on_gpu=self.root_device.type == "cuda")
         super().setup_distributed()
+
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        """As JSON, where Lightning's own would unpickle what it read from a socket."""
+        if self.world_size == 1 or not dist.is_initialized():
+            return obj
+        with (job := _join(self)).watch.needing(timeout("join_timeout")):
+            if self.global_rank != src:
+                return job.exchange(None)[src]
+            job.exchange(os.fspath(obj) if isinstance(obj, os.PathLike) else obj)
+        return obj
+
+
+def _join(strategy: NLPDDPStrategy) -> Job:
+    return join(strategy.world_size, WORLD, strategy.num_nodes, timeout("join_timeout"))
 
 
 class CustomProgressBar(TQDMProgressBar):
@@ -45,20 +80,30 @@ class CustomProgressBar(TQDMProgressBar):
         return Tqdm(desc=self.predict_description, disable=self.is_disabled, dynamic_ncols=True, file=sys.stderr)
 
 
-def settings_for(model: str, dtype: DType, trainer: Trainer | None) -> Settings:
-    """One tensor-parallel rank for each of the trainer's devices."""
-    if trainer is None:
-        return Settings(model, dtype=dtype)
-    ranks, device = trainer.num_devices, trainer.strategy.root_device.type
-    if trainer.num_nodes > 1:
-        raise StartupError(f"num_nodes={trainer.num_nodes}: several nodes are not supported")
-    if ranks > 1 and not isinstance(trainer.strategy, NLPDDPStrategy):
-        raise StartupError(f"a Trainer with {ranks} devices needs strategy=NLPDDPStrategy()")
-    if ranks > 1 and int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")) > 1 and "LOCAL_RANK" not in os.environ:
-        raise StartupError("srun's tasks cannot be the ranks; run one task, which starts the others")
+def check_trainer(trainer: Trainer) -> None:
+    """Also meets the ranks that a launcher has started, so that they learn at once if this one fails to load."""
+    devices, device = trainer.num_devices, trainer.strategy.root_device.type
     if device not in ("cpu", "cuda"):
         raise StartupError(f"the accelerator {device} is not supported; use gpu or cpu")
-    if device == "cuda" and trainer.device_ids != list(range(ranks)):
+    if device == "cuda" and trainer.device_ids != list(range(devices)):
         raise StartupError(f"devices={trainer.device_ids}: give their number, and choose with CUDA_VISIBLE_DEVICES")
-    kernels = KernelChoice.CPU if device == "cpu" and torch.cuda.is_available() else KernelChoice.AUTO
-    return Settings(model, dtype=dtype, kernels=kernels, tensor_parallel=ranks)
+    if (ranks := devices * trainer.num_nodes) > 1:
+        if not isinstance(trainer.strategy, NLPDDPStrategy):
+            raise StartupError(f"a Trainer with {ranks} devices needs strategy=NLPDDPStrategy()")
+        if place.assigned():
+            _join(trainer.strategy)
+
+
+def settings_for(model: str, dtype: DType, trainer: Trainer | None, layout: Layout) -> Settings:
+    on_cpu = trainer is not None and trainer.strategy.root_device.type == "cpu"
+    return Settings(
+        model,
+        dtype=dtype,
+        kernels=KernelChoice.CPU if on_cpu and torch.cuda.is_available() else KernelChoice.AUTO,
+        tensor_parallel=layout.tensor,
+        pipeline_parallel=layout.pipeline,
+        data_parallel=layout.data,
+        nodes=trainer.num_nodes if trainer else 1,
+        join_timeout=timeout("join_timeout"),
+        rank_timeout=timeout("rank_timeout"),
+    )

@@ -3,6 +3,7 @@
 import math
 import threading
 import time
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
@@ -70,6 +71,7 @@ class _Slot:
     ticket: Ticket
     call: Call
     index: int
+    lane: "_Lane | None" = None
     unsent: list[Output] = field(default_factory=list)
     sent_at: float = -math.inf
 
@@ -83,18 +85,31 @@ class Drained(NamedTuple):
     retired: list[Ticket]  # from earlier drains, and no longer awaited
 
 
+@dataclass(slots=True)
+class _Lane:
+    """A replica's share of the buffer."""
+
+    bell: threading.Condition
+    load: int = 0  # its unfinished queries
+    next: Drained = field(default_factory=lambda: Drained({}, []))
+    first_arrival: float = 0.0
+
+
 class BatchBuffer:
-    def __init__(self, batch_size: int, queue_size: int, wait_window: float) -> None:
-        self.capacity = batch_size + queue_size
+    """With several replicas, a query goes to the one with the fewest, and waits here while all have a full batch."""
+
+    def __init__(self, batch_size: int, queue_size: int, wait_window: float, replicas: int = 1) -> None:
+        self.capacity = batch_size * replicas + queue_size
         self.stale_outputs = 0
         self._batch_size = batch_size
         self._wait_window = wait_window
-        self._lock = threading.Condition()
+        self._lock = threading.RLock()
         self._generation = 0
         self._free_ids = list(reversed(range(self.capacity)))
         self._slots: dict[int, _Slot] = {}
-        self._next = Drained({}, [])
-        self._first_arrival = 0.0
+        self._lanes = [_Lane(threading.Condition(self._lock)) for _ in range(replicas)]
+        self._most_load = batch_size if replicas > 1 else self.capacity
+        self._unassigned: OrderedDict[Ticket, Query] = OrderedDict()
         self._closed: QueryError | None = None
 
     @property
@@ -116,30 +131,29 @@ class BatchBuffer:
                 raise _copy(self._closed)
             if len(queries) > len(self._free_ids):
                 raise QueueFullError(f"the server is full: it holds at most {self.capacity} queries at once")
-            if not self._next.arrived:
-                self._first_arrival = now
             for index, query in enumerate(queries):
                 ticket = Ticket(self._generation, self._free_ids.pop())
                 self._slots[ticket.id] = _Slot(ticket, call, index)
-                self._next.arrived[ticket] = query
+                self._unassigned[ticket] = query
                 call.tickets.append(ticket)
-            self._lock.notify()
+            self._assign()
         return call
 
-    def drain(self, wait: bool) -> Drained | None:
+    def drain(self, wait: bool, replica: int = 0) -> Drained | None:
         """Take what is new, as one batch generation. Returns None once the buffer is closed.
 
         With `wait`, block until a query comes, and then for the wait window or until a batch is full.
         """
         with self._lock:
+            lane = self._lanes[replica]
             if wait:
-                self._lock.wait_for(lambda: self.closed or self._next.arrived)
-                self._lock.wait_for(
-                    lambda: self.closed or len(self._next.arrived) >= self._batch_size,
-                    self._first_arrival + self._wait_window - time.monotonic(),
+                lane.bell.wait_for(lambda: self.closed or lane.next.arrived)
+                lane.bell.wait_for(
+                    lambda: self.closed or len(lane.next.arrived) >= self._batch_size,
+                    lane.first_arrival + self._wait_window - time.monotonic(),
                 )
             self.expire()
-            drained, self._next = self._next, Drained({}, [])
+            drained, lane.next = lane.next, Drained({}, [])
             self._generation += 1
             return None if self.closed else drained
 
@@ -155,6 +169,7 @@ class BatchBuffer:
             for slot in self._slots.values():
                 if slot.unsent and slot.call.streaming and slot.sent_at <= due:
                     slot.flush()
+            self._assign()
 
     def end(self, call: Call, error: QueryError) -> None:
         """End those of a call's queries that have not ended."""
@@ -162,11 +177,13 @@ class BatchBuffer:
             for ticket in call.tickets:
                 if (slot := self._slots.get(ticket.id)) and slot.call is call:
                     self._retire(slot, error)
+            self._assign()
 
-    def end_all(self, error: QueryError) -> None:
+    def end_all(self, error: QueryError, replica: int) -> None:
         with self._lock:
-            for slot in list(self._slots.values()):
+            for slot in [slot for slot in self._slots.values() if slot.lane is self._lanes[replica]]:
                 self._retire(slot, error)
+            self._assign()
 
     def expire(self) -> None:
         """End the queries that nobody waits for any more."""
@@ -182,12 +199,27 @@ class BatchBuffer:
         """End every query with this error, and refuse later ones with it."""
         with self._lock:
             self._closed = self._closed or error
-            self.end_all(error)
-            self._lock.notify()
+            for slot in list(self._slots.values()):
+                self._retire(slot, error)
+            for lane in self._lanes:
+                lane.bell.notify()
+
+    def _assign(self) -> None:
+        # Of equals, the last: the first replica shares its process with the callers' threads.
+        while self._unassigned and (lane := min(reversed(self._lanes), key=lambda it: it.load)).load < self._most_load:
+            ticket, query = self._unassigned.popitem(last=False)
+            if not lane.next.arrived:
+                lane.first_arrival = time.monotonic()
+            lane.next.arrived[ticket] = query
+            lane.load += 1
+            self._slots[ticket.id].lane = lane
+            lane.bell.notify()
 
     def _retire(self, slot: _Slot, error: QueryError) -> None:
-        if self._next.arrived.pop(slot.ticket, None) is None:
-            self._next.retired.append(slot.ticket)
+        if not slot.lane:
+            del self._unassigned[slot.ticket]
+        elif slot.lane.next.arrived.pop(slot.ticket, None) is None:
+            slot.lane.next.retired.append(slot.ticket)
         self._send(slot, Output(slot.ticket, error=_copy(error)))
 
     def _send(self, slot: _Slot, output: Output) -> None:
@@ -196,6 +228,8 @@ class BatchBuffer:
         if output.is_last:
             del self._slots[slot.ticket.id]
             self._free_ids.append(slot.ticket.id)
+            if slot.lane:
+                slot.lane.load -= 1
             slot.flush()
 
 

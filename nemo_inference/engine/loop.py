@@ -1,7 +1,9 @@
-"""The engine's thread: drain the buffer, run a step, deliver its outputs."""
+"""The engine's thread for each replica: drain the buffer, run a step, deliver its outputs."""
 
 import logging
 import threading
+import time
+from collections.abc import Sequence
 from contextlib import suppress
 
 from nemo_inference.engine.buffer import BatchBuffer
@@ -11,24 +13,26 @@ from nemo_inference.step import Runner
 
 log = logging.getLogger(__name__)
 
+_FAILED_GRACE = 1  # seconds; a step that has lost a rank never ends
+
 
 class Engine:
-    def __init__(self, buffer: BatchBuffer, scheduler: Scheduler, runner: Runner) -> None:
+    def __init__(self, buffer: BatchBuffer, replicas: Sequence[tuple[Scheduler, Runner]]) -> None:
         self.buffer = buffer
-        self.scheduler = scheduler
+        self.schedulers = [scheduler for scheduler, _ in replicas]
         self.failed = False
-        self._runner = runner
-        self._in_flight = 0
         self._stopped = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
-        self._thread.start()
+        loops = [_Loop(buffer, index, *replica) for index, replica in enumerate(replicas)]
+        self._threads = [threading.Thread(target=self._run, args=[loop], name="engine", daemon=True) for loop in loops]
+        for thread in self._threads:
+            thread.start()
 
     @property
     def healthy(self) -> bool:
         return not self.buffer.closed
 
     def stop(self) -> None:
-        """End every query now. The thread leaves after the step that it is in."""
+        """End every query now. Each thread leaves after the step that it is in."""
         self.buffer.close(EngineStoppedError("the server is shutting down"))
         self._stopped.set()
 
@@ -38,27 +42,39 @@ class Engine:
         self._stopped.set()
 
     def join(self, grace: float) -> bool:
-        """Wait for `stop` or `fail`, and then this long for the thread. Returns whether it has left."""
+        """Wait for `stop` or `fail`, and then this long for the threads. Returns whether they have left."""
         self._stopped.wait()
-        self._thread.join(grace)
-        return not self._thread.is_alive()
+        deadline = time.monotonic() + (min(grace, _FAILED_GRACE) if self.failed else grace)
+        for thread in self._threads:
+            thread.join(max(0, deadline - time.monotonic()))
+        return not any(thread.is_alive() for thread in self._threads)
 
-    def _run(self) -> None:
+    def _run(self, loop: "_Loop") -> None:
         try:
-            while (drained := self.buffer.drain(wait=self.scheduler.idle and not self._in_flight)) is not None:
-                for ticket in drained.retired:
-                    self.scheduler.drop(ticket)
-                for ticket, query in drained.arrived.items():
-                    self.scheduler.add(ticket, query)
-                self._step()
-            self._abandon_steps()
+            loop.run()
         except BaseException:
             self.fail()
             log.exception("the engine cannot go on")
 
+
+class _Loop:
+    def __init__(self, buffer: BatchBuffer, replica: int, scheduler: Scheduler, runner: Runner) -> None:
+        self._buffer, self._replica, self._scheduler, self._runner = buffer, replica, scheduler, runner
+        self._in_flight = 0
+
+    def run(self) -> None:
+        scheduler = self._scheduler
+        while (drained := self._buffer.drain(scheduler.idle and not self._in_flight, self._replica)) is not None:
+            for ticket in drained.retired:
+                scheduler.drop(ticket)
+            for ticket, query in drained.arrived.items():
+                scheduler.add(ticket, query)
+            self._step()
+        self._abandon_steps()
+
     def _step(self) -> None:
-        """Start a step, and finish the oldest. Where two may be in flight, these are not the same."""
-        step, outputs = self.scheduler.plan(), None
+        """Start a step, and finish the oldest. Where several may be in flight, these are not the same."""
+        step, outputs = self._scheduler.plan(), None
         try:
             if step:
                 self._runner.submit(step)
@@ -69,11 +85,11 @@ class Engine:
         except FatalError:
             raise
         except Exception:
-            self.buffer.end_all(StepError("a step of the model failed; the server's log has the cause"))
+            self._buffer.end_all(StepError("a step of the model failed; the server's log has the cause"), self._replica)
             log.exception("a step failed")
             self._abandon_steps()
         if outputs:
-            self.buffer.deliver(self.scheduler.apply(outputs))
+            self._buffer.deliver(self._scheduler.apply(outputs))
 
     def _abandon_steps(self) -> None:
         """Leave the runner with nothing in flight. Nobody waits for these outputs, or for their errors."""

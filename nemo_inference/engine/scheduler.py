@@ -3,14 +3,23 @@
 There are no prompt and decode phases. A sequence has known tokens and computed tokens, and a step
 spends its token budget on closing that gap, oldest sequence first. A step counts as done once it is
 planned, so the next can be planned while it runs.
+
+A pipeline has a step in each stage. They hold different sequences, or a prompt's chunks in turn, and a stage
+waits unless they cost about the same, so both the decoding sequences and the prompts are dealt out evenly.
 """
 
+# In a pipeline, the prompts at hand are spread over so many rounds, in chunks of at least so many tokens.
+import os
 from collections import OrderedDict
 from dataclasses import dataclass, field
+from itertools import islice
 
 from nemo_inference.engine.blocks import BlockPool
 from nemo_inference.query import Finish, Output, Query, Ticket
 from nemo_inference.step import BLOCK_TOKENS, Row, Step, blocks_for
+
+_SPREAD = int(os.environ.get("SPREAD", 4))
+_LEAST_CHUNK = int(os.environ.get("CHUNK", 32))
 
 
 @dataclass(slots=True)
@@ -27,6 +36,10 @@ class _Sequence:
     def length(self) -> int:
         """With the token that a step in flight is sampling."""
         return max(len(self.tokens), self.next_logit + 1)
+
+    @property
+    def gap(self) -> int:
+        return self.length - self.computed
 
     @property
     def needs_step(self) -> bool:
@@ -50,13 +63,16 @@ class _Sequence:
 
 
 class Scheduler:
-    def __init__(self, cache_blocks: int, context_length: int, batch_size: int, step_tokens: int) -> None:
+    def __init__(
+        self, cache_blocks: int, context_length: int, batch_size: int, step_tokens: int, stages: int = 1
+    ) -> None:
         # One sequence alone always fits in the cache, so the oldest always makes progress.
         self.longest_prompt = min(context_length, cache_blocks * BLOCK_TOKENS)
         self.preemptions = 0
         self._pool = BlockPool(cache_blocks)
         self._batch_size = batch_size
         self._step_tokens = step_tokens
+        self._stages = stages
         self._running: dict[Ticket, _Sequence] = {}  # both oldest first, and all older than the waiting
         self._waiting: OrderedDict[Ticket, _Sequence] = OrderedDict()
 
@@ -78,9 +94,14 @@ class Scheduler:
         """The next step, which is empty if the one in flight is all that is left to do."""
         self._grow()
         rows: list[Row] = []
-        budget = self._step_tokens
-        running = iter([sequence for sequence in self._running.values() if sequence.needs_step])
-        while budget and (sequence := next(running, None) or self._admit()):
+        running, budget = (
+            [sequence for sequence in self._running.values() if self._is_ready(sequence)],
+            self._step_tokens,
+        )
+        if self._stages > 1:
+            running, budget = self._share(running)
+        queue = iter(running)
+        while budget and (sequence := next(queue, None) or self._admit()):
             rows.append(row := sequence.advance(budget))
             budget -= row.stop - row.start
         return rows
@@ -104,6 +125,19 @@ class Scheduler:
         sequences = [*self._running.values(), *self._waiting.values()]
         return self._pool.accounts_for([block for sequence in sequences for block in sequence.blocks])
 
+    def _is_ready(self, sequence: _Sequence) -> bool:
+        return sequence.needs_step and (self._stages == 1 or sequence.length == len(sequence.tokens))
+
+    def _share(self, ready: list[_Sequence]) -> tuple[list[_Sequence], int]:
+        """One stage's share of the sequences, and its budget."""
+        decoding = sum(sequence.gap == 1 for sequence in self._running.values())
+        chosen = [sequence for sequence in ready if sequence.gap == 1][: -(-decoding // self._stages)]
+        prompts = [sequence for sequence in ready if sequence.gap > 1]
+        admissible = islice(self._waiting.values(), self._batch_size - len(self._running))
+        backlog = sum(sequence.gap for sequence in (*prompts, *admissible))
+        chunk = max(_LEAST_CHUNK, backlog // (_SPREAD * self._stages))
+        return chosen + prompts, min(self._step_tokens, len(chosen) + chunk)
+
     def _grow(self) -> None:
         """Give each running sequence blocks for its known tokens, at the cost of the youngest."""
         for sequence in [sequence for sequence in self._running.values() if sequence.missing_blocks]:
@@ -123,7 +157,7 @@ class Scheduler:
     def _admit(self) -> _Sequence | None:
         """Start the oldest waiting sequence, if there is room for all its known tokens."""
         sequence = next(iter(self._waiting.values()), None)
-        if not sequence or not sequence.needs_step:
+        if not sequence or not self._is_ready(sequence):
             return None
         if len(self._running) >= self._batch_size or sequence.missing_blocks > self._pool.free:
             return None

@@ -7,10 +7,11 @@ from types import ModuleType
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from nemo_inference.architecture import Architecture
+from nemo_inference.cluster.place import assigned
 from nemo_inference.errors import StartupError
-from nemo_inference.host import usable_cores
 from nemo_inference.kernels.cpu.backend import CpuKernels
 from nemo_inference.kernels.interface import Kernels
 from nemo_inference.kernels.reference import TorchKernels
@@ -48,28 +49,28 @@ class Backend:
         self.step_tokens = 2048 if self.on_gpu else 512
         if settings.gpu_memory_fraction and not self.on_gpu:
             log.warning("--gpu-memory-fraction has no effect on a CPU")
-        if self.on_gpu and (gpus := torch.cuda.device_count()) < settings.tensor_parallel:
-            raise StartupError(f"--tensor-parallel {settings.tensor_parallel} needs as many GPUs, and there are {gpus}")
+        ranks = settings.layout.size // settings.nodes
+        if self.on_gpu and not (dist.is_initialized() or assigned()) and (gpus := torch.cuda.device_count()) < ranks:
+            raise StartupError(f"{settings.layout} needs {ranks} GPUs here, and there are {gpus}")
         self.path = None if self.on_gpu else _choose_path(settings.kernels)
-        self.threads = settings.threads or max(1, usable_cores() // settings.tensor_parallel)
         self.dtype = stored_dtype if settings.dtype is DType.AUTO else getattr(torch, settings.dtype)
         if self.dtype == torch.float16 and not self.on_gpu:
             log.info("float16 runs as float32 on a CPU")
             self.dtype = torch.float32
 
-    def kernels(self, shard: Architecture, device: torch.device) -> Kernels[Any, Any]:
+    def kernels(self, shard: Architecture, device: torch.device, threads: int) -> Kernels[Any, Any]:
         if self.path and (native := native_module()):
             torch.set_num_threads(1)  # torch's idle threads spin, on the cores that ours need
-            return CpuKernels(shard, self.dtype, native, self.path, self.threads)
+            return CpuKernels(shard, self.dtype, native, self.path, threads)
         if self.triton:
             from nemo_inference.kernels.cuda.backend import TritonKernels
             from nemo_inference.kernels.cuda.gpu import Gpu
 
-            torch.set_num_threads(self.threads)
+            torch.set_num_threads(threads)
             return TritonKernels(shard, self.dtype, device, Gpu.of(device))
         reason = self._obstacle and f": {self._obstacle}"
         log.warning("running on the torch back end, slowly, and answers may depend on their batch%s", reason)
-        torch.set_num_threads(self.threads)
+        torch.set_num_threads(threads)
         return TorchKernels(shard, self.dtype, device)
 
 

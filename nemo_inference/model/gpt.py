@@ -10,6 +10,8 @@ from nemo_inference.checkpoints.checkpoint import Checkpoint
 from nemo_inference.kernels.interface import Batch, Kernels
 from nemo_inference.model.layers import Embedding, Layer, OutputLayer, StepInputs
 from nemo_inference.model.shard import Shard
+from nemo_inference.model.team import Team
+from nemo_inference.parallel import Layout
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")  # about Transformer Engine and Apex, which only its own layers use
@@ -22,40 +24,53 @@ with warnings.catch_warnings():
 
 
 class Model:
-    """This rank's part of the model. With several ranks, torch.distributed must be running."""
+    """One rank's part of some of the layers; by default, the whole model."""
 
-    def __init__(self, checkpoint: Checkpoint, kernels: Kernels[Any, Any], ranks: int) -> None:
-        groups = _process_groups(ranks)
-        shard = Shard(checkpoint, groups.tp.rank() if groups.tp else 0, ranks, groups.tp)
-        self.shard = shard
+    def __init__(
+        self, checkpoint: Checkpoint, kernels: Kernels[Any, Any], team: Team | None = None, layers: range | None = None
+    ) -> None:
+        self.team = team = team or Team()
+        self.shard = shard = Shard(checkpoint, team.rank, team.size)
         self.kernels = kernels
-        self.gpt = _skeleton(shard, groups)
+        layers = layers or range(shard.whole.layers)
+        self.is_first, self.is_last = layers.start == 0, layers.stop == shard.whole.layers
+        self.gpt = _skeleton(self, len(layers))
         # Megatron's own two ends need unpacked weights, which would hold a tied embedding twice.
-        self.gpt.embedding = Embedding(shard, kernels)
-        for layer in self.gpt.decoder.layers:
-            layer.load(shard, kernels)
-        self.gpt.output_layer = OutputLayer(shard, kernels, self.gpt.embedding)
+        self.gpt.embedding = Embedding(shard, kernels, team) if self.is_first else None
+        for layer, index in zip(self.gpt.decoder.layers, layers, strict=True):
+            layer.load(shard, kernels, team, index)
+        if self.is_last:
+            self.gpt.output_layer = OutputLayer(shard, kernels, team, self.gpt.embedding)
         self.gpt.eval()
 
-    def logits(self, batch: Batch) -> Tensor:
-        """Float32 [wanted tokens, vocabulary], on rank 0."""
+    def __call__(self, batch: Batch, hidden: Tensor | None = None) -> Tensor:
+        """The last stage gives its first rank float32 logits, [wanted tokens, vocabulary].
+        Any other gives the residual stream, which the next takes as `hidden`, and overwrites."""
         inputs = StepInputs(self.kernels.plan(batch), batch.wanted)
-        logits: Tensor = self.gpt(batch.tokens, batch.positions, attention_mask=None, packed_seq_params=inputs)
-        return logits[0]
+        if not self.is_first:
+            self.gpt.set_input_tensor(hidden)
+        out: Tensor = self.gpt(batch.tokens, batch.positions, attention_mask=None, packed_seq_params=inputs)
+        return out[0] if self.is_last else out
 
 
-def _process_groups(ranks: int) -> Any:
-    if ranks == 1:  # each of Megatron's groups would cost a socket and a polling thread
-        return ProcessGroupCollection(tp=None, pp=None, cp=None, embd=None)
-    parallel_state.initialize_model_parallel(ranks, create_gloo_process_groups=False)
+def start_groups(layout: Layout, timeout: float) -> Any:
+    """Megatron's process groups, over torch.distributed's."""
+    parallel_state.destroy_model_parallel()  # it refuses while it knows of another model's, which stay usable
+    parallel_state.initialize_model_parallel(
+        layout.tensor,
+        layout.pipeline,
+        order="tp-cp-ep-pp-dp",
+        distributed_timeout_minutes=timeout / 60,
+        create_gloo_process_groups=False,
+    )
     return ProcessGroupCollection.use_mpu_process_groups()
 
 
-def _skeleton(shard: Shard, groups: Any) -> Any:
-    """The model with no weights. Positions and the final norm are our modules' work."""
-    shape = shard.whole
+def _skeleton(model: Model, layer_count: int) -> Any:
+    """The stage with no weights. Positions and the final norm are our modules' work."""
+    shard, shape = model.shard, model.shard.whole
     config = TransformerConfig(
-        num_layers=shape.layers,
+        num_layers=layer_count,
         hidden_size=shape.width,
         num_attention_heads=shape.heads,
         num_query_groups=shape.groups,
@@ -66,7 +81,7 @@ def _skeleton(shard: Shard, groups: Any) -> Any:
         perform_initialization=False,
         cuda_graph_scope=[],  # its default draws a deprecation warning
     )
-    layers = TransformerBlockSubmodules(layer_specs=[ModuleSpec(module=Layer)] * shape.layers)
+    layers = TransformerBlockSubmodules(layer_specs=[ModuleSpec(module=Layer)] * layer_count)
     with torch.device("meta"):
         return GPTModel(
             config,
@@ -74,5 +89,7 @@ def _skeleton(shard: Shard, groups: Any) -> Any:
             vocab_size=shard.architecture.vocab_size * shard.size,
             max_sequence_length=shape.context_length,
             position_embedding_type="none",
-            pg_collection=groups,
+            pre_process=model.is_first,
+            post_process=model.is_last,
+            pg_collection=ProcessGroupCollection(tp=model.team.group, pp=None, cp=None, embd=None),
         )

@@ -1,5 +1,6 @@
 """Our modules inside Megatron's model. Each loads its own shard into the kernels."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from nemo_inference.checkpoints import checkpoint as names
 from nemo_inference.kernels.interface import Branch, Kernels
 from nemo_inference.model.shard import Shard
+from nemo_inference.model.team import Team
 
 
 class StepInputs(NamedTuple):
@@ -22,11 +24,11 @@ class Layer(nn.Module):
 
     def __init__(self, layer_number: int, **_: object) -> None:
         super().__init__()
-        self.layer_number = layer_number  # from 1
+        self.layer_number = layer_number  # from 1 in each stage
 
-    def load(self, shard: Shard, kernels: Kernels[Any, Any]) -> None:
-        shape, index = shard.architecture, self.layer_number - 1
-        prefix = names.layer_prefix(index)
+    def load(self, shard: Shard, kernels: Kernels[Any, Any], team: Team, index: int) -> None:
+        """As layer `index` of the whole model."""
+        shape, prefix = shard.architecture, names.layer_prefix(index)
         attention = Branch(
             shard.copied(prefix + names.ATTENTION_NORM),
             shard.qkv(prefix + names.QKV),
@@ -41,9 +43,9 @@ class Layer(nn.Module):
             shard.row_parallel(prefix + names.FC2, shape.mlp_width),
             adds_residual=shard.rank == 0,
         )
-        self._attention, self._mlp = kernels.attention(attention, index), kernels.mlp(mlp)
-        self._add_up = shard.add_up
-        self._is_last = self.layer_number == shape.layers
+        self._attention, self._mlp = kernels.attention(attention, self.layer_number - 1), kernels.mlp(mlp)
+        self._add_up = team.add_up
+        self._is_last = index == shape.layers - 1
 
     def forward(self, hidden_states: Tensor, packed_seq_params: StepInputs, **_: object) -> tuple[Tensor, None]:
         self._attention(packed_seq_params.plan, hidden_states)
@@ -56,11 +58,12 @@ class Layer(nn.Module):
 
 
 class Embedding(nn.Module):
-    def __init__(self, shard: Shard, kernels: Kernels[Any, Any]) -> None:
+    def __init__(self, shard: Shard, kernels: Kernels[Any, Any], team: Team) -> None:
         super().__init__()
         self.table = kernels.table(shard.vocabulary(names.WORDS))
         self._shard = shard
         self._kernels = kernels
+        self._team = team
         self._positions = None
         if shard.architecture.learned_positions:
             self._positions = shard.copied(names.POSITIONS).weight.to(kernels.device, kernels.dtype, copy=True)
@@ -73,7 +76,7 @@ class Embedding(nn.Module):
             count = shard.architecture.vocab_size
             mine = (input_ids // count == shard.rank)[:, None]
             hidden = torch.where(mine, self._kernels.lookup(self.table, input_ids % count), 0.0)
-            shard.add_up(hidden)
+            self._team.add_up(hidden)
         if self._positions is not None:
             hidden += self._positions[position_ids]
         scale = shard.architecture.embedding_scale
@@ -81,14 +84,15 @@ class Embedding(nn.Module):
 
 
 class OutputLayer(nn.Module):
-    """The final norm and the logits, in one kernel."""
+    """The final norm and the logits, in one kernel. A stage with no embedding reads a tied one for itself."""
 
-    def __init__(self, shard: Shard, kernels: Kernels[Any, Any], embedding: Embedding) -> None:
+    def __init__(self, shard: Shard, kernels: Kernels[Any, Any], team: Team, embedding: Embedding | None) -> None:
         super().__init__()
         tied = shard.architecture.tied_embeddings
-        table = embedding.table if tied else kernels.table(shard.vocabulary(names.OUTPUT))
+        name = names.WORDS if tied else names.OUTPUT
+        table = embedding.table if tied and embedding else kernels.table(shard.vocabulary(name))
         self._head = kernels.head(shard.copied(names.FINAL_NORM), table)
-        self._gather = shard.gather_logits
+        self._gather = partial(team.gather, vocab_size=shard.whole.vocab_size)
 
     def forward(self, hidden_states: Tensor, **_: object) -> tuple[Tensor, None]:
         return self._gather(self._head(hidden_states))[:, None], None  # Megatron's [sequence, batch, vocabulary]

@@ -1,7 +1,8 @@
-"""A step as one flat int32 array: one message to the other ranks, and part of one copy to a GPU."""
+"""A step as one flat int32 array: part of one copy to a GPU."""
 
 from array import array
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,16 +17,36 @@ from nemo_inference.step import Step
 _HEADER = 4
 
 
-def pack(step: Step) -> NDArray[np.int32]:
-    """A token that is still being sampled travels as 0."""
+class Piece(NamedTuple):
+    """All that a rank needs to know of a row."""
+
+    id: int
+    start: int
+    logits: int
+    tokens: Sequence[int]  # from `start` on; one that is still being sampled is 0
+    blocks: Sequence[int]
+
+
+def pieces(step: Step) -> list[Piece]:
+    return [
+        Piece(
+            row.ticket.id,
+            row.start,
+            row.logits,
+            [*row.tokens[row.start : row.stop], *[0] * row.awaits_token],
+            row.blocks,
+        )
+        for row in step
+    ]
+
+
+def pack(step: Sequence[Piece]) -> NDArray[np.int32]:
     tokens, positions, starts, blocks, wanted = (array("i") for _ in range(5))
     width = max(len(row.blocks) for row in step)
     starts.append(0)
     for row in step:
-        tokens.extend(row.tokens[row.start : row.stop])
-        if row.awaits_token:
-            tokens.append(0)
-        positions.extend(range(row.start, row.stop))
+        tokens.extend(row.tokens)
+        positions.extend(range(row.start, row.start + len(row.tokens)))
         starts.append(len(tokens))
         blocks.extend(row.blocks)
         blocks.frombytes(bytes(blocks.itemsize * (width - len(row.blocks))))
@@ -43,7 +64,7 @@ def unpack(message: NDArray[np.int32], sent: Tensor) -> Batch:
 
 def to_batch(step: Step, device: torch.device) -> Batch:
     """For a step that no other rank needs to be sent."""
-    message = pack(step)
+    message = pack(pieces(step))
     return unpack(message, torch.from_numpy(message).to(device))
 
 

@@ -1,7 +1,8 @@
 """Readies one rank: its weights, its KV cache and, on a GPU, its graphs."""
 
 import logging
-from typing import Any, NamedTuple
+from contextlib import nullcontext
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -10,13 +11,15 @@ from nemo_inference.checkpoints.checkpoint import Checkpoint
 from nemo_inference.errors import StartupError
 from nemo_inference.host import usable_memory
 from nemo_inference.kernels.interface import Kernels
-from nemo_inference.model.gpt import Model
+from nemo_inference.model.gpt import Model, start_groups
+from nemo_inference.model.team import SharedTeam, Team
 from nemo_inference.runner.batch import to_batch
 from nemo_inference.runner.memory import HOST_CACHE_SHARE, GpuMemory, cache_blocks
 from nemo_inference.runner.ranks import Ranks
-from nemo_inference.runner.rehearsal import fullest_step, prompt_row
+from nemo_inference.runner.rehearsal import fullest_step, prompt_row, stream_for
 from nemo_inference.runner.replay import Replay
-from nemo_inference.runner.sampler import Sampler
+from nemo_inference.runner.sampler import Sampler, answer
+from nemo_inference.runner.stage import Pipe, Stage
 from nemo_inference.runner.transfer import upload
 from nemo_inference.settings import Settings
 from nemo_inference.step import BLOCK_TOKENS, Step, blocks_for
@@ -26,28 +29,36 @@ log = logging.getLogger(__name__)
 _PROBE_TOKENS = 300  # more than a span of keys
 
 
-class Loaded(NamedTuple):
-    model: Model
-    cache_blocks: int
-    replay: Replay | None
-
-
 @torch.inference_mode()
-def load_model(
+def load_stage(
     checkpoint: Checkpoint, settings: Settings, kernels: Kernels[Any, Any], ranks: Ranks, step_tokens: int
-) -> Loaded:
-    whole = checkpoint.architecture
-    if kernels.device.type == "cpu":
-        model, room = Model(checkpoint, kernels, ranks.size), usable_memory() // ranks.size
-        blocks = cache_blocks(settings, whole, kernels.block_bytes, int(HOST_CACHE_SHARE * room), room)
-        return _finish(model, settings, ranks.minimum(blocks), step_tokens)
-    memory = GpuMemory(settings, whole, kernels.dtype, kernels.device)
-    with memory.explained():
-        model = Model(checkpoint, kernels, ranks.size)
-        if kernels.replayable:
-            log.info("compiling the GPU kernels, unless Triton has them in its cache")
-        blocks = memory.cache_blocks(kernels.block_bytes, _profile(model, memory, settings, step_tokens))
-        return _finish(model, settings, ranks.minimum(blocks), step_tokens)
+) -> tuple[Stage, int]:
+    """Also gives the blocks that every rank's cache has."""
+    whole, team, pipe = checkpoint.architecture, *_connect(settings, ranks)
+    layers = whole.stages(settings.pipeline_parallel)[ranks.seat.stage]
+    memory = GpuMemory(settings, whole, kernels.dtype, kernels.device) if kernels.device.type == "cuda" else None
+    with memory.explained() if memory else nullcontext():
+        model = Model(checkpoint, kernels, team, layers)
+        if memory:
+            ranks.meet()  # some take minutes longer to load, and a collective would time out
+            if kernels.replayable:
+                log.info("compiling the GPU kernels, unless Triton has them in its cache")
+            blocks = memory.cache_blocks(kernels.block_bytes, _profile(model, memory, settings, step_tokens))
+        else:
+            room = usable_memory() // ranks.on_this_machine
+            blocks = cache_blocks(settings, whole, kernels.block_bytes, int(HOST_CACHE_SHARE * room), room)
+        kernels.allocate_cache(blocks := ranks.minimum(blocks))
+        replay = _replay(model, settings, blocks, step_tokens) if kernels.replayable else None
+    return Stage(model, replay, pipe), blocks
+
+
+def _connect(settings: Settings, ranks: Ranks) -> tuple[Team, Pipe]:
+    if ranks.size == 1:  # each of Megatron's groups would cost a socket and a polling thread
+        return Team(), Pipe(ranks, None)
+    ranks.meet()
+    groups = start_groups(settings.layout, settings.step_timeout)
+    team = SharedTeam(groups.tp, ranks.circle) if ranks.circle else Team(groups.tp)
+    return team, Pipe(ranks, groups.pp if ranks.has_nccl else None)
 
 
 def _profile(model: Model, memory: GpuMemory, settings: Settings, step_tokens: int) -> int:
@@ -55,10 +66,10 @@ def _profile(model: Model, memory: GpuMemory, settings: Settings, step_tokens: i
     kernels, whole = model.kernels, model.shard.whole
 
     def run(step: Step) -> None:
-        logits = model.logits(to_batch(step, kernels.device))
-        if model.shard.rank == 0:
-            sampler = Sampler(step, whole.vocab_size)
-            sampler.answer(kernels, logits, upload(sampler.questions, kernels.device))
+        batch = to_batch(step, kernels.device)
+        logits = model(batch, None if model.is_first else stream_for(batch, whole.width))
+        if model.is_last and model.team.rank == 0:
+            answer(kernels, logits, upload(Sampler(step, whole.vocab_size).questions, kernels.device))
 
     plain, scored = (fullest_step(whole, step_tokens, settings.max_batch_size, scored) for scored in (False, True))
     kernels.allocate_cache(max(len(row.blocks) for row in plain))
@@ -74,18 +85,15 @@ def _profile(model: Model, memory: GpuMemory, settings: Settings, step_tokens: i
         kernels.allocate_cache(0)
 
 
-def _finish(model: Model, settings: Settings, blocks: int, step_tokens: int) -> Loaded:
-    kernels = model.kernels
-    kernels.allocate_cache(blocks)
-    if not kernels.replayable:
-        return Loaded(model, blocks, None)
-    longest = min(kernels.architecture.context_length, blocks * BLOCK_TOKENS)
-    replay = Replay(model.logits, kernels.device, step_tokens, settings.max_batch_size, blocks_for(longest))
-    if kernels.device.type == "cuda" and (model.shard.size == 1 or "nccl" in dist.get_backend()):
+def _replay(model: Model, settings: Settings, blocks: int, step_tokens: int) -> Replay:
+    longest = min(model.shard.whole.context_length, blocks * BLOCK_TOKENS)
+    replay = Replay(model, step_tokens, settings.max_batch_size, blocks_for(longest))
+    if model.kernels.device.type == "cuda" and (model.team.size == 1 or "nccl" in dist.get_backend()):
         replay.capture()
         if sizes := differing_sizes(model, replay, min(longest, step_tokens, _PROBE_TOKENS)):
-            log.warning("answers may depend on their batch: this GPU rounds otherwise in steps of %s tokens", sizes)
-    return Loaded(model, blocks, replay)
+            message = "answers may depend on their batch: this GPU rounds otherwise in steps of %s tokens"
+            log.log(logging.WARNING if model.is_first else logging.ERROR, message, sizes)  # other ranks log only errors
+    return replay
 
 
 def differing_sizes(model: Model, replay: Replay, length: int) -> list[int]:
@@ -95,6 +103,7 @@ def differing_sizes(model: Model, replay: Replay, length: int) -> list[int]:
     of the GPUs that we know, but NVIDIA does not promise it.
     """
     whole, device = model.shard.whole, model.kernels.device
-    expected = model.logits(to_batch([prompt_row(whole, 0, length)], device)).view(torch.int32)
-    last = to_batch([prompt_row(whole, 0, length, length - 1)], device)
-    return [size for size in replay.sizes if not torch.equal(replay(last, size).view(torch.int32), expected)]
+    prompt, last = (to_batch([prompt_row(whole, 0, length, start)], device) for start in (0, length - 1))
+    hidden = None if model.is_first else stream_for(last, whole.width)
+    expected = model(prompt, stream_for(prompt, whole.width))[-1:].view(torch.int32)
+    return [size for size in replay.sizes if not torch.equal(replay(last, hidden, size).view(torch.int32), expected)]

@@ -6,8 +6,9 @@ from contextlib import contextmanager
 import torch
 
 from nemo_inference.architecture import Architecture
-from nemo_inference.checkpoints.layout import parameters
+from nemo_inference.checkpoints.layout import rank_parameters
 from nemo_inference.errors import StartupError
+from nemo_inference.parallel import Layout
 from nemo_inference.settings import Settings
 from nemo_inference.step import BLOCK_TOKENS, blocks_for
 
@@ -15,6 +16,7 @@ HOST_CACHE_SHARE = 0.25  # of the host's memory
 GPU_MEMORY_FRACTION = 0.9
 
 _WEIGHT_SHARE = 0.9  # of a rank's allowance, in a layout that we suggest; the rest is for the cache
+_NODE_GPUS = 8  # a layer is not worth splitting across nodes
 
 
 def cache_blocks(settings: Settings, shape: Architecture, block_bytes: int, usual: int, most: int) -> int:
@@ -30,20 +32,27 @@ def cache_blocks(settings: Settings, shape: Architecture, block_bytes: int, usua
     return blocks
 
 
-def too_large(whole: Architecture, dtype: torch.dtype, ranks: int, free: int, fraction: float) -> StartupError:
-    def weights(size: int) -> int:
-        return parameters(whole.shard(size)) * dtype.itemsize
+def too_large(whole: Architecture, dtype: torch.dtype, layout: Layout, free: int, fraction: float) -> StartupError:
+    def weights(layout: Layout) -> int:
+        return rank_parameters(whole, layout.tensor, layout.pipeline) * dtype.itemsize
 
-    sizes = (size for size in whole.tensor_parallel_sizes() if size > ranks)
-    size = next((size for size in sizes if weights(size) <= _WEIGHT_SHARE * fraction * free), None)
-    remedies = [f"--tensor-parallel {size} would leave {_gib(weights(size))} of weights on each"] if size else []
+    ranks, sizes = (
+        layout.tensor * layout.pipeline,
+        [size for size in whole.tensor_parallel_sizes() if size <= _NODE_GPUS],
+    )
+    layouts = [*map(Layout, sizes), *(Layout(sizes[-1], stages) for stages in range(2, whole.layers + 1))]
+    fitting = (it for it in layouts if it.size > ranks and weights(it) <= _WEIGHT_SHARE * fraction * free)
+    remedies = []
+    if better := next(fitting, None):
+        flags = f"--tensor-parallel {better.tensor}" + f" --pipeline-parallel {better.pipeline}" * (better.pipeline > 1)
+        remedies.append(f"{flags} would leave {_gib(weights(better))} of weights on each")
     if dtype == torch.float32:
         remedies.append("--dtype bfloat16 would halve them")
     return StartupError(
-        f"the model does not fit: each of {ranks} GPU(s) needs {_gib(weights(ranks))} for weights, and more for a step "
-        f"and the KV cache, but may use {_gib(fraction * free)} "
+        f"the model does not fit: each of {ranks} GPU(s) needs {_gib(weights(layout))} for weights, and more for a "
+        f"step and the KV cache, but may use {_gib(fraction * free)} "
         f"(--gpu-memory-fraction {fraction} of {_gib(free)} free); "
-        + (", and ".join(remedies) or "no tensor-parallel size is enough")
+        + (", and ".join(remedies) or "no layout is enough")
     )
 
 
@@ -56,8 +65,11 @@ class GpuMemory:
         self._device = device
         free, fraction = self._free(), settings.gpu_memory_fraction or GPU_MEMORY_FRACTION
         self._spared = int((1 - fraction) * free)
-        self._error = too_large(whole, dtype, settings.tensor_parallel, free, fraction)
-        if parameters(whole.shard(settings.tensor_parallel)) * dtype.itemsize > fraction * free:
+        self._error = too_large(whole, dtype, settings.layout, free, fraction)
+        if (
+            rank_parameters(whole, settings.tensor_parallel, settings.pipeline_parallel) * dtype.itemsize
+            > fraction * free
+        ):
             raise self._error
 
     @contextmanager

@@ -1,146 +1,156 @@
-"""Starts the ranks, and carries rank 0's steps to the others as integer tensors."""
+"""The ranks of one model: where this one sits, and its links to the others."""
 
 import logging
 import os
-import signal
-import socket
-import subprocess
-import threading
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
-from nemo_inference.errors import StartupError
-from nemo_inference.runner import lifeline
+from nemo_inference.cluster import shared
+from nemo_inference.cluster.job import Job, join
+from nemo_inference.cluster.links import Arrays, GlooLink, Link, SharedLink
+from nemo_inference.errors import FatalError, StartupError
+from nemo_inference.host import usable_cores
+from nemo_inference.settings import Settings
 
 log = logging.getLogger(__name__)
 
-_FOREVER = timedelta(days=3650)  # how long a rank may wait for the next step
-_FAREWELL_SECONDS = 10
-_STOP = 0
+_ORDERS, _ANSWERS, _STREAM, _SUMS = range(4)
 
 
 class Ranks:
-    """With several ranks, Lightning runs this program's command line again for each of the others.
-    Ranks that are running already, such as a `Trainer`'s, are joined instead."""
+    """Rank 0 has a link to every rank and one from each that samples. A stage has one to the next."""
 
-    def __init__(self, size: int, on_gpu: bool) -> None:
-        self.rank, self.size = 0, size
-        self._children: list[subprocess.Popen[bytes]] = []
-        if size > 1 and not dist.is_initialized():
-            self._launch(size, on_gpu)
-        local_rank = int(os.environ.get("LOCAL_RANK", dist.get_rank())) if dist.is_initialized() else 0
-        self.device = torch.device("cuda", local_rank) if on_gpu else torch.device("cpu")
+    from_stage: Link
+    to_stage: Link
+
+    def __init__(self, settings: Settings, on_gpu: bool) -> None:
+        self.layout, self.size = settings.layout, settings.layout.size
+        self._settings = settings
+        self._job = job = (
+            join(self.size, str(self.layout), settings.nodes, settings.join_timeout) if self.size > 1 else None
+        )
+        self.rank = job.place.rank if job else 0
+        self.seat = self.layout.seat(self.rank)
+        self.on_this_machine = len(job.neighbours) if job else 1
+        self.threads = settings.threads or max(1, usable_cores() // (job.core_sharers if job else 1))
+        self.device = _gpu(job) if on_gpu else torch.device("cpu")
         self.bind_thread()
-        if size > 1:
-            self._join()
+        self.has_nccl = False
+        self.circle: Any = None
+        self.to_rank: dict[int, Link] = {}
+        self.from_rank: dict[int, Link] = {}
 
-    def watch(self, on_loss: Callable[[], None]) -> None:
-        """Call back as soon as a rank that we started dies, even with no step running."""
-
-        def wait(rank: int, child: subprocess.Popen[bytes]) -> None:
-            if code := child.wait():
-                log.error("rank %d ended with code %d", rank, code)
-                on_loss()
-
-        for rank, child in enumerate(self._children, 1):
-            threading.Thread(target=wait, args=(rank, child), name=f"rank-{rank}", daemon=True).start()
+    def connect(self, facts: Mapping[str, object]) -> None:
+        """Go on only if every rank has the same `facts`."""
+        if not (job := self._job):
+            return
+        job.agree(facts)
+        job.start_group(self.device)
+        self.has_nccl = self.device.type == "cuda" and "nccl" in dist.get_backend()
+        if self.has_nccl:
+            _check_gpus(job, self.device)
+        self._link(job)
 
     def bind_thread(self) -> None:
         """The current GPU is a property of each thread."""
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
 
-    def minimum(self, value: int) -> int:
-        least = torch.tensor([value])
-        if self.size > 1:
-            dist.all_reduce(least, dist.ReduceOp.MIN, self._control)
-        return int(least)
+    def meet(self) -> None:
+        self.minimum(0)
 
-    def send(self, message: Tensor) -> None:
-        if self.size > 1:
-            dist.broadcast(torch.tensor([len(message)]), 0, self._control)
-            dist.broadcast(message, 0, self._control)
+    def minimum(self, value: int) -> int:
+        return min(self._job.exchange(value)) if self._job else value
+
+    def waiting(self) -> AbstractContextManager[None]:
+        """While ranks load or run their own code, which may keep them silent for long."""
+        return self._job.watch.needing(self._settings.join_timeout) if self._job else nullcontext()
+
+    def working(self, on_failure: Callable[[], None] | None = None) -> AbstractContextManager[None]:
+        """While ranks serve or generate."""
+        return self._job.watch.needing(self._settings.rank_timeout, on_failure) if self._job else nullcontext()
+
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        """An error in here leaves several ranks out of step, and after one of CUDA's, its every call fails."""
+        try:
+            with self._job.watch.stepping(self._settings.step_timeout) if self._job else nullcontext():
+                yield
+        except Exception as error:
+            if self._job:
+                self._job.watch.fail(error)
+            if isinstance(error, torch.AcceleratorError):
+                raise FatalError(f"this rank cannot go on: {error}") from error
+            raise
+
+    def send(self, message: Arrays) -> None:
+        """To every other rank. No step may be in flight."""
+        for link in self.to_rank.values():
+            link.send(message)
+        for link in self.to_rank.values():
+            link.flush()
 
     def send_stop(self) -> None:
-        if self.size > 1:
-            dist.broadcast(torch.tensor([_STOP]), 0, self._control)
+        with self.waiting(), suppress(RuntimeError):  # the others may have been ended first
+            self.send({})
 
-    def receive(self) -> Tensor | None:
-        """The next message, or None when it is time to stop."""
-        dist.broadcast(length := torch.tensor([_STOP]), 0, self._control)
-        if length == _STOP:
-            return None
-        dist.broadcast(message := torch.empty(int(length), dtype=torch.int32), 0, self._control)
-        return message
+    def receive(self) -> Arrays:
+        """Rank 0's next message, which is empty when it is time to stop."""
+        try:
+            return self.from_rank[0].receive()
+        except RuntimeError as error:  # gloo's, which name an address
+            raise FatalError("rank 0 has ended") from error
 
     def dismiss(self) -> None:
-        """For when rank 0's program ends before those of the ranks that it started. They may finish their
-        own work, and if they wait for ours they are told to stop."""
-        if self._children and dist.is_initialized():
-            dist.broadcast(torch.tensor([_STOP]), 0, self._control, async_op=True)  # they may never listen
-        deadline = time.monotonic() + _FAREWELL_SECONDS
-        for child in self._children:
-            try:
-                child.wait(max(0, deadline - time.monotonic()))
-            except subprocess.TimeoutExpired:
-                child.kill()
+        """For the end of a program. The others may finish their own work, and if they wait for ours they stop."""
+        if self.rank == 0:
+            with suppress(RuntimeError):
+                for link in self.to_rank.values():
+                    link.send({})  # they may never listen
+        if self._job:
+            self._job.await_children()
 
-    def _join(self) -> None:
-        if (world := dist.get_world_size()) != self.size:
-            raise StartupError(f"torch.distributed is running with {world} ranks, and the model needs {self.size}")
-        self.rank = dist.get_rank()
-        self._control = dist.new_group(backend="gloo", timeout=_FOREVER)
-        if self.rank:  # rank 0 decides when to stop, and if it dies the closed socket ends this rank
-            signal.signal(signal.SIGINT, signal.SIG_IGN)
-            signal.signal(signal.SIGTERM, signal.SIG_IGN)
-
-    def _launch(self, size: int, on_gpu: bool) -> None:
-        if os.environ.get("LOCAL_RANK", "0") != "0":
-            lifeline.hold()
-        if "LOCAL_RANK" not in os.environ:
-            lifeline.offer()
-        elif (world := os.environ.get("WORLD_SIZE")) != str(size):  # Lightning would wait for ranks that never come
-            raise StartupError(
-                f"LOCAL_RANK is set, so something else starts the ranks, but WORLD_SIZE is {world} and not {size}; "
-                "unset LOCAL_RANK, or start that many"
-            )
-        # Imported here, because it takes seconds that one rank need not spend.
-        from lightning_fabric import Fabric
-        from lightning_fabric.plugins.environments import LightningEnvironment
-
-        logging.getLogger("lightning_fabric").setLevel(logging.WARNING)
-        if "MASTER_ADDR" not in os.environ:  # nobody else started us, so all the ranks are on this host
-            self._store = _loopback_store()
-            _keep_to_loopback()
-        os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"  # for the new ranks, which find the files in the cache
-        fabric = Fabric(
-            accelerator="cuda" if on_gpu else "cpu", strategy="ddp", devices=size, plugins=LightningEnvironment()
-        )
-        fabric.launch()
-        self._children = getattr(fabric.strategy.launcher, "procs", [])
+    def _link(self, job: Job) -> None:
+        layout, native, me = self.layout, shared.native_module(), self.rank
+        pairs = [(_ORDERS, 0, rank) for rank in range(1, self.size)]
+        pairs += [(_ANSWERS, rank, 0) for rank in map(layout.sampler, range(layout.data)) if rank]
+        if not self.has_nccl:
+            pairs += [(_STREAM, rank - layout.tensor, rank) for rank in range(self.size) if layout.seat(rank).stage]
+        wanted: dict[tuple[int, ...], tuple[Any, int]] = {}
+        if all(job.exchange(native is not None)):
+            wanted = {pair: (pair[1:], native.RING_BYTES) for pair in pairs}
+            for first in range(0, self.size, layout.tensor) if layout.tensor > 1 and self.device.type == "cpu" else ():
+                wanted[_SUMS, first] = range(first, first + layout.tensor), layout.tensor * native.SEAT_BYTES
+        memory, group = shared.share(job, wanted), None
+        if any(pair not in memory for pair in pairs):
+            group = dist.new_group(backend="gloo", timeout=timedelta(seconds=self._settings.join_timeout))
+        if (seats := memory.get((_SUMS, me - self.seat.part))) is not None:
+            self.circle = native.Circle(seats, self.seat.part, layout.tensor)
+        for kind, source, target in (pair for pair in pairs if me in pair[1:]):
+            ring, peer = memory.get((kind, source, target)), source + target - me
+            link = GlooLink(group, peer, kind, layout.pipeline + 3) if ring is None else SharedLink(native.Ring(ring))
+            if kind == _STREAM:
+                setattr(self, "to_stage" if me == source else "from_stage", link)
+            else:
+                (self.to_rank if me == source else self.from_rank)[peer] = link
+        log.info("%s: %d of %d links are in shared memory", layout, len(memory.keys() & pairs), len(pairs))
 
 
-def start_lone_group(on_gpu: bool) -> None:
-    """A process group of this process alone. We need none, but a caller's own code may."""
-    _keep_to_loopback()
-    dist.init_process_group("nccl" if on_gpu else "gloo", store=dist.HashStore(), rank=0, world_size=1)
+def _gpu(job: Job | None) -> torch.device:
+    """By local rank, unless the launcher has given each rank a view of its own GPU alone."""
+    if job:
+        return torch.device("cuda", job.place.local_rank % torch.cuda.device_count())
+    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", dist.get_rank())) if dist.is_initialized() else 0)
 
 
-def _keep_to_loopback() -> None:
-    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-        os.environ.setdefault(variable, socket.if_indextoname(1))
-
-
-def _loopback_store() -> dist.TCPStore:
-    """Torch's rendezvous would listen on every interface. It shares a store that already has its port."""
-    listener = socket.create_server(("127.0.0.1", 0))
-    host, port = listener.getsockname()
-    os.environ.update(MASTER_ADDR=host, MASTER_PORT=str(port))
-    return dist.TCPStore(
-        host, port, is_master=True, wait_for_workers=False, multi_tenant=True, master_listen_fd=listener.detach()
-    )
+def _check_gpus(job: Job, device: torch.device) -> None:
+    properties: Any = torch.cuda.get_device_properties(device)
+    gpus = job.exchange(str(properties.uuid))
+    for rank, gpu in enumerate(gpus):
+        if (first := gpus.index(gpu)) != rank:
+            raise StartupError(f"{job.name(first)} and {job.name(rank)} have the same GPU; each needs its own")

@@ -1,6 +1,10 @@
 """Made-up steps for start-up. Every rank makes the same ones, so none needs to be sent."""
 
+import torch
+from torch import Tensor
+
 from nemo_inference.architecture import Architecture
+from nemo_inference.kernels.interface import Batch
 from nemo_inference.query import Query, Scoring, Ticket
 from nemo_inference.step import Row, Step, blocks_for
 
@@ -17,3 +21,8 @@ def prompt_row(shape: Architecture, id: int, length: int, start: int = 0, scored
     prompt = [n * 7919 % shape.vocab_size for n in range(length)]
     query = Query(prompt, 1, scoring=Scoring(prompt=True, top=1) if scored else None)
     return Row(Ticket(0, id), query, prompt, start, length, range(blocks_for(length)), length if scored else 1, True)
+
+
+def stream_for(batch: Batch, width: int) -> Tensor:
+    """In place of an earlier stage's result. A token's numbers follow from its position."""
+    return torch.sin((batch.positions[:, None] + 1) * torch.arange(width, device=batch.positions.device))

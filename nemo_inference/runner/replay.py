@@ -1,13 +1,13 @@
 """Steps padded to a few sizes, in fixed buffers, so that a CUDA graph can replay each size."""
 
 import atexit
-from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from nemo_inference.kernels.interface import Batch
+from nemo_inference.model.gpt import Model
 
 
 def padded_sizes(step_tokens: int) -> list[int]:
@@ -17,19 +17,18 @@ def padded_sizes(step_tokens: int) -> list[int]:
 
 
 class Replay:
-    """A step's logits last until the next step. One that wants more than a row's worth for each row is not padded."""
+    """A step's result lasts until the next step. One that wants more logits than it can have rows is not padded."""
 
-    def __init__(
-        self, forward: Callable[[Batch], Tensor], device: torch.device, step_tokens: int, rows: int, blocks: int
-    ) -> None:
+    def __init__(self, model: Model, step_tokens: int, rows: int, blocks: int) -> None:
         self.sizes = padded_sizes(step_tokens)
-        self._forward = forward
+        self._model = model
         self._rows = min(rows, step_tokens)
-        zeros = partial(torch.zeros, dtype=torch.int32, device=device)
+        zeros = partial(torch.zeros, dtype=torch.int32, device=model.kernels.device)
         self._buffers = Batch(
             zeros(step_tokens), zeros(step_tokens), zeros(self._rows + 1), zeros(self._rows, blocks), zeros(self._rows)
         )
-        self._logits = torch.empty_like(forward(self._padded(step_tokens)))
+        self._hidden = zeros(0 if model.is_first else step_tokens, model.shard.whole.width, dtype=torch.float32)
+        self._out = torch.empty_like(self._forward(step_tokens))
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
 
     def capture(self) -> None:
@@ -47,10 +46,10 @@ class Replay:
         self._graphs.clear()
         atexit.unregister(self.release)
 
-    def __call__(self, batch: Batch, size: int | None = None) -> Tensor:
+    def __call__(self, batch: Batch, hidden: Tensor | None = None, size: int | None = None) -> Tensor:
         tokens, (rows, width), wanted = len(batch.tokens), batch.blocks.shape, len(batch.wanted)
         if wanted > self._rows:
-            return self._forward(batch)
+            return self._model(batch, hidden)
         size = size or next(size for size in self.sizes if size >= tokens)
         buffers = self._buffers  # what earlier steps left in the padding is in range, and harmless
         buffers.tokens[:tokens] = batch.tokens
@@ -58,17 +57,20 @@ class Replay:
         buffers.starts.fill_(tokens)[:rows] = batch.starts[:rows]
         buffers.blocks[:rows, :width] = batch.blocks
         buffers.wanted.zero_()[:wanted] = batch.wanted
+        if hidden is not None:
+            self._hidden[:tokens] = hidden
         if graph := self._graphs.get(size):
             graph.replay()
         else:
             self._run(size)
-        return self._logits[:wanted]
+        return self._out[: wanted if self._model.is_last else tokens]
 
-    def _padded(self, size: int) -> Batch:
+    def _forward(self, size: int) -> Tensor:
         tokens, positions, starts, blocks, wanted = self._buffers
         rows = min(size, self._rows)
-        return Batch(tokens[:size], positions[:size], starts[: rows + 1], blocks[:rows], wanted[:rows])
+        batch = Batch(tokens[:size], positions[:size], starts[: rows + 1], blocks[:rows], wanted[:rows])
+        return self._model(batch, self._hidden[:size])
 
     def _run(self, size: int) -> None:
-        logits = self._forward(self._padded(size))
-        self._logits[: len(logits)] = logits
+        out = self._forward(size)
+        self._out[: len(out)] = out

@@ -1,127 +1,88 @@
-"""Runs steps on every rank's part of the model."""
+"""A model, loaded on every rank."""
 
 import logging
-from collections import deque
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
+import zlib
+from dataclasses import asdict, replace
 
 import torch
-from torch import Tensor
 
+from nemo_inference import __version__
+from nemo_inference.checkpoints import checkpoint as names
 from nemo_inference.checkpoints.checkpoint import Checkpoint
-from nemo_inference.errors import FatalError
 from nemo_inference.kernels.choice import Backend
-from nemo_inference.kernels.interface import Batch
-from nemo_inference.query import Output
-from nemo_inference.runner.batch import awaited, pack, unpack
+from nemo_inference.runner.changes import Changes
 from nemo_inference.runner.ranks import Ranks
-from nemo_inference.runner.sampler import Sampler
-from nemo_inference.runner.transfer import Download, upload
+from nemo_inference.runner.replica import ASKS, CHANGES, Replica
 from nemo_inference.settings import Settings
-from nemo_inference.step import BLOCK_TOKENS, Step
+from nemo_inference.step import BLOCK_TOKENS
 
 log = logging.getLogger(__name__)
 
 
-@dataclass
-class _Flight:
-    step: Step
-    logits: Tensor
-    sampling: tuple[Sampler, Download] | None = None
-
-
 class ModelRunner:
-    """Rank 0 submits steps and samples. The other ranks `follow`.
-
-    A step is sampled when the next one is submitted, or else when it is collected. Its tokens then
-    pass to that next step on the device, so the host need not wait for them.
-    """
+    """Rank 0 gives steps to the `replicas`. The other ranks `follow`."""
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings, backend: Backend | None = None) -> None:
-        shard = checkpoint.architecture.shard(settings.tensor_parallel)
+        whole, layout = checkpoint.architecture, settings.layout
+        shard, stages = whole.shard(layout.tensor), whole.stages(layout.pipeline)
         backend = backend or Backend(settings, checkpoint.dtype)
-        self.ranks = Ranks(settings.tensor_parallel, backend.on_gpu)
-        # Imported once the ranks are up, so that they spend Megatron's seconds together and not in turn.
-        from nemo_inference.runner.loading import load_model
+        self.ranks = ranks = Ranks(settings, backend.on_gpu)
+        step_tokens = max(backend.step_tokens, settings.max_batch_size)
+        with ranks.waiting():
+            kernels = backend.kernels(replace(shard, layers=len(stages[ranks.seat.stage])), ranks.device, ranks.threads)
+            if ranks.size > 1:
+                device = torch.cuda.get_device_name(ranks.device) if backend.on_gpu else "CPU"
+                ranks.connect(_facts(checkpoint, settings, f"{kernels.name} on {device}", backend.dtype))
+            # Imported once the ranks are up, so that they spend Megatron's seconds together and not in turn.
+            from nemo_inference.runner.loading import load_stage
 
-        self._kernels = backend.kernels(shard, self.ranks.device)
-        self.depth = 2 if self._kernels.replayable else 1
-        self.step_tokens = max(backend.step_tokens, settings.max_batch_size)
-        self.model, self.cache_blocks, self._replay = load_model(
-            checkpoint, settings, self._kernels, self.ranks, self.step_tokens
-        )
-        self._vocab_size = checkpoint.architecture.vocab_size
-        self._in_flight: deque[_Flight] = deque()
+            self.stage, blocks = load_stage(checkpoint, settings, kernels, ranks, step_tokens)
+            ranks.meet()
+        self.replicas = [Replica(index, ranks, self.stage, step_tokens, blocks) for index in range(layout.data)]
+        self._changes = Changes()
         log.info(
             "loaded %s: %s, %s kernels on %s, %d rank(s) of %d thread(s), a KV cache of %d tokens",
             settings.model,
             str(backend.dtype).removeprefix("torch."),
-            self._kernels.name,
-            self.ranks.device.type,
-            self.ranks.size,
-            backend.threads,
-            self.cache_blocks * BLOCK_TOKENS,
+            kernels.name,
+            ranks.device.type,
+            ranks.size,
+            ranks.threads,
+            blocks * BLOCK_TOKENS,
         )
-
-    @torch.inference_mode()
-    def submit(self, step: Step) -> None:
-        self.ranks.bind_thread()
-        arrays = {"step": (message := pack(step))}
-        if self._in_flight:
-            sampler = Sampler(self._in_flight[-1].step, self._vocab_size)
-            arrays |= sampler.questions | awaited(step, sampler.places)
-        with _fatal(Exception if self.ranks.size > 1 else torch.AcceleratorError):  # ranks would be out of step
-            self.ranks.send(torch.from_numpy(message))
-            sent = upload(arrays, self.ranks.device)
-            batch = unpack(message, sent["step"])
-            if self._in_flight:
-                answers = self._sample(self._in_flight[-1], sampler, sent)
-                if (pairs := sent.get("awaited")) is not None:
-                    batch.tokens[pairs[:, 0]] = answers["tokens"][pairs[:, 1]].clamp_(min=0)
-            self._in_flight.append(_Flight(step, self.logits(batch)))
-
-    @torch.inference_mode()
-    def collect(self) -> list[Output]:
-        flight = self._in_flight.popleft()
-        with _fatal(torch.AcceleratorError):  # after one, a GPU's every call fails
-            if not flight.sampling:
-                sampler = Sampler(flight.step, self._vocab_size)
-                self._sample(flight, sampler, upload(sampler.questions, self.ranks.device))
-            assert flight.sampling
-            sampler, download = flight.sampling
-            return sampler.outputs(download.wait())
 
     @torch.inference_mode()
     def follow(self) -> None:
         """Take part in rank 0's steps, until it says to stop."""
-        self.ranks.bind_thread()
-        with _fatal(RuntimeError):
-            while (received := self.ranks.receive()) is not None:
-                message = received.numpy()
-                self.logits(unpack(message, upload({"step": message}, self.ranks.device)["step"]))
-
-    def logits(self, batch: Batch) -> Tensor:
-        """Every rank's part in a step."""
-        if self.depth > 1:
-            self.model.shard.share(batch.tokens)
-        return self._replay(batch) if self._replay else self.model.logits(batch)
-
-    def close(self) -> None:
-        """Give the graphs and the cache back, to make room for another model."""
-        if self._replay:
-            self._replay.release()
-        self._kernels.allocate_cache(1)
-
-    def _sample(self, flight: _Flight, sampler: Sampler, sent: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        answers = sampler.answer(self._kernels, flight.logits, sent)
-        flight.sampling = sampler, Download(answers)
-        return answers
+        ranks = self.ranks
+        ranks.bind_thread()
+        with ranks.working():
+            while message := ranks.receive():
+                with ranks.step():
+                    step = self._changes.decode(message.pop(CHANGES)) if CHANGES in message else []
+                    if download := self.stage.run(step, None if message.pop(ASKS, None) is None else message):
+                        ranks.to_rank[0].send(download.wait())
 
 
-@contextmanager
-def _fatal(kind: type[Exception]) -> Iterator[None]:
-    try:
-        yield
-    except kind as error:
-        raise FatalError(f"this rank cannot go on: {error}") from error
+def _facts(checkpoint: Checkpoint, settings: Settings, kernels: str, dtype: torch.dtype) -> dict[str, object]:
+    """What every rank must have alike. A model's path is not among them, since nodes may mount it differently."""
+    shape = asdict(checkpoint.architecture)
+    shape["rotary_frequencies"] = _checksum(torch.tensor(shape["rotary_frequencies"]))
+    ends = (names.layer_prefix(layer) for layer in (0, shape["layers"] - 1))
+    modules = [names.FINAL_NORM, *(prefix + module for prefix in ends for module in (names.QKV, names.FC2))]
+    sample = torch.cat([checkpoint.tensors[module + ".weight"].read(slice(0, 4)).flatten() for module in modules])
+    return {
+        "the version of nemo-inference": __version__,
+        "the layout": str(settings.layout),
+        **{f"the model's {name.replace('_', ' ')}": value for name, value in shape.items()},
+        "the model's weights": _checksum(sample),
+        "the dtype": str(dtype).removeprefix("torch."),
+        "the kernels (--kernels can choose a path that all have)": kernels,
+        "--max-batch-size": settings.max_batch_size,
+        "--kv-cache-tokens": settings.kv_cache_tokens,
+        "--rank-timeout": settings.rank_timeout,
+    }
+
+
+def _checksum(values: torch.Tensor) -> str:
+    return f"the checksum {zlib.crc32(values.float().numpy().tobytes()):08x}"

@@ -1,7 +1,7 @@
 """Logits in, each row's token and log-probabilities out.
 
-The host lays out its questions for the whole step, the device answers them without a pause, and the
-host hands the answers out.
+Rank 0 lays out its questions for the whole step, the device that has the logits answers them without a
+pause, and rank 0 hands the answers out.
 """
 
 import hashlib
@@ -38,7 +38,6 @@ class Sampler:
         self._errors: dict[Ticket, QueryError] = {}
         self._indices: defaultdict[str, list[int]] = defaultdict(list)
         self._scores: dict[Ticket, dict[str, slice]] = {}  # a row's part of each answer about log-probabilities
-        self._tops: set[int] = set()
         draws: list[Draw] = []
         adjustments, end = Adjustments(vocab_size), 0
         for row in step:
@@ -57,27 +56,6 @@ class Sampler:
             self._indices.pop("sampled", None)
         self.questions: Arrays = {name: np.array(values, np.int64) for name, values in self._indices.items()}
         self.questions |= adjustments.arrays() | ({"draws": np.array(draws, np.float64)} if draws else {})
-
-    def answer(self, kernels: Kernels[Any, Any], logits: Tensor, questions: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """`logits` holds each row's in turn, and is overwritten. `questions` are ours, on the device."""
-        answers = {}
-        # Log-probabilities are the model's own, so they come before any adjustment.
-        scores = kernels.log_softmax(_rows(logits, questions["scored"])) if self._scores else None
-        if self.places:
-            logits = logits[questions["sampled"]] if "sampled" in questions else logits
-            adjust(logits, questions)
-            answers["tokens"] = kernels.sample(logits, questions["draws"])
-        if scores is not None:
-            following = questions["following"]
-            if "new at" in questions:
-                following[questions["new at"]] = answers["tokens"][questions["new from"]].clamp(min=0).long()
-            answers["scored"] = scores.gather(1, following[:, None])[:, 0]
-            for top in self._tops:  # each count apart, since it may decide which of two equal scores is in
-                values, ids = _rows(scores, questions[f"top {top}"]).topk(top)
-                answers |= {f"top {top}": values, f"top {top} ids": ids.to(torch.int32)}
-            if "vocabulary" in questions:
-                answers["vocabulary"] = _rows(scores, questions["vocabulary"])
-        return answers
 
     def outputs(self, answers: Arrays) -> list[Output]:
         tokens = answers["tokens"].tolist() if self.places else []
@@ -107,10 +85,32 @@ class Sampler:
             indices["new at"].append(mine.stop - 1)
             indices["new from"].append(self.places[row.ticket])
         if top := min(scoring.top, self._vocab_size):
-            self._tops.add(top)
             parts[f"top {top}"] = extend(f"top {top}", mine.start)
         if scoring.vocabulary:
             parts["vocabulary"] = extend("vocabulary", mine.start)
+
+
+def answer(kernels: Kernels[Any, Any], logits: Tensor, questions: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """`logits` holds each row's in turn, and is overwritten. `questions` are a `Sampler`'s, on the device."""
+    answers = {}
+    # Log-probabilities are the model's own, so they come before any adjustment.
+    scores = kernels.log_softmax(_rows(logits, questions["scored"])) if "scored" in questions else None
+    if "draws" in questions:
+        logits = logits[questions["sampled"]] if "sampled" in questions else logits
+        adjust(logits, questions)
+        answers["tokens"] = kernels.sample(logits, questions["draws"])
+    if scores is not None:
+        following = questions["following"]
+        if "new at" in questions:
+            following[questions["new at"]] = answers["tokens"][questions["new from"]].clamp(min=0).long()
+        answers["scored"] = scores.gather(1, following[:, None])[:, 0]
+        for name in questions:
+            if name.startswith("top "):  # each count apart, since it may decide which of two equal scores is in
+                values, ids = _rows(scores, questions[name]).topk(int(name.removeprefix("top ")))
+                answers |= {name: values, f"{name} ids": ids.to(torch.int32)}
+        if "vocabulary" in questions:
+            answers["vocabulary"] = _rows(scores, questions["vocabulary"])
+    return answers
 
 
 def _draw(row: Row, vocab_size: int) -> Draw:

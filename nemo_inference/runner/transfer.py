@@ -2,14 +2,12 @@
 
 from collections.abc import Mapping
 from itertools import accumulate
-from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-Arrays = dict[str, NDArray[Any]]
+from nemo_inference.cluster.links import Arrays
 
 _ALIGNMENT = 16  # Triton compiles a kernel again for a pointer that is less aligned
 

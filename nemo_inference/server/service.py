@@ -36,7 +36,7 @@ class Service:
 
     @property
     def longest_prompt(self) -> int:
-        return self.engine.scheduler.longest_prompt
+        return self.engine.schedulers[0].longest_prompt
 
     @property
     def longest_text(self) -> int:

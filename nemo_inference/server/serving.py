@@ -4,11 +4,14 @@ import logging
 import os
 import signal
 import threading
+from collections.abc import Sequence
 from wsgiref.types import WSGIApplication
 
 from nemo_inference.checkpoints.checkpoint import Checkpoint
 from nemo_inference.checkpoints.formats import open_checkpoint
 from nemo_inference.checkpoints.random_weights import random_checkpoint
+from nemo_inference.cluster.job import join
+from nemo_inference.cluster.place import assigned
 from nemo_inference.engine.buffer import BatchBuffer
 from nemo_inference.engine.grammar import GrammarCompiler
 from nemo_inference.engine.loop import Engine
@@ -28,6 +31,8 @@ LAST_STEP_SECONDS = 5
 
 
 def load(settings: Settings) -> tuple[Checkpoint, ModelRunner]:
+    if (layout := settings.layout).size > 1 and assigned():  # first, so that they learn at once if this rank fails
+        join(layout.size, str(layout), settings.nodes, settings.join_timeout)
     if settings.random_weights:
         checkpoint = random_checkpoint(settings.model, settings.chat_template)
     else:
@@ -35,14 +40,15 @@ def load(settings: Settings) -> tuple[Checkpoint, ModelRunner]:
     return checkpoint, ModelRunner(checkpoint, settings)
 
 
-def start_engine(settings: Settings, checkpoint: Checkpoint, runner: Runner, cache_blocks: int) -> Engine:
-    shape = checkpoint.architecture
-    buffer = BatchBuffer(settings.max_batch_size, settings.max_queue, settings.batch_wait_ms / 1000)
-    scheduler = Scheduler(cache_blocks, shape.context_length, settings.max_batch_size, runner.step_tokens)
-    return Engine(buffer, scheduler, runner)
+def start_engine(settings: Settings, checkpoint: Checkpoint, replicas: Sequence[Runner]) -> Engine:
+    rows, length = settings.max_batch_size, checkpoint.architecture.context_length
+    buffer = BatchBuffer(rows, settings.max_queue, settings.batch_wait_ms / 1000, len(replicas))
+    return Engine(
+        buffer, [(Scheduler(it.cache_blocks, length, rows, it.step_tokens, it.stages), it) for it in replicas]
+    )
 
 
-def start_service(settings: Settings, checkpoint: Checkpoint, runner: Runner, cache_blocks: int) -> Service:
+def start_service(settings: Settings, checkpoint: Checkpoint, replicas: Sequence[Runner]) -> Service:
     template, sentence_template = [checkpoint.chat_template] * 2 if settings.chat_template else templates(checkpoint)
     return Service(
         name=settings.served_model_name or settings.model,
@@ -52,7 +58,7 @@ def start_service(settings: Settings, checkpoint: Checkpoint, runner: Runner, ca
         chat_template=template,
         sentence_template=sentence_template,
         grammars=GrammarCompiler(checkpoint.tokenizer.to_json(), checkpoint.eos_ids),
-        engine=start_engine(settings, checkpoint, runner, cache_blocks),
+        engine=start_engine(settings, checkpoint, replicas),
         for_nemo_clients=bool(checkpoint.nemo_config),
         takes_any_name=bool(checkpoint.nemo_config) and not settings.served_model_name,
     )
@@ -60,14 +66,14 @@ def start_service(settings: Settings, checkpoint: Checkpoint, runner: Runner, ca
 
 def lead(settings: Settings, checkpoint: Checkpoint, runner: ModelRunner, listener: Listener) -> None:
     """Rank 0's life."""
-    service = start_service(settings, checkpoint, runner, runner.cache_blocks)
-    runner.ranks.watch(service.engine.fail)
-    serve(create_app(service), service.engine, listener)
+    service = start_service(settings, checkpoint, runner.replicas)
+    with runner.ranks.working(service.engine.fail):
+        serve(create_app(service), service.engine, listener)
     runner.ranks.send_stop()
 
 
 def serve(app: WSGIApplication, engine: Engine, listener: Listener) -> None:
-    """Returns once the engine has been stopped, as by a signal, and its thread has left."""
+    """Returns once the engine has been stopped, as by a signal, and its threads have left."""
 
     def on_signal(number: int, _: object) -> None:
         signal.signal(number, signal.SIG_DFL)  # a second one ends the process at once

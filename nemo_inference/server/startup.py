@@ -6,15 +6,14 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from nemo_inference.cluster import lifeline, place
 from nemo_inference.errors import FatalError, QueryError, StartupError
-from nemo_inference.runner import lifeline
 
 
 def enter_rank() -> bool:
     """Tie this process to rank 0 and set its log up. Returns whether it is rank 0."""
     lifeline.hold()
-    leads = os.environ.get("LOCAL_RANK", "0") == "0"  # Lightning sets it for the ranks that it starts
-    set_up_log(leads)
+    set_up_log(leads := place.leads())
     return leads
 
 

@@ -19,7 +19,7 @@ def gate():
 
 @pytest.fixture
 def engine(gate):
-    engine = Engine(BatchBuffer(2, 4, 0), Scheduler(8, 200, 2, 64), gate)
+    engine = Engine(BatchBuffer(2, 4, 0), [(Scheduler(8, 200, 2, 64), gate)])
     yield engine
     engine.stop()
     gate.open()
@@ -107,7 +107,7 @@ def test_the_engine_imports_neither_torch_nor_flask():
 @pytest.mark.parametrize("error", [None, RuntimeError()])
 def test_the_next_step_starts_while_one_runs_and_a_failure_leaves_neither_in_flight(error):
     gate = Gate(HashRunner(depth=2))
-    engine = Engine(BatchBuffer(2, 4, 0), Scheduler(8, 200, 2, 64), gate)
+    engine = Engine(BatchBuffer(2, 4, 0), [(Scheduler(8, 200, 2, 64), gate)])
     call = engine.buffer.put([Query([1], 9)])
     assert [gate.held()[0].stop, gate.held()[0].stop] == [1, 2]
     gate.open(error)

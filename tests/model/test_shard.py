@@ -12,6 +12,7 @@ from nemo_inference.errors import StartupError
 from nemo_inference.kernels.reference import TorchKernels
 from nemo_inference.model.layers import Embedding, Layer
 from nemo_inference.model.shard import Shard
+from nemo_inference.model.team import Team
 from tests.support.models import DISTILGPT2
 from tests.support.servers import together
 
@@ -27,10 +28,10 @@ def test_each_rank_reads_only_its_own_shard(tiny_model, monkeypatch):
     monkeypatch.setattr(JoinedTensor, "_read", counted)
     for rank, size in (0, 1), (0, 2), (1, 2):
         counts.append(0)
-        shard = Shard(checkpoint, rank, size, None)
+        shard = Shard(checkpoint, rank, size)
         kernels = TorchKernels(shard.architecture, torch.float32, torch.device("cpu"))
-        Embedding(shard, kernels)
-        Layer(1).load(shard, kernels)
+        Embedding(shard, kernels, Team())
+        Layer(1).load(shard, kernels, Team(), 0)
     whole, first, second = counts
     assert first + second == whole
     assert first - second == 48  # the odd row of the vocabulary
@@ -45,20 +46,20 @@ def test_four_ranks_share_out_the_queries_of_two_groups_and_copy_their_keys_and_
     checkpoint, stored = open_checkpoint(tiny_model), load_file(f"{tiny_model}/model.safetensors")
     query, key, value = (stored[f"model.layers.0.self_attn.{name}_proj.weight"].split(12) for name in "qkv")
     for rank in range(4):
-        weight = Shard(checkpoint, rank, 4, None).qkv(layer_prefix(0) + QKV).weight
+        weight = Shard(checkpoint, rank, 4).qkv(layer_prefix(0) + QKV).weight
         assert torch.equal(weight, torch.cat([query[rank], key[rank // 2], value[rank // 2]]))
 
 
 @pytest.mark.parametrize("rows", [1, 3000], ids=["gathered", "scattered"])
-def test_a_sum_across_ranks_is_in_rank_order_whatever_its_size(tiny_model, rows, monkeypatch):
+def test_a_sum_across_ranks_is_in_rank_order_whatever_its_size(rows, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))
-    checkpoint, store = open_checkpoint(tiny_model), dist.HashStore()
+    store = dist.HashStore()
     parts = torch.randn(4, rows, 48, generator=torch.Generator().manual_seed(0))
 
     def add_up(rank):
         group, gloo = dist.ProcessGroup(store, rank, 4), dist.ProcessGroupGloo(store, rank, 4)
         group._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, gloo)
-        Shard(checkpoint, rank, 4, group).add_up(mine := parts[rank].clone())
+        Team(group).add_up(mine := parts[rank].clone())
         return mine
 
     expected = parts[0] + parts[1] + parts[2] + parts[3]

@@ -44,8 +44,10 @@ def test_a_cache_of_a_given_size_may_pass_the_default_fraction_but_not_a_given_o
 def test_a_model_that_does_not_fit_is_refused_with_the_sizes_and_a_layout_that_would(free):
     with pytest.raises(StartupError, match=r"needs 131.4 GiB .* may use 72.0 GiB .* --tensor-parallel 4 .* 32.9 GiB"):
         memory("llama-3-70b")
-    with pytest.raises(StartupError, match="no tensor-parallel size is enough"):
-        memory("llama-3-70b", gpu_memory_fraction=0.01)
+    with pytest.raises(StartupError, match=r"--tensor-parallel 8 --pipeline-parallel 2 would leave 8.2 GiB"):
+        memory("llama-3-70b", gpu_memory_fraction=0.15)
+    with pytest.raises(StartupError, match="no layout is enough"):
+        memory("llama-3-70b", gpu_memory_fraction=0.001)
     with pytest.raises(StartupError, match="--dtype bfloat16 would halve them"):
         memory("llama-3-70b", torch.float32, tensor_parallel=2)
 

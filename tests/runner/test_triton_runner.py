@@ -42,7 +42,7 @@ def assert_close(answers, expected):
 
 def test_triton_generates_what_torch_does_and_the_same_bits_alone(loaded, expected):
     assert [len(tokens) for tokens, _ in expected] == [3, 4, 2, 2]
-    assert loaded[1].depth == 2
+    assert loaded[1].replicas[0].depth == 2
     with asking(*loaded) as ask:
         assert_close(together := ask(QUERIES), expected)
         assert [ask([query])[0] for query in QUERIES[:2]] == together[:2]
@@ -58,16 +58,16 @@ def test_a_triton_row_with_no_token_fails_alone_while_its_next_step_is_in_flight
 
 @torch.inference_mode()
 def test_the_probe_at_start_up_passes_triton_and_notices_a_size_that_rounds_otherwise(loaded):
-    model, replay = loaded[1].model, loaded[1]._replay
+    model, replay = loaded[1].stage.model, loaded[1].stage.replay
 
-    def skewed(batch, size):
-        return replay(batch, size) * (1 + 1e-6 * (size == 4))
+    def skewed(batch, hidden, size):
+        return replay(batch, hidden, size) * (1 + 1e-6 * (size == 4))
 
     skewed.sizes = replay.sizes
     assert differing_sizes(model, skewed, 3) == [4]
 
 
-def test_triton_on_two_ranks_generates_what_torch_does_on_one(expected, tmp_path):
+def test_triton_on_two_ranks_generates_what_torch_does_on_one_in_each_layout(expected, tmp_path):
     program = [sys.executable, "-m", "tests.runner.triton_engine"]
     ranks = [subprocess.Popen([*program, rank, tmp_path / "store"], stdout=subprocess.PIPE) for rank in "01"]
     try:
@@ -76,9 +76,11 @@ def test_triton_on_two_ranks_generates_what_torch_does_on_one(expected, tmp_path
         for rank in ranks:
             rank.kill()
     assert [rank.returncode for rank in ranks] == [0, 0]
-    together, alone = json.loads(output.splitlines()[-1])
-    assert_close(together, expected)
-    assert alone == together[1:2]
+    tensor, pipeline, data = (json.loads(line) for line in output.splitlines()[-3:])
+    for together, alone in tensor, pipeline, data:
+        assert_close(together, expected)
+        assert alone == together[1:2]
+    assert pipeline == data
 
 
 @pytest.mark.gpu
@@ -113,7 +115,7 @@ def test_a_gpu_refuses_what_does_not_fit_and_caches_no_more_than_a_full_batch_ne
     runner = ModelRunner(CHECKPOINT, Settings("tiny", max_batch_size=2))
     with asking(Settings("tiny", max_batch_size=2), runner) as ask:
         assert len(ask([Query([1] * 8000, 3, Sampling(temperature=0))])[0][0]) == 3
-    assert runner.cache_blocks * 32 == 2 * 8192
+    assert runner.replicas[0].cache_blocks * 32 == 2 * 8192
 
 
 @pytest.mark.skipif(HAS_GPU, reason="this machine has a GPU")

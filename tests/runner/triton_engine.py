@@ -21,7 +21,7 @@ from nemo_inference.settings import DType, KernelChoice, Settings
 
 CHECKPOINT = random_checkpoint("tiny")
 if not HAS_GPU:
-    CHECKPOINT = replace(CHECKPOINT, architecture=replace(CHECKPOINT.architecture, layers=1, vocab_size=64))
+    CHECKPOINT = replace(CHECKPOINT, architecture=replace(CHECKPOINT.architecture, layers=2, vocab_size=64))
 VOCAB_SIZE = CHECKPOINT.architecture.vocab_size
 _ODD = np.arange(VOCAB_SIZE) % 2 == 1
 _BIAS = LogitBias(np.array([7, 9]), np.array([6, 5.5], np.float32))
@@ -33,11 +33,9 @@ QUERIES = [
 ]
 
 
-def make_runner(triton, ranks=1):
+def make_runner(triton, **layout):
     kernels = KernelChoice.AUTO if triton else KernelChoice.TORCH
-    settings = Settings(
-        "tiny", dtype=DType.FLOAT32, kernels=kernels, tensor_parallel=ranks, max_batch_size=3, kv_cache_tokens=512
-    )
+    settings = Settings("tiny", dtype=DType.FLOAT32, kernels=kernels, max_batch_size=3, kv_cache_tokens=512, **layout)
     backend = TritonBackend(settings, torch.float32) if triton else None
     if triton and not HAS_GPU:
         backend.step_tokens = 4
@@ -47,7 +45,7 @@ def make_runner(triton, ranks=1):
 @contextmanager
 def asking(settings, runner):
     """A function from queries to the tokens and log-probabilities of each."""
-    engine = start_engine(settings, CHECKPOINT, runner, runner.cache_blocks)
+    engine = start_engine(settings, CHECKPOINT, runner.replicas)
 
     def ask(queries):
         return [
@@ -66,15 +64,13 @@ if __name__ == "__main__":
     rank, apart = int(sys.argv[1]), torch.cuda.device_count() > 1
     os.environ.update(LOCAL_RANK=str(rank * apart), GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     dist.init_process_group("nccl" if apart else "gloo", f"file://{sys.argv[2]}", rank=rank, world_size=2)
-    if HAS_GPU and not apart:
-        torch.cuda.init()  # which counts the GPUs itself
-        torch.cuda.device_count = lambda: 2  # so that two ranks may share a GPU
-    settings, runner = make_runner(triton=True, ranks=2)
-    if rank:
-        runner.follow()
-    else:
-        with asking(settings, runner) as ask:
-            print(json.dumps([ask(QUERIES), ask(QUERIES[1:2])]))
-        runner.ranks.send_stop()
-    runner.close()
+    for layout in "tensor_parallel", "pipeline_parallel", "data_parallel":
+        settings, runner = make_runner(triton=True, **{layout: 2})
+        if rank:
+            runner.follow()
+        else:
+            with asking(settings, runner) as ask:
+                print(json.dumps([ask(QUERIES), ask(QUERIES[1:2])]))
+            runner.ranks.send_stop()
+        runner.stage.close()
     dist.destroy_process_group()

@@ -15,7 +15,7 @@ def test_64_threads_each_get_the_bytes_that_they_get_alone(tiny_model, dtype):
     for settings in {}, {"kv_cache_tokens": 704}, {"max_batch_size": 5, "threads": 3}:
         with in_process(tiny_model, dtype=dtype, batch_wait_ms=50, **settings) as server:
             assert replies_together(server, requests) == alone
-            assert bool(server.engine.scheduler.preemptions) == ("kv_cache_tokens" in settings)
+            assert bool(server.engine.schedulers[0].preemptions) == ("kv_cache_tokens" in settings)
 
 
 def test_the_default_model_keeps_the_promise_also_under_preemption(smol):
@@ -24,7 +24,7 @@ def test_the_default_model_keeps_the_promise_also_under_preemption(smol):
     assert replies_together(smol, requests) == alone
     with in_process(SMOL, kv_cache_tokens=256) as server:
         assert replies_together(server, requests) == alone
-        assert server.engine.scheduler.preemptions
+        assert server.engine.schedulers[0].preemptions
 
 
 def test_openai_s_options_keep_the_promise_under_preemption(tiny, tiny_model):
@@ -37,7 +37,7 @@ def test_openai_s_options_keep_the_promise_under_preemption(tiny, tiny_model):
     bodies = [options[seed % 4] | {"seed": seed, "max_tokens": 60} for seed in range(32)]
     with in_process(tiny_model, kv_cache_tokens=256, batch_wait_ms=50) as server:
         crowded = together(lambda body: server.chat("the fox", **body)["choices"], bodies)
-        assert server.engine.scheduler.preemptions
+        assert server.engine.schedulers[0].preemptions
     assert crowded == [tiny.chat("the fox", **body)["choices"] for body in bodies]
 
 

@@ -49,7 +49,12 @@ def triton_gpu():
             total = (total + left[:, start : start + 16] @ right[start : start + 16]).astype(np.float32)
         return interpreter.TensorHandle(total, sums.dtype.scalar)
 
+    def splat(_, kind, scalar):
+        """The interpreter's own turns the result of a comparison into integers, which are no mask."""
+        return interpreter.TensorHandle(np.full(kind.shape, scalar.data.flat[0]), scalar.dtype.scalar)
+
     interpreter.InterpreterBuilder.create_dot = dot
+    interpreter.InterpreterBuilder.create_splat = splat
     return Gpu(capability=90, processors=2, shared_bytes=232_448, chains=False)
 
 
@@ -61,5 +66,5 @@ def triton_kernels(shape, dtype):
 
 
 class TritonBackend(Backend):
-    def kernels(self, shard, device):
+    def kernels(self, shard, device, threads):
         return triton_kernels(shard, self.dtype)

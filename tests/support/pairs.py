@@ -41,13 +41,11 @@ def _run_rank(rank, store, check, models):
         else:
             with in_process(model, tensor_parallel=2, **SMALL) as server:
                 check(server, model)
-            server.runner.ranks.send_stop()
             print(model, flush=True)
-        parallel_state.destroy_model_parallel()
 
 
 if __name__ == "__main__":
-    from megatron.core import parallel_state
+    import nemo_inference.runner.loading  # noqa: F401 (Megatron, once for both)
 
     with tempfile.TemporaryDirectory() as folder:
         shared = f"{folder}/store", pkgutil.resolve_name(sys.argv[1]), sys.argv[2:]

@@ -108,17 +108,20 @@ def together(function, items):
 def in_process(model, wrap_runner=lambda runner: runner, **settings):
     settings = Settings(model=str(model), **{"kernels": KernelChoice.CPU, "max_queue": 64} | settings)
     checkpoint, runner = load(settings)
-    wrapped = wrap_runner(runner)
-    service = start_service(settings, checkpoint, wrapped, runner.cache_blocks)
+    replicas = list(map(wrap_runner, runner.replicas))
+    service = start_service(settings, checkpoint, replicas)
     listener = Listener("127.0.0.1", 0)
     listener.start(create_app(service), service.engine.buffer.capacity)
     client = Client(listener.url)
-    client.service, client.engine, client.runner = service, service.engine, wrapped
+    client.service, client.engine, client.runner = service, service.engine, replicas[0]
     try:
         yield client
     finally:
         service.engine.stop()
         listener.stop()
+        if runner.ranks.size > 1:
+            assert service.engine.join(PATIENCE)
+            runner.ranks.send_stop()
 
 
 @contextmanager

@@ -90,7 +90,7 @@ def random_checkpoint(shape):
 
 
 def build(kernels, checkpoint=None):
-    model = Model(checkpoint or random_checkpoint(kernels.architecture), kernels, 1)
+    model = Model(checkpoint or random_checkpoint(kernels.architecture), kernels)
     kernels.allocate_cache(64)
     return model
 
@@ -113,7 +113,7 @@ def all_logits(model, prompts, rng=None, chunks=(1, 1, 2, 3, 5, 40), first_block
             query = Query(prompts[n], 1)
             step.append(Row(Ticket(0, n), query, prompts[n], done[n], stop, blocks[n], stop - done[n], False))
             done[n] = stop
-        parts = model.logits(to_batch(step, model.kernels.device)).split([row.logits for row in step])
+        parts = model(to_batch(step, model.kernels.device)).split([row.logits for row in step])
         for row, part in zip(step, parts, strict=True):
             logits[row.ticket.id].append(part.to("cpu", copy=True))
     return [torch.cat(parts) for parts in logits]

@@ -8,15 +8,17 @@ checkpoint_name: null
 hparams_file: null
 
 trainer: # for Lightning's Trainer
-  devices: 1 # ranks, which share each layer
+  devices: 1 # ranks on each node
   num_nodes: 1
   accelerator: gpu # the CPU if there is none
   precision: 16 # or bf16, or 32; on a CPU, 16 runs as 32
   logger: false
   use_distributed_sampler: false
 
-tensor_model_parallel_size: -1 # trainer.devices
-pipeline_model_parallel_size: -1 # one stage
+# The product of these three is devices x num_nodes. -1 takes what is left.
+tensor_model_parallel_size: -1
+pipeline_model_parallel_size: -1
+data_parallel_size: 1
 pipeline_model_parallel_split_rank: -1 # no effect
 megatron_amp_O2: false # no effect
 

@@ -1,0 +1,1 @@
+"""The processes of a job: how they start, meet, talk and watch each other. It knows nothing of models."""

@@ -1,0 +1,36 @@
+"""Has Lightning run this program's command line again for each of this node's other ranks."""
+
+import logging
+import os
+import subprocess
+
+from lightning_fabric import Fabric
+from lightning_fabric.plugins.environments import LightningEnvironment
+from lightning_fabric.strategies import DDPStrategy
+
+from nemo_inference.cluster import lifeline
+
+
+class _StartOnly(DDPStrategy):
+    def setup_environment(self) -> None:
+        """Lightning's rendezvous would listen on every interface, and not say which rank is missing."""
+
+
+def start_others(ranks: int, nodes: int) -> list[subprocess.Popen[bytes]]:
+    logging.getLogger("lightning_fabric").setLevel(logging.WARNING)
+    lifeline.offer()
+    for name in "RANK", "GROUP_RANK":  # a container's, which every new rank would take for its own
+        os.environ.pop(name, None)
+    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"  # for the new ranks, which find the files in the cache
+    fabric = Fabric(
+        accelerator="cpu",
+        strategy=_StartOnly(),
+        devices=ranks // nodes,
+        num_nodes=nodes,
+        plugins=LightningEnvironment(),
+    )
+    fabric.launch()
+    observed = getattr(fabric.strategy.launcher, "procs", [])
+    children = observed[:]
+    observed.clear()  # when one died, Lightning would kill this process before its callers had their errors
+    return children

@@ -1,0 +1,84 @@
+"""The job's key-value store, through which the ranks find each other and compare notes, as JSON."""
+
+import os
+import socket
+import time
+from collections.abc import Iterable
+from datetime import timedelta
+from typing import Any
+
+import orjson
+import torch.distributed as dist
+
+from nemo_inference.cluster.network import LOOPBACK
+from nemo_inference.cluster.place import Place, meeting_point
+from nemo_inference.errors import StartupError
+
+_POLL_SECONDS = 0.02
+
+
+def host_store(host: str, port: int) -> dist.TCPStore:
+    """Left to itself, torch would listen on every interface."""
+    try:
+        if host in (LOOPBACK, "localhost"):
+            host, listener = LOOPBACK, socket.create_server((LOOPBACK, port))
+        else:
+            both = socket.has_dualstack_ipv6()
+            family = socket.AF_INET6 if both else socket.AF_INET
+            host, listener = LOOPBACK, socket.create_server(("", port), family=family, dualstack_ipv6=both)
+    except OSError as error:
+        raise StartupError(f"the ranks cannot meet at port {port}: {error}; set MASTER_PORT") from error
+    port = listener.getsockname()[1]
+    return dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+
+
+def open_store(place: Place, patience: float) -> dist.Store:
+    agent_hosts = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"  # torchrun's
+    host, port = meeting_point(place.one_host and not agent_hosts)
+    if place.rank == 0 and not agent_hosts:
+        return host_store(host, port)
+    deadline = time.monotonic() + patience
+    while True:  # torch's own retries print a stack for each
+        try:
+            socket.create_connection((host, port), max(1, deadline - time.monotonic())).close()
+            break
+        except OSError as error:
+            if time.monotonic() > deadline:
+                raise StartupError(f"rank 0 never arrived at {host} port {port} in {patience:g} s: {error}") from error
+            time.sleep(0.1)
+    store = dist.TCPStore(host, port, timeout=timedelta(seconds=patience))
+    return dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store) if agent_hosts else store
+
+
+class Board:
+    """Every rank calls `exchange` equally often."""
+
+    def __init__(self, store: dist.Store, rank: int, size: int) -> None:
+        self._store = dist.PrefixStore("nemo-inference", store)
+        self._rank, self._size = rank, size
+        self._round = 0
+
+    def exchange(self, value: object, patience: float = float("inf"), others: Iterable[Any] = ()) -> list[Any]:
+        """Every rank's value. `others` are processes without which there is no point in waiting."""
+        self._round += 1
+        keys, deadline = [f"{self._round}/{rank}" for rank in range(self._size)], time.monotonic() + patience
+        try:
+            self._store.set(keys[self._rank], orjson.dumps(value).decode())
+            while not self._store.check(keys):
+                if time.monotonic() > deadline or any(process.poll() is not None for process in others):
+                    missing = [str(rank) for rank, key in enumerate(keys) if not self._store.check([key])]
+                    cause = f" in {patience:g} s" if time.monotonic() > deadline else ", because a process ended"
+                    raise StartupError(f"of {self._size} ranks, these never arrived{cause}: {', '.join(missing)}")
+                time.sleep(_POLL_SECONDS)
+            values = [orjson.loads(value) for value in self._store.multi_get(keys)]
+            self._part()
+        except dist.DistError as error:
+            raise StartupError("rank 0 has ended; its log has the cause") from error
+        return values
+
+    def _part(self) -> None:
+        """Rank 0 holds the store, and what it has learnt may make it leave. So it waits for the others to read."""
+        key, deadline = f"{self._round}/read", time.monotonic() + 5
+        self._store.add(key, 1)
+        while self._rank == 0 and self._store.add(key, 0) < self._size and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)

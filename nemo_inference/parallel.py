@@ -1,0 +1,36 @@
+"""How a job's ranks share the work."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Seat(NamedTuple):
+    replica: int
+    stage: int
+    part: int  # of each layer
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Ranks count through a stage's parts, then a replica's stages, so those that talk most are neighbours."""
+
+    tensor: int = 1
+    pipeline: int = 1
+    data: int = 1
+
+    @property
+    def size(self) -> int:
+        return self.tensor * self.pipeline * self.data
+
+    def seat(self, rank: int) -> Seat:
+        return Seat(rank // (self.tensor * self.pipeline), rank // self.tensor % self.pipeline, rank % self.tensor)
+
+    def replica(self, index: int) -> range:
+        return range(index * self.tensor * self.pipeline, (index + 1) * self.tensor * self.pipeline)
+
+    def sampler(self, replica: int) -> int:
+        """The last stage's first rank."""
+        return self.replica(replica)[-self.tensor]
+
+    def __str__(self) -> str:
+        return f"tensor {self.tensor} x pipeline {self.pipeline} x data {self.data}"

@@ -1,0 +1,85 @@
+"""One rank's part in a step."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from nemo_inference.kernels.interface import Batch
+from nemo_inference.runner.batch import Piece, pack, unpack
+from nemo_inference.runner.ranks import Ranks
+from nemo_inference.runner.sampler import answer
+from nemo_inference.runner.transfer import Arrays, Download, upload
+
+if TYPE_CHECKING:  # they bring Megatron
+    from nemo_inference.model.gpt import Model
+    from nemo_inference.runner.replay import Replay
+
+
+class Pipe:
+    """Carries the residual stream from stage to stage: over NCCL's `group` if there is one, else through the hosts."""
+
+    def __init__(self, ranks: Ranks, group: dist.ProcessGroup | None) -> None:
+        self._ranks, self._group = ranks, group
+
+    def take(self, tokens: int, width: int) -> Tensor:
+        ranks = self._ranks
+        if not self._group:
+            return upload(ranks.from_stage.receive(), ranks.device)["hidden"]
+        hidden = torch.empty(tokens, width, device=ranks.device)
+        dist.recv(hidden, group=self._group, group_src=ranks.seat.stage - 1)
+        return hidden
+
+    def give(self, hidden: Tensor) -> None:
+        if self._group:
+            dist.send(hidden, group=self._group, group_dst=self._ranks.seat.stage + 1)
+        else:
+            self._ranks.to_stage.send({"hidden": hidden.cpu().numpy()})
+
+
+class Stage:
+    """With `looks_ahead`, the questions that come with a step are about the step before. Its tokens then pass
+    to this step on the device, so the host need not wait for them. Otherwise they are about this step."""
+
+    def __init__(self, model: "Model", replay: "Replay | None", pipe: Pipe) -> None:
+        self.model, self.replay = model, replay
+        self.looks_ahead = replay is not None and model.is_first and model.is_last
+        self._pipe = pipe
+        self._logits = torch.empty(0)
+
+    def run(self, step: Sequence[Piece], questions: Arrays | None) -> Download | None:
+        """Either may be missing. Returns the answers to the questions."""
+        kernels, arrays = self.model.kernels, dict(questions or {})
+        if step:
+            arrays["step"] = pack(step)
+        sent, download = upload(arrays, kernels.device), None
+        batch = unpack(arrays["step"], sent["step"]) if step else None
+        if self.looks_ahead and questions is not None:
+            download = Download(answers := answer(kernels, self._logits, sent))
+            if batch and (pairs := sent.get("awaited")) is not None:
+                batch.tokens[pairs[:, 0]] = answers["tokens"][pairs[:, 1]].clamp_(min=0)
+        if not batch:
+            return download
+        logits = self.forward(batch)
+        if self.looks_ahead:
+            self._logits = logits
+            return download
+        return None if questions is None else Download(answer(kernels, logits, sent))
+
+    def forward(self, batch: Batch) -> Tensor:
+        model = self.model
+        if self.looks_ahead:
+            model.team.share(batch.tokens)
+        hidden = None if model.is_first else self._pipe.take(len(batch.tokens), model.shard.whole.width)
+        out = (self.replay or model)(batch, hidden)
+        if not model.is_last:
+            self._pipe.give(out)
+        return out
+
+    def close(self) -> None:
+        """Give the graphs and the cache back, to make room for another model."""
+        if self.replay:
+            self.replay.release()
+        self.model.kernels.allocate_cache(1)
