@@ -121,7 +121,7 @@ def test_a_hugging_face_tokenizer_gains_the_config_s_special_tokens_and_adds_non
 @pytest.mark.parametrize(
     ("section", "named"),
     [
-        *(({"library": library}, "pip install 'nemo-inference[nemo]'") for library in toolkit.LIBRARIES),
+        *(({"library": library}, "pip install '.[nemo]'") for library in toolkit.LIBRARIES),
         ({"library": "tabular"}, "tokenizer.library 'tabular'"),
         ({"library": "megatron", "type": "BertWordPieceCase"}, "tokenizer.type 'BertWordPieceCase'"),
         ({"library": "sentencepiece"}, "lacks tokenizer.model"),

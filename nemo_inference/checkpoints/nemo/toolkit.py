@@ -56,7 +56,8 @@ def load(section: Mapping[str, Any], find: Callable[[str], Span], has_old_bytes:
     library = section["library"]
     if not all(map(find_spec, ["nemo", "tiktoken"] if library == "tiktoken" else ["nemo"])):
         raise StartupError(
-            f"this checkpoint's {library} tokenizer needs NeMo's code: pip install 'nemo-inference[nemo]'"
+            f"this checkpoint's {library} tokenizer needs NeMo's code; "
+            "run pip install '.[nemo]' in a checkout of nemo-inference"
         )
     files = {key: find(key).read(VOCABULARY_MIB) for key in _FILE_KEYS[library]}
     # NeMo reads only from paths, and prints as it does.
