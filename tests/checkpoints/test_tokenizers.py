@@ -94,6 +94,23 @@ def test_gpt2_files_saved_on_windows_read_the_same(tmp_path):
     assert list(map(open_checkpoint(str(folder)).tokenizer.encode, texts())) == list(map(expected.encode, texts()))
 
 
+@pytest.mark.parametrize("lines", [0, 100])
+def test_merges_that_are_cut_off_at_a_line_s_end_are_named(tmp_path, lines):
+    [path] = unpack("legacy_gpt_tp2", tmp_path).glob("*merges.txt")
+    path.write_bytes(b"".join(path.read_bytes().splitlines(keepends=True)[:lines]))
+    assert f"{path}: the merges are cut off" in refusal(tmp_path)
+
+
+def test_a_tokenizer_that_has_lost_its_eos_draws_a_warning(tmp_path, caplog):
+    folder = build.copy_of("nemo2_llama31", tmp_path)
+    only_words = tmp_path / "words"
+    only_words.mkdir()
+    shutil.copy(next(folder.rglob("tokenizer.json")), only_words)
+    build.edit_yaml(folder / "context/model.yaml", "tokenizer", pretrained_model_name=str(only_words))
+    assert not open_checkpoint(str(folder)).eos_ids
+    assert "names no EOS token" in caplog.text
+
+
 def test_a_missing_tokenizer_can_be_named_as_a_file_or_a_folder(tmp_path):
     model = build.save_ranks(build.start(tmp_path / "model"), build.random_weights())
     shutil.move(model / "tokenizer.model", tmp_path)
@@ -126,6 +143,7 @@ def test_a_hugging_face_tokenizer_gains_the_config_s_special_tokens_and_adds_non
         ({"library": "megatron", "type": "BertWordPieceCase"}, "tokenizer.type 'BertWordPieceCase'"),
         ({"library": "sentencepiece"}, "lacks tokenizer.model"),
         ({"library": "sentencepiece", "additional_special_tokens": ["<a>"]}, "additional_special_tokens"),
+        ({"library": "sentencepiece", "special_tokens": {"eos_token": "<a>"}}, "tokenizer.special_tokens"),
         (None, "lacks tokenizer.library"),
     ],
 )

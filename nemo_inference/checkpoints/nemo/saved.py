@@ -41,6 +41,8 @@ class Saved:
         tokenizer = source.named(tokenizer_name) if tokenizer_name else source.stored()
         architecture = replace(architecture, vocab_size=_vocab_size(config, rows, tokenizer.size))
         tensors = checked(weights, architecture, config.position_rows if architecture.learned_positions else 0)
+        if tokenizer.eos_id is None and not config.own.eos_ids:
+            log.warning("the tokenizer names no EOS token, so a text ends only at its limit or on an end string")
         ends = (tokenizer.eos_id, *config.own.eos_ids)
         return Checkpoint(
             architecture,

@@ -3,7 +3,7 @@
 import os
 import re
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from fnmatch import fnmatch
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -46,6 +46,8 @@ class TokenizerSource:
         if self._section.get("additional_special_tokens"):
             raise StartupError(f"tokenizer.additional_special_tokens is not supported with the library {library!r}")
         if library == "sentencepiece" or (library, kind) == ("megatron", "GPTSentencePieceTokenizer"):
+            if self._special_tokens() and self._section.get("sentencepiece_legacy", True):
+                raise StartupError("tokenizer.special_tokens is not supported with a SentencePiece model")
             return SentencePieceTokenizer(self._file("model", "tokenizer_model"))
         if library in toolkit.LIBRARIES:
             return toolkit.load(self._section, self._file, self._has_old_bytes())
@@ -164,10 +166,19 @@ def _byte_pairs(vocabulary: Span, merges: Span, special_tokens: dict[str, Any]) 
     with explained(f"cannot read the tokenizer in {vocabulary.name} and {merges.name}"):
         lines = files["merge_file"].decode("utf-8-sig").splitlines()
         pairs: Any = [tuple(line.split()) for line in lines if line.strip() and not line.startswith("#version")]
+        _check_merges(ids, pairs)
         source = GPT2Tokenizer(vocab=ids, merges=pairs)
         _add_special_tokens(source, special_tokens)
         settings = {"library": "megatron", "type": _GPT2_TYPES[0], "special_tokens": special_tokens or None}
         return Tokenizer(source, origin=Origin(settings, files), adds_special_tokens=False)
+
+
+def _check_merges(tokens: Collection[str], pairs: Sequence[Sequence[str]]) -> None:
+    """A file that is cut at a line's end still parses. A few tokens may have been added by hand, without a merge."""
+    unmade = set(tokens) - set(map("".join, pairs))
+    lost = sum(any(it[:cut] in tokens and it[cut:] in tokens for cut in range(1, len(it))) for it in unmade)
+    if lost > len(tokens) // 10:
+        raise ValueError(f"the merges are cut off or are another vocabulary's; {lost} tokens have none")
 
 
 def _add_special_tokens(source: Any, tokens: dict[str, Any]) -> None:
