@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 _MIB = 1 << 20
 _SEEK_POINTS = 2048  # into a gzip stream; each keeps 32 KiB
+_MOST_WRAPPERS = 32  # folders around all that an archive holds
 _LFS_POINTER = b"version https://git-lfs"
 
 Opener = Callable[[], AbstractContextManager[IO[bytes]]]
@@ -169,8 +170,12 @@ def open_archive(path: Path) -> Tree:
     """A tar file, plain or gzipped. If all that it holds is in one folder, that folder."""
     status = path.stat()
     tree = _ArchiveFolder(path, _members(path, (status.st_ino, status.st_size, status.st_mtime_ns)), PurePosixPath())
-    names = [name for name in tree.names() if not name.startswith(".")]
-    return tree / names[0] if len(names) == 1 and tree.get(names[0]) is None else tree
+    for _ in range(_MOST_WRAPPERS):
+        names = [name for name in tree.names() if not name.startswith(".")]
+        if len(names) != 1 or tree.get(names[0]):
+            break
+        tree /= names[0]
+    return tree
 
 
 @lru_cache(1)  # a script reads the config and then the model, and listing a gzipped archive inflates it all
@@ -214,6 +219,8 @@ def _inflated(path: Path, size: int) -> Span:
         file = IndexedGzipFile(str(path), spacing=max(_MIB, size // _SEEK_POINTS), readbuf_size=_MIB, buffer_size=_MIB)
         file.build_full_index()
         length = file.seek(0, os.SEEK_END)
+        file.seek(0)
+        file.read(1)  # a stream without its checksum is indexed, and fails only here
     lock = threading.Lock()
 
     @contextmanager

@@ -37,7 +37,7 @@ def test_an_archive_cut_off_anywhere_is_named(tmp_path, mode):
     data = archive.read_bytes()
     with tarfile.open(archive) as tar:
         headers = [member.offset + extra for member in tar.getmembers()[1:] for extra in (0, 100)]
-    for length in [len(data) // 3, len(data) // 2, *(headers if mode == "w" else [len(data) - 1000])]:
+    for length in [len(data) // 3, len(data) // 2, *(headers if mode == "w" else [len(data) - 1000, len(data) - 8])]:
         archive.write_bytes(data[:length])
         assert f"{archive} is cut off" in refusal(archive)
 
@@ -54,6 +54,12 @@ def test_an_archive_cut_off_anywhere_is_named(tmp_path, mode):
 def test_a_file_that_is_no_archive_is_named(tmp_path, data, named):
     (tmp_path / "model.nemo").write_bytes(data)
     assert named in refusal(tmp_path / "model.nemo")
+
+
+def test_weights_named_in_place_of_their_checkpoint_point_to_it(tmp_path):
+    legacy = build.save_ranks(build.start(tmp_path), WEIGHTS)
+    for part in legacy / "model_weights.ckpt", fixture("nemo2_llama31") / "weights":
+        assert refusal(part).endswith(f"name its folder, {part.parent}")
 
 
 def test_a_missing_path_is_not_looked_for_on_the_hub(tmp_path):

@@ -59,6 +59,13 @@ def test_distributed_weights_are_unstacked_and_optimizer_state_is_skipped(tmp_pa
     assert_holds(tmp_path, weights)
 
 
+def test_a_single_stage_may_be_named_in_its_folders(tmp_path):
+    build.save_ranks(build.start(tmp_path), WEIGHTS, 2)
+    for rank in "00", "01":
+        (tmp_path / f"mp_rank_{rank}").rename(tmp_path / f"tp_rank_{rank}_pp_rank_000")
+    assert_holds(tmp_path, WEIGHTS)
+
+
 def test_a_distributed_checkpoint_may_number_its_layers(tmp_path):
     state = build.rank_state(WEIGHTS, legacy=False)
     build.save_torch_dist(build.start(tmp_path, mcore_gpt=True) / "model_weights", state)
@@ -66,7 +73,7 @@ def test_a_distributed_checkpoint_may_number_its_layers(tmp_path):
 
 
 @pytest.mark.parametrize("mode", ["w", "w:gz"])
-@pytest.mark.parametrize("prefix", ["./", "", "model/"])
+@pytest.mark.parametrize("prefix", ["./", "", "model/", "runs/7/model/"])
 def test_an_archive_may_be_compressed_and_spell_its_names_in_any_way(tmp_path, mode, prefix):
     folder = build.save_ranks(build.start(tmp_path / "model"), WEIGHTS, 2)
     archive = build.pack(folder, mode, prefix)

@@ -10,7 +10,7 @@ from nemo_inference.checkpoints.files import Folder, Span, explained
 from nemo_inference.checkpoints.nemo import distributed, nemo2
 from nemo_inference.checkpoints.nemo.config import model_section
 from nemo_inference.checkpoints.nemo.rank_files import RANK_FOLDER, find_files
-from nemo_inference.checkpoints.nemo.saved import Saved, read_ranks
+from nemo_inference.checkpoints.nemo.saved import CONFIG, Saved, read_ranks
 from nemo_inference.checkpoints.pickles import load_torch, unwrap
 from nemo_inference.errors import StartupError
 
@@ -36,6 +36,8 @@ def open_checkpoint(path: Path, hparams_file: str | Path | None) -> Saved:
     config = None if hparams else _own_config(mcore.get("common.pt") if mcore else find_files(folder, path.name)[0][0])
     if config is None:
         if (hparams := hparams or _nearby_hparams(path.parent)) is None:
+            if _is_nemo2(path.parent) or os.path.isfile(path.parent / CONFIG):
+                raise StartupError(f"{path} is only a part of a checkpoint; name its folder, {path.parent}")
             raise StartupError(f"{path} holds no config, and there is no {_HPARAMS} beside or above it")
         config = model_section(read_yaml(Span.of(hparams)))
     places = [Folder(place) for place in [*([hparams.parent] if hparams else []), *path.parents[:2]]]

@@ -24,7 +24,8 @@ def find_files(tree: Tree, name: str, tensor_parallel: int = 1, stages: int = 1)
     found = [match for folder in tree.names() if (match := RANK_FOLDER.fullmatch(folder))]
     tensor_parallel = max([1, tensor_parallel, *(int(match[1] or match[2]) + 1 for match in found)])
     stages = max([1, stages, *(int(match[3] or 0) + 1 for match in found)])
-    folder = "tp_rank_{:02}_pp_rank_{:03}/" if stages > 1 else "mp_rank_{:02}/" if found or tensor_parallel > 1 else ""
+    is_staged = stages > 1 or any(match[3] for match in found)
+    folder = "tp_rank_{:02}_pp_rank_{:03}/" if is_staged else "mp_rank_{:02}/" if found or tensor_parallel > 1 else ""
     return [
         [require(tree, folder.format(rank, stage) + name) for rank in range(tensor_parallel)] for stage in range(stages)
     ]
