@@ -81,6 +81,19 @@ def test_unknown_keys_are_ignored_and_logged_but_openai_s_own_are_refused(llama,
     assert (reply.status, reply.json["error"]["param"]) == (400, "functions")
 
 
+def test_a_message_s_unknown_keys_are_ignored_and_logged_but_openai_s_own_are_refused(llama, caplog):
+    fields, message = {"temperature": 0, "max_tokens": 4}, {"role": "user", "content": "Hi"}
+    assert llama.chat(message | {"label": "a"}, **fields)["choices"] == llama.chat(message, **fields)["choices"]
+    assert "ignores the messages' unknown keys ['label']" in caplog.text
+    reply = llama.request("POST", "/v1/chat/completions", {"messages": [message | {"function_call": {}}]})
+    assert (reply.status, reply.json["error"]["param"]) == (400, "messages[0].function_call")
+
+
+def test_top_k_may_be_a_whole_float(llama):
+    assert llama.complete("If", top_k=1.0)["choices"] == llama.complete("If", temperature=0)["choices"]
+    assert llama.request("POST", "/v1/completions", {"prompt": "If", "top_k": 1.5}).status == 400
+
+
 def test_a_nemo_checkpoint_s_completion_gets_no_bos_unasked():
     with in_process(FIXTURES / "nemo2_llama31") as server:
         plain = server.generate("Each", tokens_to_generate=1)["tokens"][0][:-1]

@@ -1,8 +1,9 @@
 """The routes of the OpenAI API, and vLLM's two for tokens."""
 
+import logging
 import time
 
-from flask import Blueprint, Response
+from flask import Blueprint, Response, request
 
 from nemo_inference.errors import InvalidRequestError
 from nemo_inference.server.openai import chat, completions
@@ -19,6 +20,8 @@ from nemo_inference.server.openai.schemas import (
 )
 from nemo_inference.server.service import Service
 from nemo_inference.server.wire import reply, takes
+
+log = logging.getLogger(__name__)
 
 _TOKENIZED_CHARACTERS = 1 << 20  # or the longest that a prompt can be, if that is more
 
@@ -57,6 +60,8 @@ def blueprint(service: Service) -> Blueprint:
     def answer(body: ChatBody) -> Response:
         """Write the next message of a conversation."""
         service.check_name(body.model)
+        if unknown := sorted({key[:40] for message in body.messages for key in message.model_extra or ()}):
+            log.warning("%s ignores the messages' unknown keys %s", request.path, unknown[:8])
         return respond(service, body, chat.read(service, conversations, body))
 
     @routes.post("/tokenize")

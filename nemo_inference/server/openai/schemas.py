@@ -60,6 +60,11 @@ _Stops = Annotated[
 ]
 
 
+def _from_whole_float(value: object) -> object:
+    """NeMo's clients may send a slider's 5.0."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
 class GenerationBody(OpenAIBody):
     """What completions and chat have in common."""
 
@@ -68,7 +73,7 @@ class GenerationBody(OpenAIBody):
     min_tokens: int = Field(0, ge=0)
     temperature: float = Field(1.0, ge=0)
     top_p: float = Field(1.0, ge=0, le=1)
-    top_k: int = Field(0, ge=-1)  # 0 and -1 are both off
+    top_k: Annotated[int, BeforeValidator(_from_whole_float)] = Field(0, ge=-1)  # 0 and -1 are both off
     min_p: float = Field(0.0, ge=0, le=1)
     seed: int | None = None
     logit_bias: dict[Annotated[str, Field(pattern="^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]] = {}
@@ -222,11 +227,21 @@ class NemoCompletionBody(CompletionBody):
     model_config = ConfigDict(extra="allow")
 
 
+class NemoMessage(Message):
+    """NeMo read only the role and the content, and rows of its chat data hold more, such as `label`."""
+
+    model_config = ConfigDict(extra="allow")
+
+    audio: _Unsupported = None
+    function_call: _Unsupported = None
+
+
 class NemoChatBody(ChatBody):
     """NeMo ignored the keys that it did not know, but those that OpenAI's API defines must not be."""
 
     model_config = ConfigDict(extra="allow")
 
+    messages: list[NemoMessage] = Field(min_length=1, fail_fast=True)  # type: ignore[assignment]
     audio: _Unsupported = None
     function_call: _Unsupported = None
     functions: _Unsupported = None
