@@ -31,9 +31,11 @@ def read_file(path: str) -> dict[str, Sentence]:
     except OSError as error:
         raise StartupError(f"cannot read prompts_jsonl {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
-        number = error.object.count(b"\n", 0, error.start) + 1
+        before = error.object[: error.start].decode(error.encoding, "replace")
+        number = io.StringIO(before, newline=None).read().count("\n") + 1
         raise StartupError(f"{path}, line {number}: it is not UTF-8; save the file as UTF-8") from None
-    lines = {f"{path}, line {n}": line.strip() for n, line in enumerate(io.StringIO(text, newline=None), 1)}
+    rows = enumerate(io.StringIO(text, newline=None), 1)
+    lines = {f"{path}, line {n}": line.lstrip("\ufeff").strip() for n, line in rows}  # joined files keep each mark
     if not (prompts := {name: _prompt(name, line) for name, line in lines.items() if line}):
         raise StartupError(f"prompts_jsonl {path} holds no prompt")
     return prompts
@@ -43,6 +45,8 @@ def _prompt(name: str, line: str) -> Sentence:
     try:
         return _SENTENCE.validate_json(line, strict=True)
     except ValidationError as error:
-        if error.errors()[0]["type"] == "json_invalid":
-            raise StartupError(f"{name}: it is not one JSON value; a text goes in double quotes") from None
+        if (first := error.errors()[0])["type"] == "json_invalid":
+            cause = first["ctx"]["error"].replace("line 1 ", "")
+            hint = "" if line.startswith(('"', "[", "{")) else "; a text goes in double quotes"
+            raise StartupError(f"{name}: it is not one JSON value ({cause}){hint}") from None
         raise StartupError(str(first_problem(error, within=name))) from None
