@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+RANK_ORDER = "tp-cp-ep-pp-dp"  # `Layout`'s, in Megatron's words
+
 
 class Seat(NamedTuple):
     replica: int

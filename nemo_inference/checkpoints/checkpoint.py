@@ -1,6 +1,6 @@
 """A model as the rest of the project sees it, and the names and shapes of its tensors."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -49,6 +49,7 @@ class Checkpoint:
     nemo_config: Mapping[str, Any] = field(default_factory=dict)  # with NeMo 1's keys; empty for other models
     rope: Rope | None = None  # what the architecture's rotary frequencies were computed from
     format: str = ""  # how it is stored, in words
+    show_progress: Callable[[range], None] = lambda layers: None  # of a first stage with these layers, from now on
 
     @property
     def nemo_chat_formats(self) -> dict[str, Any]:

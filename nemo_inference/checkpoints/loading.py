@@ -3,7 +3,6 @@
 import ctypes
 import logging
 import math
-import os
 import sys
 import time
 from dataclasses import dataclass, replace
@@ -11,7 +10,7 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 from tqdm import tqdm
 
-from nemo_inference.checkpoints.checkpoint import ALL, Checkpoint, StoredTensor
+from nemo_inference.checkpoints.checkpoint import ALL, FINAL_NORM, OUTPUT, Checkpoint, StoredTensor
 from nemo_inference.checkpoints.layout import slots
 
 log = logging.getLogger(__name__)
@@ -23,12 +22,16 @@ _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda keep: 0)
 
 
 def watched(checkpoint: Checkpoint) -> Checkpoint:
-    """Only the first rank shows progress. It reads a part of every tensor, so each counts in full."""
-    is_first = all(os.environ.get(name, "0") == "0" for name in ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID"))
-    sizes = {slot.name: math.prod(slot.shape) * checkpoint.dtype.itemsize for slot in slots(checkpoint.architecture)}
-    progress, heap = _Progress(sizes if is_first else {}), _Heap()
+    """A rank reads a part of each of its tensors, so each counts in full."""
+    progress, heap, shape = _Progress(), _Heap(), checkpoint.architecture
+
+    def show_progress(layers: range) -> None:
+        elsewhere = (FINAL_NORM, OUTPUT) if layers.stop < shape.layers else ()
+        mine = (slot for slot in slots(shape) if slot.layer in (None, *layers) and slot.module not in elsewhere)
+        progress.expect({slot.name: math.prod(slot.shape) * checkpoint.dtype.itemsize for slot in mine})
+
     tensors = {name: _Watched(name, stored, progress, heap) for name, stored in checkpoint.tensors.items()}
-    return replace(checkpoint, tensors=tensors)
+    return replace(checkpoint, tensors=tensors, show_progress=show_progress)
 
 
 class _Heap:
@@ -45,7 +48,10 @@ class _Heap:
 class _Progress:
     """A bar on a terminal, and a line now and then in a log."""
 
-    def __init__(self, sizes: dict[str, int]) -> None:
+    def __init__(self) -> None:
+        self.expect({})
+
+    def expect(self, sizes: dict[str, int]) -> None:
         self._unread = sizes
         self._total = sum(sizes.values())
         self._bar: tqdm | None = None

@@ -32,6 +32,7 @@ def convert(
         raise StartupError(f"{output.suffix} files are not written; name a .nemo file, or a folder")
     with _drafted(output) as draft:
         checkpoint = open_model(model, tokenizer, hparams_file)
+        checkpoint.show_progress(range(checkpoint.architecture.layers))
         from safetensors import SafetensorError
 
         from nemo_inference.checkpoints.hf_writer import write_huggingface

@@ -12,6 +12,7 @@ from nemo_inference.compat.keys import EXPERT, PIPELINE, TENSOR, check_experts, 
 from nemo_inference.compat.runtime import Runtime
 from nemo_inference.compat.trainer import NLPDDPStrategy, check_trainer, settings_for
 from nemo_inference.errors import StartupError
+from nemo_inference.parallel import RANK_ORDER, Layout
 from nemo_inference.settings import DType
 
 Override = str | os.PathLike[str] | Mapping[Any, Any] | None
@@ -35,7 +36,7 @@ def restore(
     )
     runtime = Runtime(settings_for(path, dtype, trainer, layout), checkpoint)
     if trainer and isinstance(trainer.strategy, NLPDDPStrategy):
-        _start_groups(trainer.strategy)
+        _start_groups(trainer.strategy, layout)
     running = {TENSOR: layout.tensor, PIPELINE: layout.pipeline} | ({"precision": precision} if precision else {})
     return runtime, OmegaConf.create({**(checkpoint.nemo_config or read_config(path)), **running})
 
@@ -51,10 +52,14 @@ def read_override(override: Override) -> dict[str, Any] | None:
         raise StartupError(f"cannot use override_config_path: {' '.join(str(error).split())}") from error
 
 
-def _start_groups(strategy: NLPDDPStrategy) -> None:
+def _start_groups(strategy: NLPDDPStrategy, layout: Layout) -> None:
     """NeMo's scripts ask torch.distributed and Megatron for their rank, even where there is only one."""
     from megatron.core import parallel_state
 
     strategy.setup_environment()
+    if layout.size > 1:
+        parallel_state.destroy_model_parallel()  # an earlier model's
     if not parallel_state.model_parallel_is_initialized():
-        parallel_state.initialize_model_parallel(strategy.world_size, create_gloo_process_groups=False)
+        parallel_state.initialize_model_parallel(
+            layout.tensor, layout.pipeline, order=RANK_ORDER, create_gloo_process_groups=False
+        )

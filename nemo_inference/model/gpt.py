@@ -1,9 +1,11 @@
 """Builds megatron-core's `GPTModel` around our layers, and runs a batch through it."""
 
 import warnings
-from typing import Any
+from datetime import timedelta
+from typing import Any, Literal
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from nemo_inference.checkpoints.checkpoint import Checkpoint
@@ -11,7 +13,7 @@ from nemo_inference.kernels.interface import Batch, Kernels
 from nemo_inference.model.layers import Embedding, Layer, OutputLayer, StepInputs
 from nemo_inference.model.shard import Shard
 from nemo_inference.model.team import Team
-from nemo_inference.parallel import Layout
+from nemo_inference.parallel import RANK_ORDER, Layout
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")  # about Transformer Engine and Apex, which only its own layers use
@@ -53,17 +55,15 @@ class Model:
         return out[0] if self.is_last else out
 
 
-def start_groups(layout: Layout, timeout: float) -> Any:
-    """Megatron's process groups, over torch.distributed's."""
-    parallel_state.destroy_model_parallel()  # it refuses while it knows of another model's, which stay usable
-    parallel_state.initialize_model_parallel(
-        layout.tensor,
-        layout.pipeline,
-        order="tp-cp-ep-pp-dp",
-        distributed_timeout_minutes=timeout / 60,
-        create_gloo_process_groups=False,
-    )
-    return ProcessGroupCollection.use_mpu_process_groups()
+def start_group(layout: Layout, kind: Literal["tp", "pp"], timeout: int) -> Any:
+    """This rank's group of a kind, or None if it would be alone in it. Every rank must call this.
+
+    Megatron's `initialize_model_parallel` makes twenty kinds, and gloo polls for each: 2% of a core, when idle.
+    """
+    generator = parallel_state.RankGenerator(layout.tensor, 1, layout.data, layout.pipeline, 1, RANK_ORDER)
+    lists = [ranks for ranks in generator.get_ranks(kind) if len(ranks) > 1]
+    groups = [(ranks, parallel_state.create_group(ranks, timedelta(seconds=timeout))) for ranks in lists]
+    return next((group for ranks, group in groups if dist.get_rank() in ranks), None)
 
 
 def _skeleton(model: Model, layer_count: int) -> Any:

@@ -11,7 +11,7 @@ from nemo_inference.checkpoints.checkpoint import Checkpoint
 from nemo_inference.errors import StartupError
 from nemo_inference.host import usable_memory
 from nemo_inference.kernels.interface import Kernels
-from nemo_inference.model.gpt import Model, start_groups
+from nemo_inference.model.gpt import Model, start_group
 from nemo_inference.model.team import SharedTeam, Team
 from nemo_inference.runner.batch import to_batch
 from nemo_inference.runner.memory import HOST_CACHE_SHARE, GpuMemory, cache_blocks
@@ -36,6 +36,8 @@ def load_stage(
     """Also gives the blocks that every rank's cache has."""
     whole, team, pipe = checkpoint.architecture, *_connect(settings, ranks)
     layers = whole.stages(settings.pipeline_parallel)[ranks.seat.stage]
+    if ranks.rank == 0:
+        checkpoint.show_progress(layers)
     memory = GpuMemory(settings, whole, kernels.dtype, kernels.device) if kernels.device.type == "cuda" else None
     with memory.explained() if memory else nullcontext():
         model = Model(checkpoint, kernels, team, layers)
@@ -53,12 +55,12 @@ def load_stage(
 
 
 def _connect(settings: Settings, ranks: Ranks) -> tuple[Team, Pipe]:
-    if ranks.size == 1:  # each of Megatron's groups would cost a socket and a polling thread
+    if ranks.size == 1:
         return Team(), Pipe(ranks, None)
     ranks.meet()
-    groups = start_groups(settings.layout, settings.step_timeout)
-    team = SharedTeam(groups.tp, ranks.circle) if ranks.circle else Team(groups.tp)
-    return team, Pipe(ranks, groups.pp if ranks.has_nccl else None)
+    tensor = start_group(ranks.layout, "tp", settings.step_timeout)
+    pipeline = start_group(ranks.layout, "pp", settings.step_timeout) if ranks.has_nccl else None
+    return SharedTeam(tensor, ranks.circle) if ranks.circle else Team(tensor), Pipe(ranks, pipeline)
 
 
 def _profile(model: Model, memory: GpuMemory, settings: Settings, step_tokens: int) -> int:

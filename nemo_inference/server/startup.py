@@ -1,5 +1,6 @@
 """What a command does around loading a model. No torch, so that it can come first."""
 
+import atexit
 import gc
 import logging
 import os
@@ -32,6 +33,7 @@ def quick_start() -> Iterator[None]:
     try:
         yield
         gc.freeze()  # also keeps the libraries' million objects out of collections during a step
+        atexit.register(gc.unfreeze)  # or Triton's bindings would report leaks
     finally:
         gc.enable()
 

@@ -208,10 +208,15 @@ def test_a_hub_repository_may_be_an_unpacked_archive(repository):
 
 
 def test_progress_is_a_bar_on_a_terminal_and_a_line_in_a_log(monkeypatch, caplog):
+    def read_with_progress():
+        checkpoint = open_checkpoint(str(fixture("legacy_gpt_tp2")))
+        checkpoint.show_progress(range(checkpoint.architecture.layers))
+        read_all(checkpoint)
+
     caplog.set_level(logging.INFO, "nemo_inference")
-    read_all(open_checkpoint(str(fixture("legacy_gpt_tp2"))))
+    read_with_progress()
     assert "reading weights: 100% of " in caplog.text
     monkeypatch.setattr(sys, "stderr", terminal := io.StringIO())
     terminal.isatty = lambda: True
-    read_all(open_checkpoint(str(fixture("legacy_gpt_tp2"))))
+    read_with_progress()
     assert "reading weights: 100%|" in terminal.getvalue()

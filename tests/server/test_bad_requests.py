@@ -3,11 +3,13 @@ import math
 import pytest
 
 from nemo_inference.engine import grammar
+from tests.support.runners import Wrapper
 from tests.support.servers import in_process
 
 
-class Unreachable:
-    def __init__(self, _):
+class Unreachable(Wrapper):
+    def __init__(self, runner):
+        self._runner = runner
         self.steps = 0
 
     def submit(self, _):
@@ -167,9 +169,9 @@ def test_chat_names_the_field_and_the_limit(server, fields, field, limit):
 
 
 def test_a_grammar_that_compiles_too_slowly_is_refused(server, monkeypatch):
-    monkeypatch.setattr(grammar, "COMPILE_SECONDS", 0.5)
+    monkeypatch.setattr(grammar, "COMPILE_SECONDS", 0.01)
     assert_refused(
-        server, "/v1/completions", {"prompt": "a", "guided_regex": "a?" * 200_000}, "guided_regex", "0.5 seconds"
+        server, "/v1/completions", {"prompt": "a", "guided_regex": "a?" * 200_000}, "guided_regex", "0.01 seconds"
     )
 
 
