@@ -125,7 +125,7 @@ def _compose(arguments: Sequence[str], defaults: dict[str, Any]) -> dict[str, An
     except OverrideParseException as error:
         raise StartupError(
             f"cannot parse the argument for {error.override.partition('=')[0]:.80}; write key=value, and quote text "
-            """that has punctuation or accents twice, as in 'prompts=["Hi, café"]'"""
+            """that has punctuation or accents twice, as in 'prompts=["Hi, café"]' or 'checkpoint_name="a=1.ckpt"'"""
         ) from None
     except Exception as error:  # Hydra, OmegaConf and YAML each have their own
         raise StartupError(f"cannot compose the config: {' '.join(str(error).split())}") from None

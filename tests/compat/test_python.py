@@ -192,14 +192,14 @@ def test_a_hugging_face_model_goes_through_the_same_steps(tiny_model):
 @pytest.mark.parametrize(
     ("options", "changes", "message"),
     [
-        ({"num_nodes": 2}, {}, "num_nodes=2: several nodes"),
+        ({"num_nodes": 2}, {}, "2 nodes need a launcher"),
         ({"devices": 2, "strategy": "ddp"}, {}, r"2 devices needs strategy=NLPDDPStrategy\(\)"),
-        ({}, {"pipeline_model_parallel_size": 2}, "pipeline_model_parallel_size=2: pipeline stages"),
-        ({}, {"tensor_model_parallel_size": 2}, "tensor_model_parallel_size=2 must equal the trainer's devices"),
+        ({}, {"pipeline_model_parallel_size": 2}, "tensor 1 x pipeline 2 x data 1 must equal the trainer's devices"),
+        ({}, {"tensor_model_parallel_size": 2}, "tensor 2 x pipeline 1 x data 1 must equal the trainer's devices"),
         ({}, {"precision": 64}, "precision=64 is not supported"),
     ],
 )
-def test_a_layout_that_we_lack_is_refused_by_name(options, changes, message):
+def test_a_layout_that_cannot_run_is_refused_by_name(options, changes, message):
     config = OmegaConf.merge(MegatronGPTModel.restore_from(LLAMA, return_config=True), changes)
     with pytest.raises(ValueError, match=message):
         MegatronGPTModel.restore_from(LLAMA, config, trainer=new_trainer(**options))

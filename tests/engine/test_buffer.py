@@ -91,3 +91,26 @@ def test_a_crowd_of_streams_gets_first_tokens_at_once_and_then_several_at_a_time
     assert [[output.token for output in next(received)[1]] for _ in range(4)] == [[0], [1, 2, 3], [4], [6]]
     with pytest.raises(DeadlineError):
         next(received)
+
+
+def test_a_query_goes_to_the_least_loaded_replica_or_waits_for_the_first_with_room():
+    buffer = BatchBuffer(2, 4, 0, replicas=2)
+    tickets = buffer.put([QUERY] * 6).tickets
+
+    def arrived():
+        return [list(buffer.drain(False, replica).arrived) for replica in range(2)]
+
+    assert arrived() == [tickets[1:4:2], tickets[0:4:2]]
+    buffer.deliver([Output(ticket, 1, finish=Finish.LENGTH) for ticket in tickets[1:4:2]])
+    assert arrived() == [tickets[4:], []]
+
+
+def test_a_cancelled_query_is_retired_from_its_own_replica_alone():
+    buffer = BatchBuffer(1, 4, 0, replicas=2)
+    calls = [buffer.put([QUERY]) for _ in range(4)]
+    for replica in range(2):
+        buffer.drain(False, replica)
+    calls[2].cancel()  # it has no replica yet
+    calls[0].cancel()
+    assert buffer.drain(False, 0) == ({}, [])
+    assert buffer.drain(False, 1) == ({calls[3].tickets[0]: QUERY}, calls[0].tickets)

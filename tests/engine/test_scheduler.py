@@ -23,12 +23,13 @@ def expected_answer(query, longest_prompt):
     return tokens, Finish.LENGTH
 
 
-def simulate(seed, depth):
+def simulate(seed, depth, stages):
     """Random arrivals and cancellations under random limits. Returns the number of preemptions."""
     rng = random.Random(seed)
     batch_size, step_tokens = rng.randint(1, 8), rng.choice([3, 8, 50, 512])
-    scheduler, runner = Scheduler(rng.randint(1, 10), rng.choice([60, 150]), batch_size, step_tokens), HashRunner(depth)
-    queries, received, live, dropped = {}, {}, [], set()
+    scheduler = Scheduler(rng.randint(1, 10), rng.choice([60, 150]), batch_size, step_tokens, stages)
+    runner = HashRunner(depth)
+    queries, received, live, dropped, waited = {}, {}, [], set(), 0
     while len(queries) < 25 or not scheduler.idle:
         while len(queries) < 25 and (scheduler.idle or rng.random() < 0.2):
             ticket = Ticket(len(queries), 0)
@@ -45,9 +46,12 @@ def simulate(seed, depth):
             live.append(ticket)
         if step := scheduler.plan():
             runner.submit(step)
-        # The oldest always moves, so nobody starves.
-        assert live[0] in [output.ticket for outputs in runner.in_flight for output in outputs]
+        # The oldest always moves, so nobody starves. In a pipeline it may have to wait for its stage's turn.
+        is_moving = live[0] in [output.ticket for outputs in runner.in_flight for output in outputs]
+        waited = 0 if is_moving else waited + 1
+        assert waited < stages
         outputs = scheduler.apply(runner.collect()) if len(runner.in_flight) == depth or not step else []
+        assert stages == 1 or not any(row.awaits_token for row in step)  # the first stage never sees the last's
         assert len(step) <= batch_size
         assert sum(row.stop - row.start for row in step) <= step_tokens
         assert all(row.samples <= row.logits <= row.stop - row.start for row in step)
@@ -73,9 +77,23 @@ def simulate(seed, depth):
 
 
 @pytest.mark.parametrize("seeds", [range(start, start + 20) for start in range(0, 100, 20)], ids=str)
-@pytest.mark.parametrize("depth", [1, 2])
-def test_every_query_ends_once_with_its_own_tokens_and_no_block_leaks(seeds, depth):
-    assert sum(simulate(seed, depth) for seed in seeds) > 20
+@pytest.mark.parametrize(("depth", "stages"), [(1, 1), (2, 1), (2, 2), (4, 4)])
+def test_every_query_ends_once_with_its_own_tokens_and_no_block_leaks(seeds, depth, stages):
+    assert sum(simulate(seed, depth, stages) for seed in seeds) > 20
+
+
+@pytest.mark.parametrize("stages", [2, 3, 4])
+def test_every_stage_has_an_equal_step_in_flight(stages):
+    scheduler, runner, sizes = Scheduler(100, 1000, 12, 100, stages), HashRunner(stages), []
+    for id in range(12):
+        scheduler.add(Ticket(0, id), Query([id], 50))
+    for _ in range(20):
+        if step := scheduler.plan():
+            runner.submit(step)
+        sizes.append(len(step))
+        if len(runner.in_flight) == stages or not step:
+            scheduler.apply(runner.collect())
+    assert sizes == [12 // stages] * 20
 
 
 def test_a_step_is_planned_before_the_last_has_given_its_token_but_never_past_max_tokens():

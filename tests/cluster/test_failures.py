@@ -1,0 +1,80 @@
+"""A job serves, or it ends with a reason. It never hangs."""
+
+import os
+import signal
+import time
+from http.client import HTTPException
+from pathlib import Path
+
+import pytest
+
+from nemo_inference.parallel import Layout
+from tests.support.jobs import serving
+from tests.support.servers import read_reply
+
+LAYOUTS = [Layout(tensor=2), Layout(pipeline=2), Layout(data=2), Layout(tensor=2, pipeline=2)]
+ENDLESS = {"prompt": [5], "max_tokens": 100_000, "ignore_eos": True, "n": 2}
+
+
+def start_callers(server):
+    """A plain call and a stream that has begun, each on every replica."""
+    plain = server.send("POST", "/v1/completions", ENDLESS)
+    stream = server.send("POST", "/v1/completions", ENDLESS | {"stream": True}).getresponse()
+    for _ in range(40):
+        stream.readline()
+    return plain, stream
+
+
+def assert_callers_are_told(server, plain, stream):
+    assert read_reply(plain).status == 503
+    assert b'"code":"engine_stopped"' in stream.read()
+    try:
+        status = server.request("GET", "/health").status
+    except (ConnectionError, HTTPException):
+        status = "closed"
+    assert status in (503, "closed")
+
+
+@pytest.mark.parametrize(
+    ("layout", "nodes", "victim"),
+    [(layout, 1, rank) for layout in LAYOUTS for rank in range(layout.size)] + [(LAYOUTS[3], 2, n) for n in (0, 3)],
+    ids=str,
+)
+def test_a_rank_killed_in_mid_generation_ends_every_call_and_every_rank(model, layout, nodes, victim):
+    with serving(model, layout, "--rank-timeout", 1000, nodes=nodes) as job:  # so that no timeout does the work
+        plain, stream = start_callers(server := job.client())
+        job.ranks[victim].kill()
+        if victim:
+            assert_callers_are_told(server, plain, stream)
+        else:
+            with pytest.raises(ConnectionError):
+                plain.getresponse()
+        assert job.codes() == [-signal.SIGKILL if rank == victim else 1 for rank in range(layout.size)]
+        assert f"ending the job: rank {victim} on " in job.log(0 if victim else 1)
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_frozen_rank_is_named_and_ended_with_the_rest(model, victim):
+    with serving(model, Layout(pipeline=2), "--rank-timeout", 2) as job:
+        callers = start_callers(server := job.client())
+        os.kill(job.ranks[victim].pid, signal.SIGSTOP)
+        if victim:
+            assert_callers_are_told(server, *callers)
+        assert job.codes() == [-signal.SIGKILL if rank == victim else 1 for rank in range(2)]
+        assert f"no sign for 2 s of rank {victim} on " in job.log(1 - victim)
+
+
+def test_an_idle_spell_may_outlast_every_timeout(model):
+    with serving(model, Layout(2, 2), "--rank-timeout", 1, "--join-timeout", 10, nodes=4) as job:
+        before = (server := job.client()).generate([5, 6], greedy=True)
+        time.sleep(11)  # collectives time out after ten times --rank-timeout
+        assert server.generate([5, 6], greedy=True) == before
+
+
+def test_shared_memory_has_no_name_that_could_outlive_the_ranks(model):
+    with serving(model, Layout(2, 2)) as job:
+        job.client()
+        maps = [line.split() for rank in job.ranks for line in Path(f"/proc/{rank.pid}/maps").read_text().splitlines()]
+    shared = [fields[5:] for fields in maps if fields[1] == "rw-s"]
+    assert shared
+    assert all(name[-1] == "(deleted)" for name in shared)

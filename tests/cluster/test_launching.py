@@ -1,0 +1,139 @@
+import ast
+import os
+import select
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from transformers import AutoTokenizer
+
+from nemo_inference.cluster import place
+from nemo_inference.parallel import Layout
+from tests.compat.recordings import FIXTURES, recorded
+from tests.support.jobs import SCRIPT, SMALL, as_srun, as_torchrun, job, listening_addresses
+from tests.support.models import DISTILGPT2, load_reference, reference_greedy, save_tiny
+from tests.support.servers import PATIENCE, command
+
+STAGED = FIXTURES / "legacy_gpt_pp2.nemo"
+TWO_STAGES = ["--pipeline-parallel", 2, *SMALL]
+
+
+def test_the_command_alone_starts_its_ranks_on_loopback_and_none_outlives_it():
+    prompts = ["The capital of France is", "Once upon a time, there"]
+    reference, tokenizer = load_reference(DISTILGPT2), AutoTokenizer.from_pretrained(DISTILGPT2)
+    with command(DISTILGPT2, "--tensor-parallel", 2, "--kernels", "cpu") as server:
+        reply = server.generate(*prompts, greedy=True, tokens_to_generate=24)
+        assert reply["token_ids"] == [reference_greedy(reference, tokenizer.encode(prompt), 24) for prompt in prompts]
+        leader = server.process.pid
+        worker = int(Path(f"/proc/{leader}/task/{leader}/children").read_text())
+        assert {address[:9] for pid in (leader, worker) for address in listening_addresses(pid)} == {"0100007F:"}
+        pidfd = os.pidfd_open(worker)
+        server.process.kill()
+        assert select.select([pidfd], [], [], PATIENCE)[0]
+
+
+def test_a_rank_whose_leader_went_before_they_met_exits():
+    code = "from nemo_inference.cluster.lifeline import *; offer(); hold(); time.sleep(99)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 1  # its leader is not its parent
+
+
+def test_srun_s_tasks_are_the_ranks(model):
+    with job(as_srun(2), "serve", model, *TWO_STAGES) as ranks:
+        reply = ranks.client().generate([5, 6, 7], greedy=True, tokens_to_generate=8)
+        for rank in ranks.ranks:  # as scancel does
+            rank.terminate()
+        assert ranks.codes() == [0, 0]
+    assert reply["token_ids"] == [reference_greedy(load_reference(model), [5, 6, 7], 8)]
+
+
+def test_srun_s_ranks_meet_at_the_first_node_and_a_port_of_their_job_s_own(monkeypatch):
+    monkeypatch.delenv("MASTER_ADDR", raising=False)
+    monkeypatch.delenv("MASTER_PORT", raising=False)
+    monkeypatch.setenv("SLURM_STEP_NODELIST", "gpu-[007-009,012],spare")
+    points = set()
+    for number in range(4_000_000, 4_000_020):
+        monkeypatch.setenv("SLURM_JOB_ID", str(number))
+        points.add(place.meeting_point(one_host=False))
+    assert len(points) == 20
+    assert all(host == "gpu-007" and 1024 < port < 32768 for host, port in points)
+
+
+@pytest.mark.parametrize(
+    ("places", "keys"),
+    [
+        (as_torchrun, "server=False tensor_model_parallel_size=1 pipeline_model_parallel_size=2 trainer.devices=2"),
+        (lambda size: as_srun(size, nodes=2), "trainer.devices=1 trainer.num_nodes=2"),
+        (as_srun, "tensor_model_parallel_size=1 pipeline_model_parallel_size=1 data_parallel_size=2 trainer.devices=2"),
+    ],
+    ids=["NeMo's two stages", "a stage for each node", "replicas"],
+)
+def test_the_script_prints_nemo_s_tokens_once(places, keys):
+    request, expected = recorded(STAGED)[0]
+    options = "trainer.precision=32 inference.greedy=True inference.add_BOS=False inference.tokens_to_generate=24"
+    line = [f"gpt_model_file={STAGED}", *f"{keys} {options}".split(), f"prompts=[{request['sentences'][0]}]"]
+    with job(places(2), *line, program=SCRIPT) as ranks:
+        assert ranks.codes() == [0, 0], ranks.log()
+        [reply] = ast.literal_eval(ranks.output().splitlines()[1])
+        assert (reply["token_ids"], ranks.output(1)) == (expected["token_ids"], "")
+
+
+def test_nemotron_s_line_serves_under_srun_until_its_first_task_is_killed():
+    line = (
+        f"gpt_model_file={STAGED} pipeline_model_parallel_split_rank=0 server=True tensor_model_parallel_size=2 "
+        "trainer.precision=32 pipeline_model_parallel_size=2 trainer.devices=2 trainer.num_nodes=2 web_server=False "
+        "port=0 host=127.0.0.1"
+    )
+    request, expected = recorded(STAGED)[0]
+    with job(as_srun(4, nodes=2), *line.split(), program=SCRIPT) as ranks:
+        assert ranks.client().ok("PUT", "/generate", request).json == expected
+        assert str(Layout(2, 2)) in ranks.log()
+        ranks.ranks[0].kill()
+        assert ranks.codes() == [-9, 1, 1, 1]
+
+
+@pytest.mark.parametrize(("places", "source"), [(as_torchrun, "WORLD_SIZE"), (as_srun, "srun's number of tasks")])
+def test_a_world_size_that_is_not_the_layout_s_is_named(model, places, source):
+    with job(places(3), "serve", model, *TWO_STAGES) as ranks:
+        assert ranks.codes() == [1, 1, 1]
+        assert f"does not match the layout: {source} is 3, and tensor 1 x pipeline 2 x data 1 is 2" in ranks.log()
+
+
+@pytest.mark.parametrize(
+    ("options", "arguments", "fact"),
+    [
+        ({"intermediate_size": 96}, [], "the model's mlp width"),
+        ({"initializer_range": 0.5}, [], "the model's weights"),
+        ({}, ["--dtype", "bfloat16"], "the dtype"),
+        ({}, ["--max-batch-size", 3], "--max-batch-size"),
+        ({}, ["--pipeline-parallel", 1, "--data-parallel", 2], "the layout"),
+    ],
+    ids=str,
+)
+def test_ranks_that_disagree_say_about_what(tmp_path, tiny_model, options, arguments, fact):
+    first, second = as_torchrun(2)
+    with job([first], "serve", tiny_model, *TWO_STAGES) as ranks:
+        ranks.start(second, "serve", save_tiny(tmp_path, **options), *TWO_STAGES, *arguments)
+        assert ranks.codes() == [1, 1]
+        assert all(f"error: the ranks disagree about {fact}: rank 0 on " in ranks.log(rank) for rank in (0, 1))
+
+
+@pytest.mark.parametrize(
+    ("present", "message"),
+    [(slice(0, 2), "of 4 ranks, these never arrived in 2 s: 2, 3"), (slice(2, 4), "rank 0 never arrived at 127.0.0.1")],
+    ids=["the second node", "the first"],
+)
+def test_a_node_that_never_arrives_is_named(model, present, message):
+    arguments = [*TWO_STAGES, "--tensor-parallel", 2, "--join-timeout", 2]
+    with job(as_torchrun(4, nodes=2)[present], "serve", model, *arguments) as ranks:
+        assert ranks.codes() == [1, 1]
+        assert message in ranks.log()
+
+
+def test_a_rank_that_cannot_load_ends_the_job(tmp_path, model):
+    first, second = as_torchrun(2)
+    with job([first], "serve", model, *TWO_STAGES) as ranks:
+        ranks.start(second, "serve", tmp_path / "absent", *TWO_STAGES)
+        assert ranks.codes() == [1, 1]
+        assert "ending the job: rank 1 on " in ranks.log()
+        assert "absent" in ranks.log(1)

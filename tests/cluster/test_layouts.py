@@ -1,0 +1,87 @@
+import os
+import signal
+
+import pytest
+import torch
+
+from nemo_inference.parallel import Layout
+from tests.support.crowds import replies_alone, replies_together, varied_requests
+from tests.support.jobs import listening_addresses, serving
+from tests.support.models import assert_matches_transformers, load_reference, reference_logprobs, save_tiny
+
+REQUESTS = varied_requests(12, longest_prompt=600, most_tokens=16)
+SMALL_CACHE = ["--kv-cache-tokens", 704]  # so that queries are preempted
+ADJUSTED = {"max_tokens": 9, "seed": 1, "logprobs": 3, "echo": True, "frequency_penalty": 1, "logit_bias": {"9": 2}}
+
+
+def other_replies(server):
+    choices = [server.complete([5, 6, 7], **ADJUSTED, **more)["choices"] for more in ({}, {"guided_regex": "[a-f]+"})]
+    return choices, server.generate([5] * 40, tokens_to_generate=2, greedy=True, all_probs=True)
+
+
+@pytest.fixture(scope="module")
+def expected(model):
+    """By tensor-parallel size, from one stage and one replica."""
+    replies = {}
+    for tensor in 1, 2:
+        with serving(model, Layout(tensor)) as job:
+            assert_matches_transformers(server := job.client(), model)
+            replies[tensor] = replies_alone(server, REQUESTS), other_replies(server)
+    return replies
+
+
+@pytest.mark.parametrize(
+    ("layout", "nodes", "shared"),
+    [
+        (Layout(tensor=2), 1, "1 of 1"),
+        (Layout(pipeline=2), 1, "3 of 3"),
+        (Layout(pipeline=3), 1, "5 of 5"),
+        (Layout(data=2), 1, "2 of 2"),
+        (Layout(tensor=2, pipeline=2), 1, "6 of 6"),
+        (Layout(tensor=2), 2, "0 of 1"),
+        (Layout(tensor=2, pipeline=2), 2, "1 of 6"),
+        (Layout(tensor=2, pipeline=2, data=2), 2, "10 of 13"),
+    ],
+    ids=str,
+)
+def test_stages_replicas_nodes_and_company_change_no_bit(model, expected, layout, nodes, shared):
+    with serving(model, layout, *SMALL_CACHE, nodes=nodes) as job:
+        server = job.client()
+        assert (replies_together(server, REQUESTS), other_replies(server)) == expected[layout.tensor]
+        assert f"{shared} links are in shared memory" in job.log()
+        job.ranks[0].terminate()
+        assert job.codes() == [0] * layout.size
+        assert [job.log(rank) for rank in range(1, layout.size)] == [""] * (layout.size - 1)
+
+
+def test_three_parts_match_transformers_and_keep_the_promise(tmp_path):
+    # With three parts, the order of a sum matters.
+    options = {"num_attention_heads": 6, "num_key_value_heads": 3, "attention_bias": True, "mlp_bias": True}
+    folder, replies = save_tiny(tmp_path, spare_rows=4, **options), []
+    for nodes in 1, 3:
+        with serving(folder, Layout(tensor=3), *SMALL_CACHE, nodes=nodes) as job:
+            server = job.client()
+            reply = server.generate(list(range(311)) + [9] * 250, tokens_to_generate=4, all_probs=True)
+            replies.append((replies_alone if nodes == 1 else replies_together)(server, REQUESTS))
+        reference = reference_logprobs(load_reference(folder), reply["token_ids"][0], 311)
+        torch.testing.assert_close(torch.tensor(reply["full_logprob"][0]), reference, atol=2e-4, rtol=0)
+    assert replies[0] == replies[1]
+
+
+def test_a_stuck_replica_holds_up_no_other(model, expected):
+    with serving(model, Layout(data=2)) as job:
+        server = job.client()
+        os.kill(job.ranks[1].pid, signal.SIGSTOP)
+        body = {"prompt": [5], "max_tokens": 1, "n": 2, "stream": True}
+        stream = server.send("POST", "/v1/completions", body).getresponse()
+        stream.readline()  # the first replica's choice; the second has the other
+        assert replies_alone(server, REQUESTS) == expected[1][0]
+        os.kill(job.ranks[1].pid, signal.SIGCONT)
+        assert stream.read().endswith(b"data: [DONE]\n\n")
+
+
+def test_only_the_http_port_listens_beyond_loopback(model):
+    with serving(model, Layout(tensor=2, pipeline=2), "--host", "0.0.0.0", nodes=2) as job:
+        port = job.client().port
+        addresses = [address for rank in job.ranks for address in listening_addresses(rank.pid)]
+    assert [address for address in addresses if not address.startswith("0100007F:")] == [f"00000000:{port:04X}"]
