@@ -8,8 +8,6 @@ A pipeline has a step in each stage. They hold different sequences, or a prompt'
 waits unless they cost about the same, so both the decoding sequences and the prompts are dealt out evenly.
 """
 
-# In a pipeline, the prompts at hand are spread over so many rounds, in chunks of at least so many tokens.
-import os
 from collections import OrderedDict
 from dataclasses import dataclass, field
 from itertools import islice
@@ -18,8 +16,9 @@ from nemo_inference.engine.blocks import BlockPool
 from nemo_inference.query import Finish, Output, Query, Ticket
 from nemo_inference.step import BLOCK_TOKENS, Row, Step, blocks_for
 
-_SPREAD = int(os.environ.get("SPREAD", 4))
-_LEAST_CHUNK = int(os.environ.get("CHUNK", 32))
+# In a pipeline, the prompts at hand are spread over so many rounds, in chunks of at least so many tokens.
+_SPREAD = 4
+_LEAST_CHUNK = 32
 
 
 @dataclass(slots=True)
@@ -94,10 +93,8 @@ class Scheduler:
         """The next step, which is empty if the one in flight is all that is left to do."""
         self._grow()
         rows: list[Row] = []
-        running, budget = (
-            [sequence for sequence in self._running.values() if self._is_ready(sequence)],
-            self._step_tokens,
-        )
+        running = [sequence for sequence in self._running.values() if self._is_ready(sequence)]
+        budget = self._step_tokens
         if self._stages > 1:
             running, budget = self._share(running)
         queue = iter(running)

@@ -77,4 +77,4 @@ def test_shared_memory_has_no_name_that_could_outlive_the_ranks(model):
         maps = [line.split() for rank in job.ranks for line in Path(f"/proc/{rank.pid}/maps").read_text().splitlines()]
     shared = [fields[5:] for fields in maps if fields[1] == "rw-s"]
     assert shared
-    assert all(name[-1] == "(deleted)" for name in shared)
+    assert [name for name in shared if name[-1] != "(deleted)"] == []

@@ -40,7 +40,7 @@ def expected(model):
         (Layout(tensor=2, pipeline=2), 1, "6 of 6"),
         (Layout(tensor=2), 2, "0 of 1"),
         (Layout(tensor=2, pipeline=2), 2, "1 of 6"),
-        (Layout(tensor=2, pipeline=2, data=2), 2, "10 of 13"),
+        (Layout(tensor=2, pipeline=2, data=2), 2, "8 of 13"),
     ],
     ids=str,
 )

@@ -86,7 +86,7 @@ def test_a_crowd_of_streams_gets_first_tokens_at_once_and_then_several_at_a_time
     now += 0.06
     buffer.deliver([Output(calls[1].tickets[0], 5)])  # the first call was preempted, and still gets what it has
     buffer.deliver([Output(call.tickets[0], 6) for call in calls])
-    buffer.end_all(DeadlineError("late"))
+    buffer.end_all(DeadlineError("late"), 0)
     received = iter(calls[0])
     assert [[output.token for output in next(received)[1]] for _ in range(4)] == [[0], [1, 2, 3], [4], [6]]
     with pytest.raises(DeadlineError):
