@@ -3,7 +3,7 @@
 pipeline {
     agent none
     parameters {
-        booleanParam(name: 'GPU', defaultValue: true, description: 'Run the GPU tests on an agent labelled "gpu"')
+        booleanParam(name: 'GPU', defaultValue: true, description: 'Run scripts/gpu_check on an agent labelled "gpu"')
     }
     options {
         timeout(time: 60, unit: 'MINUTES')
@@ -32,11 +32,11 @@ pipeline {
             agent { label 'gpu' }
             steps {
                 sh 'scripts/setup dev'
-                // Without a device the tests would skip, and the stage would pass.
+                // Without a device it would only rehearse, and the stage would pass.
                 sh '.venv/bin/python -c "import torch; assert torch.cuda.is_available()"'
-                sh 'scripts/test -m gpu --junitxml=build/gpu-tests.xml'
+                sh 'scripts/gpu_check'
             }
-            post { always { junit 'build/gpu-tests.xml' } }
+            post { always { archiveArtifacts 'build/gpu_check.md' } }
         }
     }
 }

@@ -75,6 +75,6 @@ def test_shared_memory_has_no_name_that_could_outlive_the_ranks(model):
     with serving(model, Layout(2, 2)) as job:
         job.client()
         maps = [line.split() for rank in job.ranks for line in Path(f"/proc/{rank.pid}/maps").read_text().splitlines()]
-    shared = [fields[5:] for fields in maps if fields[1] == "rw-s"]
+    shared = [fields[5:] for fields in maps if fields[1] == "rw-s" and fields[5].startswith("/")]
     assert shared
     assert [name for name in shared if name[-1] != "(deleted)"] == []

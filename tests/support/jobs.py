@@ -74,7 +74,8 @@ class Job:
 
     def client(self):
         until(lambda: "ready at" in self.log() or any(rank.exitcode is not None for rank in self.ranks))
-        assert (ready := re.search(r"ready at (\S+)", self.log())), [self.log(n) for n in range(len(self.ranks))]
+        ready = re.search(r"ready at (\S+)", self.log())
+        assert ready, [self.log(n) for n in range(len(self.ranks))]
         return Client(ready[1])
 
     def codes(self):
