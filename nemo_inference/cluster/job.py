@@ -116,7 +116,7 @@ def join(size: int, layout: str, nodes: int, patience: float) -> Job:
     if not (dist.is_initialized() or _job):
         check_size(size, layout, nodes)
     elif (running := _job.place.size if _job else dist.get_world_size()) != size:
-        raise StartupError(f"the world size does not match the layout: {running} ranks run, and {layout} is {size}")
+        raise StartupError(f"the world size does not match the layout: it is already {running}, and {layout} is {size}")
     _job = _job or _meet(size, nodes, patience)
     return _job
 

@@ -39,7 +39,8 @@ class Adjustments:
         if row.stop - len(query.prompt) < query.min_tokens:
             self._add("ban", place, list(query.stop_ids), -math.inf)
         if query.allowed:
-            self._parts["allowed"].append(query.allowed()[None, : self._vocab_size])
+            allowed = query.allowed()  # first, so that its error leaves no empty part
+            self._parts["allowed"].append(allowed[None, : self._vocab_size])
             self._parts["allowed at"].append(np.array([place]))
 
     def arrays(self) -> Arrays:

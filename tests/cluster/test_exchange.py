@@ -5,15 +5,17 @@ import random
 import numpy as np
 import pytest
 
-from nemo_inference.cluster import _shared
 from nemo_inference.cluster.links import SharedLink
+from nemo_inference.cluster.shared import native_module
 from nemo_inference.runner.batch import Piece
 from nemo_inference.runner.changes import Changes
 from tests.support.servers import together
 
+native = native_module()
+
 
 def new_link():
-    return SharedLink(_shared.Ring(np.zeros(_shared.RING_BYTES, np.uint8)))
+    return SharedLink(native.Ring(np.zeros(native.RING_BYTES, np.uint8)))
 
 
 def contents(message):
@@ -29,7 +31,7 @@ def test_a_link_keeps_the_order_of_any_messages_and_never_makes_its_writer_wait(
         return np.random.default_rng(rng.randrange(99)).integers(200, size=(rows, 3)).astype(dtype)
 
     messages = [{f"array {n}": array() for n in range(rng.randrange(3))} for _ in range(25)]
-    assert sum(array.nbytes for message in messages for array in message.values()) > 2 * _shared.RING_BYTES
+    assert sum(array.nbytes for message in messages for array in message.values()) > 2 * native.RING_BYTES
     for message in messages:
         link.send(message)
     assert [contents(link.receive()) for _ in messages] == list(map(contents, messages))
@@ -46,12 +48,12 @@ def test_a_link_makes_no_python_objects_of_what_it_reads():
 @pytest.mark.parametrize("size", [2, 3, 5])
 @pytest.mark.parametrize("shape", [(0, 4), (1, 7), (37, 4099)], ids=str)
 def test_a_circle_adds_in_rank_order_and_gathers_as_far_as_asked(size, shape):
-    memory = np.zeros(size * _shared.SEAT_BYTES, np.uint8)
+    memory = np.zeros(size * native.SEAT_BYTES, np.uint8)
     parts = np.random.default_rng(size).normal(size=(size, *shape)).astype(np.float32)
     whole = np.empty((shape[0], size * shape[1] - 2), np.float32)
 
     def take_part(rank):
-        circle = _shared.Circle(memory, rank, size)
+        circle = native.Circle(memory, rank, size)
         circle.add_up(total := parts[rank].copy())
         circle.gather(parts[rank], None if rank else whole)
         return total.tobytes()

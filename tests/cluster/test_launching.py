@@ -100,6 +100,20 @@ def test_a_world_size_that_is_not_the_layout_s_is_named(model, places, source):
 
 
 @pytest.mark.parametrize(
+    ("places", "key", "message"),
+    [
+        (as_srun(3), "trainer.devices=2", "srun's number of tasks is 3, and the trainer's devices x num_nodes is 2"),
+        ([{}], "trainer.num_nodes=2", "2 nodes need a launcher"),
+    ],
+    ids=["too many tasks", "none"],
+)
+def test_the_script_says_what_launcher_it_needs(places, key, message):
+    with job(places, f"gpt_model_file={STAGED}", key, program=SCRIPT) as ranks:
+        assert set(ranks.codes()) == {1}
+        assert message in ranks.log()
+
+
+@pytest.mark.parametrize(
     ("options", "arguments", "fact"),
     [
         ({"intermediate_size": 96}, [], "the model's mlp width"),

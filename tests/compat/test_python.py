@@ -192,7 +192,6 @@ def test_a_hugging_face_model_goes_through_the_same_steps(tiny_model):
 @pytest.mark.parametrize(
     ("options", "changes", "message"),
     [
-        ({"num_nodes": 2}, {}, "2 nodes need a launcher"),
         ({"devices": 2, "strategy": "ddp"}, {}, r"2 devices needs strategy=NLPDDPStrategy\(\)"),
         ({}, {"pipeline_model_parallel_size": 2}, "tensor 1 x pipeline 2 x data 1 must equal the trainer's devices"),
         ({}, {"tensor_model_parallel_size": 2}, "tensor 2 x pipeline 1 x data 1 must equal the trainer's devices"),

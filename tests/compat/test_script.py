@@ -85,12 +85,6 @@ def test_an_ascii_terminal_gets_escapes(run, monkeypatch):
     assert reply["sentences"][0].startswith("café")
 
 
-def test_srun_needs_a_task_for_each_device(run, monkeypatch):
-    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "3")
-    with pytest.raises(SystemExit, match="srun's number of tasks is 3, and the trainer's devices x num_nodes is 2"):
-        run(f"{MODEL} trainer.devices=2")
-
-
 def test_compute_logprob_prints_scores(run):
     printed = run(f"{MODEL} trainer.precision=32 inference.compute_logprob=True prompts=[If]", read=str)
     expected = CASES[4][1]
@@ -140,7 +134,6 @@ def test_a_config_file_of_the_user_s_own_needs_only_its_changes(run, tmp_path):
         ("", "need at least a nemo file or checkpoint dir"),
         ("checkpoint_dir=a", "checkpoint_dir needs checkpoint_name"),
         (f"{MODEL} pipeline_model_parallel_size=3 trainer.devices=3", "pipeline_model_parallel_size=3 needs as many"),
-        (f"{MODEL} trainer.num_nodes=2", "2 nodes need a launcher"),
         (f"{MODEL} tensor_model_parallel_size=2", "tensor 2 x pipeline 1 x data 1 must equal the trainer's devices"),
         (f"{MODEL} trainer.devices=3", "tensor_model_parallel_size=3 cannot split this model; those that can: 1, 2, 4"),
         (f"{MODEL} ~prompts", "prompts: Field required"),
