@@ -70,6 +70,7 @@ setup(
         "numpy>=1.26,<3",
         "omegaconf>=2.3,<3",
         "orjson>=3.9,<4",
+        "prometheus-client>=0.23,<1",
         "protobuf>=4",  # with sentencepiece, for models that have only a tokenizer.model
         "pydantic>=2.9,<3",
         "pytorch-lightning>=2.5,<3",

@@ -23,6 +23,7 @@ from nemo_inference.query import Output, Query, Sampling, Scoring
 from nemo_inference.runner.runner import ModelRunner
 from nemo_inference.server.app import create_app
 from nemo_inference.server.listener import Listener
+from nemo_inference.server.policy import Policy
 from nemo_inference.server.service import Service
 from nemo_inference.server.serving import start_service
 from nemo_inference.settings import Settings
@@ -132,7 +133,7 @@ def serving(scale: Scale, kind: Any = None, unpaged: bool = False, **options: An
     checkpoint, backend = random_checkpoint(scale.shape), kind and _OtherKernels(settings, kind)
     runner = ModelRunner(checkpoint, settings, backend)
     replica: Runner = _Unpaged(runner.replicas[0]) if unpaged else runner.replicas[0]
-    service, listener = start_service(settings, checkpoint, [replica]), Listener("127.0.0.1", 0)
+    service, listener = start_service(settings, checkpoint, [replica], Policy()), Listener("127.0.0.1", 0)
     listener.start(create_app(service), service.engine.buffer.capacity)
     gc.freeze()  # as `serve` does
     try:

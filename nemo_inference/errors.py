@@ -27,6 +27,10 @@ class QueueFullError(QueryError):
     """There is no room for the request now."""
 
 
+class ClientFullError(QueueFullError):
+    """The client has all the queries that it may have at once."""
+
+
 class CancelledError(QueryError):
     """The caller gave the query up."""
 

@@ -45,6 +45,14 @@ StopRule = Callable[[Sequence[int]], bool]
 """Is given all the tokens once after each new one, and says whether the query has ended."""
 
 
+class Owner(NamedTuple):
+    client: str
+    request: int
+
+
+_NOBODY = Owner("", 0)
+
+
 @dataclass(frozen=True, slots=True)
 class Query:
     prompt: Sequence[int]
@@ -55,6 +63,7 @@ class Query:
     stop_ids: frozenset[int] = frozenset()  # end the query, and are barred before `min_tokens`
     stop_rules: Sequence[StopRule] = ()
     allowed: Callable[[], NDArray[np.bool_]] | None = None  # the ids that may come next; may raise a QueryError
+    owner: Owner = field(default=_NOBODY, compare=False)  # the buffer fills it in
 
 
 class Ticket(NamedTuple):

@@ -37,7 +37,10 @@ Step = Sequence[Row]
 
 
 class Runner(Protocol):
-    """Runs steps in order, so a block may go to a new owner while a step that uses it is still in flight."""
+    """Runs steps in order, so a block may go to a new owner while a step that uses it is still in flight.
+
+    After a `FatalError` no step can run. After a `MemoryError` a smaller one may, and after any other, another one.
+    """
 
     depth: int  # the most steps in flight
     stages: int  # with one, a row may await its token from the step before

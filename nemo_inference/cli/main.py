@@ -14,18 +14,17 @@ from nemo_inference.cli.models import MODEL_HELP, TOKENIZER_HELP
 from nemo_inference.cluster import place
 from nemo_inference.errors import StartupError
 from nemo_inference.server.listener import Listener
+from nemo_inference.server.policy import PREFIX, Policy
 from nemo_inference.server.startup import enter_rank, one_line_errors, quick_start
 from nemo_inference.settings import LONGEST_TIMEOUT, DType, KernelChoice, Settings
 
 log = logging.getLogger(__name__)
 
-_PREFIX = "NEMO_INFERENCE_"
-
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
 
 def _option(name: str, help: str, **more: Any) -> Any:
-    return typer.Option(envvar=_PREFIX + name.upper(), help=help, **more)
+    return typer.Option(envvar=PREFIX + name.upper(), help=help, **more)
 
 
 @app.callback()
@@ -36,7 +35,7 @@ def _commands() -> None:
 @app.command()
 def serve(
     context: typer.Context,
-    model: Annotated[str, typer.Argument(envvar=_PREFIX + "MODEL", help=MODEL_HELP)] = Settings.model,
+    model: Annotated[str, typer.Argument(envvar=PREFIX + "MODEL", help=MODEL_HELP)] = Settings.model,
     host: Annotated[str, _option("host", "The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, _option("port", "The port; 0 takes a free one.", min=0, max=65535)] = 5555,
     dtype: Annotated[DType, _option("dtype", "Of the weights and the cache; auto is as stored.")] = Settings.dtype,
@@ -71,6 +70,21 @@ def serve(
     max_queue: Annotated[
         int, _option("max_queue", "The most queries that wait beyond a full batch.", min=0, max=65_536)
     ] = Settings.max_queue,
+    max_per_client: Annotated[
+        int | None, _option("max_per_client", "The most queries of one client's, running and waiting.")
+    ] = None,
+    request_timeout: Annotated[
+        float | None, _option("request_timeout", "Seconds after which a request, queued or running, gets 504.")
+    ] = None,
+    shutdown_grace: Annotated[
+        float, _option("shutdown_grace", "Seconds in which accepted queries may finish after SIGTERM.")
+    ] = Policy.shutdown_grace,
+    api_key: Annotated[
+        list[str] | None, _option("api_key", "A key that callers must bring. Repeat it for several.")
+    ] = None,
+    allow_origin: Annotated[
+        list[str] | None, _option("allow_origin", "An origin whose pages may call, or *. Repeat it for several.")
+    ] = None,
     kv_cache_tokens: Annotated[
         int | None, _option("kv_cache_tokens", "The size of the KV cache, if not from the memory at hand.", min=1)
     ] = None,
@@ -87,8 +101,8 @@ def serve(
 ) -> None:
     """Serve a model over HTTP."""
     leads = enter_rank()
-    known = {_PREFIX + name.upper() for name in context.params}
-    for name in sorted(name for name in os.environ if name.startswith(_PREFIX) and name not in known):
+    known = {PREFIX + name.upper() for name in context.params}
+    for name in sorted(name for name in os.environ if name.startswith(PREFIX) and name not in known):
         log.warning("%s is not a setting, and has no effect", name)
     if math.isnan(batch_wait_ms):
         raise typer.BadParameter("it must be a number", param_hint="--batch-wait-ms")
@@ -116,6 +130,7 @@ def serve(
         gpu_memory_fraction=gpu_memory_fraction,
         random_weights=random_weights,
     )
+    policy = Policy(tuple(api_key or ()), tuple(allow_origin or ()), max_per_client, request_timeout, shutdown_grace)
     place.check_size(settings.layout.size, str(settings.layout))
     listener = Listener(host, port) if leads else None
     log.info("loading %s", model)
@@ -124,7 +139,7 @@ def serve(
 
         checkpoint, runner = serving.load(settings)
     if listener:
-        serving.lead(settings, checkpoint, runner, listener)
+        serving.lead(settings, policy, checkpoint, runner, listener)
     else:
         runner.follow()
 

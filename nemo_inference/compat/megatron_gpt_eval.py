@@ -6,6 +6,7 @@ import sys
 from nemo_inference.cluster import place
 from nemo_inference.compat import prompts, script_config
 from nemo_inference.server.listener import Listener
+from nemo_inference.server.policy import Policy
 from nemo_inference.server.startup import enter_rank, one_line_errors, quick_start, set_up_log
 
 log = logging.getLogger("nemo_inference.compat")
@@ -18,7 +19,7 @@ def main() -> None:
         set_up_log(leads := place.leads(config.trainer.num_nodes))
         sentences = {} if config.server else prompts.gather(config)
         listener = Listener(config.host, config.port) if config.server and leads else None
-        if listener and listener.is_on_every_interface:
+        if listener and not Policy.from_environment().api_key and listener.is_on_every_interface:
             log.warning(
                 "host=%s serves every network interface, with no authentication; host=127.0.0.1 does not",
                 config.host,

@@ -30,6 +30,7 @@ from nemo_inference.server import serving
 from nemo_inference.server.app import create_app
 from nemo_inference.server.listener import Listener
 from nemo_inference.server.nemo import generation
+from nemo_inference.server.policy import Policy
 from nemo_inference.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -50,12 +51,13 @@ class Runtime:
             raise StartupError(f"{TENSOR}={layout.tensor} cannot split this model; those that can: {str(sizes)[1:-1]}")
         if layout.pipeline > shape.layers:
             raise StartupError(f"{PIPELINE}={layout.pipeline} needs as many layers, and the model has {shape.layers}")
+        policy = Policy.from_environment()
         self._runner = ModelRunner(checkpoint, settings)
         self.ranks = self._runner.ranks
         atexit.register(self.ranks.dismiss)
         parts = settings, checkpoint, self._runner.replicas
         self._start_engine = partial(serving.start_engine, *parts)
-        self.service = replace(serving.start_service(*parts), for_nemo_clients=True, takes_any_name=True)
+        self.service = replace(serving.start_service(*parts, policy), for_nemo_clients=True, takes_any_name=True)
         self.service.engine.stop()
         self._serves = False
         self._watching = ExitStack()
@@ -84,7 +86,7 @@ class Runtime:
         """Rank 0 brings the listener. This ends the program, because the other ranks have ended theirs."""
         while listener is None:
             self._follow(None)
-        serving.serve(app, self.service.engine, listener)
+        serving.serve(app, self.service, listener)
         raise SystemExit(0)
 
     def _lead(self, inputs: Any, keywords: Mapping[str, Any]) -> Results:

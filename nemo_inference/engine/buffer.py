@@ -1,77 +1,39 @@
 """The batch buffer: where callers' threads and the engine's thread meet, under one lock."""
 
+import copy
 import math
 import threading
 import time
-from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from queue import Empty, SimpleQueue
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import count
 from typing import NamedTuple
 
-from nemo_inference.errors import CancelledError, DeadlineError, QueryError, QueueFullError
-from nemo_inference.query import Output, Query, Ticket
+from nemo_inference.engine.call import Call, Caller
+from nemo_inference.engine.counts import Counts
+from nemo_inference.engine.fairness import FairQueue
+from nemo_inference.errors import ClientFullError, DeadlineError, QueryError, QueueFullError
+from nemo_inference.query import Output, Owner, Query, Ticket
+from nemo_inference.step import Step
 
 # Waking a stream takes the GIL and a core from the next step. Where a step has many outputs, each
 # stream therefore gets its tokens a few at a time; its first and its last go at once.
 _PAUSE_PER_OUTPUT = 0.005
 _LONGEST_PAUSE = 0.15
 
-
-class Call:
-    """One caller's queries. Iterating gives a query's index and its new outputs, until all have ended.
-
-    A streaming call is woken as its tokens come, and any other once for each query.
-    """
-
-    def __init__(
-        self, buffer: "BatchBuffer", streaming: bool, deadline: float | None, has_left: Callable[[], bool]
-    ) -> None:
-        self._buffer = buffer
-        self.streaming = streaming
-        self.deadline = deadline
-        self.has_left = has_left
-        self.tickets: list[Ticket] = []
-        self.mailbox: SimpleQueue[tuple[int, list[Output]]] = SimpleQueue()
-
-    def __iter__(self) -> Iterator[tuple[int, list[Output]]]:
-        unfinished = len(self.tickets)
-        try:
-            while unfinished:
-                index, outputs = self._receive()
-                if error := outputs[-1].error:
-                    if len(outputs) > 1:
-                        yield index, outputs[:-1]
-                    raise error
-                unfinished -= outputs[-1].is_last
-                yield index, outputs
-        finally:
-            self.cancel()
-
-    def results(self) -> list[list[Output]]:
-        """All the outputs of each query."""
-        results: list[list[Output]] = [[] for _ in self.tickets]
-        for index, outputs in self:
-            results[index] += outputs
-        return results
-
-    def cancel(self) -> None:
-        self._buffer.end(self, CancelledError("the request was cancelled"))
-
-    def _receive(self) -> tuple[int, list[Output]]:
-        try:
-            return self.mailbox.get(timeout=None if self.deadline is None else max(0, self.deadline - time.monotonic()))
-        except Empty:  # the caller keeps its own time, so that it leaves even if a step is stuck
-            self._buffer.expire()
-            return self._receive()
+_ANYONE = Caller()
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class _Slot:
     ticket: Ticket
+    query: Query
     call: Call
     index: int
+    arrived_at: float
     lane: "_Lane | None" = None
+    has_started: bool = False
+    token_at: float | None = None
     unsent: list[Output] = field(default_factory=list)
     sent_at: float = -math.inf
 
@@ -96,45 +58,55 @@ class _Lane:
 
 
 class BatchBuffer:
-    """With several replicas, a query goes to the one with the fewest, and waits here while all have a full batch."""
+    """With several replicas, a query goes to the one with the fewest. While all have a full batch it waits here,
+    unless another's owes it a place."""
 
     def __init__(self, batch_size: int, queue_size: int, wait_window: float, replicas: int = 1) -> None:
         self.capacity = batch_size * replicas + queue_size
-        self.stale_outputs = 0
+        self._counts = Counts()
         self._batch_size = batch_size
         self._wait_window = wait_window
         self._lock = threading.RLock()
         self._generation = 0
+        self._requests = count()
         self._free_ids = list(reversed(range(self.capacity)))
         self._slots: dict[int, _Slot] = {}
         self._lanes = [_Lane(threading.Condition(self._lock)) for _ in range(replicas)]
         self._most_load = batch_size if replicas > 1 else self.capacity
-        self._unassigned: OrderedDict[Ticket, Query] = OrderedDict()
-        self._closed: QueryError | None = None
+        self._queue: FairQueue[_Slot] = FairQueue()  # those that run have a lane
+        self._refusal: QueryError | None = None
+        self._closed = False
+
+    def __len__(self) -> int:
+        return len(self._slots)
 
     @property
-    def closed(self) -> bool:
-        return self._closed is not None
+    def admits(self) -> bool:
+        return self._refusal is None
 
-    def put(
-        self,
-        queries: Sequence[Query],
-        streaming: bool = False,
-        timeout: float | None = None,
-        has_left: Callable[[], bool] = lambda: False,
-    ) -> Call:
-        """Accept all of the queries, or none. `has_left` is asked at each drain whether the caller has gone."""
-        now = time.monotonic()
-        call = Call(self, streaming, None if timeout is None else now + timeout, has_left)
+    def counts(self) -> Counts:
         with self._lock:
-            if self._closed:
-                raise _copy(self._closed)
-            if len(queries) > len(self._free_ids):
+            return copy.deepcopy(self._counts)
+
+    def check_room(self, queries: int, caller: Caller) -> None:
+        with self._lock:
+            if self._refusal:
+                raise _copy(self._refusal)
+            if self._queue.held_by(caller.client) + queries > caller.most_queries:
+                raise ClientFullError(f"a client may have {caller.most_queries} queries at once (--max-per-client)")
+            if queries > len(self._free_ids):
                 raise QueueFullError(f"the server is full: it holds at most {self.capacity} queries at once")
+
+    def put(self, queries: Sequence[Query], streaming: bool = False, caller: Caller = _ANYONE) -> Call:
+        """Accept all of the queries, or none."""
+        call, owner = Call(self, caller, streaming), Owner(caller.client, next(self._requests))
+        queries = [replace(query, owner=owner) for query in queries]
+        with self._lock:
+            self.check_room(len(queries), caller)
             for index, query in enumerate(queries):
                 ticket = Ticket(self._generation, self._free_ids.pop())
-                self._slots[ticket.id] = _Slot(ticket, call, index)
-                self._unassigned[ticket] = query
+                self._slots[ticket.id] = slot = _Slot(ticket, query, call, index, time.monotonic())
+                self._queue.add(slot, owner)
                 call.tickets.append(ticket)
             self._assign()
         return call
@@ -147,29 +119,53 @@ class BatchBuffer:
         with self._lock:
             lane = self._lanes[replica]
             if wait:
-                lane.bell.wait_for(lambda: self.closed or lane.next.arrived)
+                lane.bell.wait_for(lambda: self._closed or lane.next.arrived)
                 lane.bell.wait_for(
-                    lambda: self.closed or len(lane.next.arrived) >= self._batch_size,
+                    lambda: not self.admits or len(lane.next.arrived) >= self._batch_size,
                     lane.first_arrival + self._wait_window - time.monotonic(),
                 )
+            if wait and lane.next.arrived:
+                self._counts.window.add(time.monotonic() - lane.first_arrival)
             self.expire()
             drained, lane.next = lane.next, Drained({}, [])
             self._generation += 1
-            return None if self.closed else drained
+            return None if self._closed else drained
+
+    def count_step(self, step: Step) -> None:
+        with self._lock:
+            self._counts.batch_size.add(len(step))
+            for row in step:
+                if not row.start and (slot := self._awaiting(row.ticket)) and not slot.has_started:
+                    slot.has_started = True
+                    slot.call.prompt_tokens += len(row.query.prompt)
+                    self._counts.prompt_tokens += len(row.query.prompt)
+                    self._counts.queue.add(time.monotonic() - slot.arrived_at)
 
     def deliver(self, outputs: Sequence[Output]) -> None:
         with self._lock:
+            now = time.monotonic()
             for output in outputs:
-                slot = self._slots.get(output.ticket.id)
-                if slot is None or slot.ticket.generation != output.ticket.generation:
-                    self.stale_outputs += 1
-                else:
+                if slot := self._awaiting(output.ticket):
+                    self._count_output(slot, output, now)
                     self._send(slot, output)
-            due = time.monotonic() - min(_PAUSE_PER_OUTPUT * len(outputs), _LONGEST_PAUSE)
+                else:
+                    self._counts.stale_outputs += 1
+            due = now - min(_PAUSE_PER_OUTPUT * len(outputs), _LONGEST_PAUSE)
             for slot in self._slots.values():
                 if slot.unsent and slot.call.streaming and slot.sent_at <= due:
                     slot.flush()
             self._assign()
+
+    def reissue(self, tickets: Iterable[Ticket]) -> dict[Ticket, Ticket]:
+        """For a retry: tickets of a new generation, for the queries that are still awaited."""
+        with self._lock:
+            issued = {}
+            for slot in filter(None, list(map(self._awaiting, tickets))):
+                issued[slot.ticket] = new = Ticket(self._generation, slot.ticket.id)
+                slot.ticket = slot.call.tickets[slot.index] = new
+            self._generation += 1
+            self._counts.retries += len(issued)
+            return issued
 
     def end(self, call: Call, error: QueryError) -> None:
         """End those of a call's queries that have not ended."""
@@ -179,46 +175,65 @@ class BatchBuffer:
                     self._retire(slot, error)
             self._assign()
 
-    def end_all(self, error: QueryError, replica: int) -> None:
-        with self._lock:
-            for slot in [slot for slot in self._slots.values() if slot.lane is self._lanes[replica]]:
-                self._retire(slot, error)
-            self._assign()
-
     def expire(self) -> None:
         """End the queries that nobody waits for any more."""
         with self._lock:
             now = time.monotonic()
-            for call in {slot.call for slot in self._slots.values()}:
-                if call.deadline is not None and call.deadline <= now:
-                    self.end(call, DeadlineError("the request ran out of time"))
-                elif call.has_left():
+            for call in dict.fromkeys(slot.call for slot in self._slots.values()):
+                if call.caller.deadline is not None and call.caller.deadline <= now:
+                    self.end(call, DeadlineError("the request ran out of time (timeout, or --request-timeout)"))
+                elif call.caller.has_left():
                     call.cancel()
 
-    def close(self, error: QueryError) -> None:
-        """End every query with this error, and refuse later ones with it."""
+    def refuse(self, error: QueryError) -> None:
+        """Refuse later queries with this error. Those that are here go on."""
         with self._lock:
-            self._closed = self._closed or error
-            for slot in list(self._slots.values()):
-                self._retire(slot, error)
+            self._refusal = self._refusal or error
             for lane in self._lanes:
                 lane.bell.notify()
 
+    def close(self, error: QueryError) -> None:
+        """End every query with this error, and refuse later ones."""
+        with self._lock:
+            self._closed = True
+            self.refuse(error)
+            for slot in list(self._slots.values()):
+                self._retire(slot, error)
+
+    def _awaiting(self, ticket: Ticket) -> _Slot | None:
+        slot = self._slots.get(ticket.id)
+        return slot if slot and slot.ticket == ticket else None
+
     def _assign(self) -> None:
-        # Of equals, the last: the first replica shares its process with the callers' threads.
-        while self._unassigned and (lane := min(reversed(self._lanes), key=lambda it: it.load)).load < self._most_load:
-            ticket, query = self._unassigned.popitem(last=False)
+        while slot := self._queue.next():
+            # Of equals, the last: the first replica shares its process with the callers' threads.
+            lane = min(reversed(self._lanes), key=lambda it: it.load)
+            if lane.load >= self._most_load:
+                if not (debt := self._queue.debt()):
+                    return
+                slot = debt[0]
             if not lane.next.arrived:
                 lane.first_arrival = time.monotonic()
-            lane.next.arrived[ticket] = query
+            self._queue.start(slot)
+            lane.next.arrived[slot.ticket], slot.lane = slot.query, lane
             lane.load += 1
-            self._slots[ticket.id].lane = lane
             lane.bell.notify()
 
+    def _count_output(self, slot: _Slot, output: Output, now: float) -> None:
+        counts = self._counts
+        if output.token is not None:
+            counts.new_tokens += 1
+            slot.call.new_tokens += 1
+            if slot.token_at is None:
+                counts.first_token.add(now - slot.arrived_at)
+            else:
+                counts.between_tokens.add(now - slot.token_at)
+            slot.token_at = now
+        if output.finish:
+            counts.whole_query.add(now - slot.arrived_at)
+
     def _retire(self, slot: _Slot, error: QueryError) -> None:
-        if not slot.lane:
-            del self._unassigned[slot.ticket]
-        elif slot.lane.next.arrived.pop(slot.ticket, None) is None:
+        if slot.lane and slot.lane.next.arrived.pop(slot.ticket, None) is None:
             slot.lane.next.retired.append(slot.ticket)
         self._send(slot, Output(slot.ticket, error=_copy(error)))
 
@@ -228,6 +243,7 @@ class BatchBuffer:
         if output.is_last:
             del self._slots[slot.ticket.id]
             self._free_ids.append(slot.ticket.id)
+            self._queue.remove(slot)
             if slot.lane:
                 slot.lane.load -= 1
             slot.flush()

@@ -5,6 +5,7 @@ import logging
 import re
 import subprocess
 import sys
+import threading
 from collections.abc import Collection, Sequence
 from functools import lru_cache
 
@@ -22,6 +23,7 @@ _OPTIONS = '%llguidance {"no_forcing": true}\n'
 
 COMPILE_SECONDS = 10
 _HARMLESS_CHARACTERS = 4096
+_TRIALS = threading.Semaphore(2)  # at once; each takes a core
 # With half the stack of the server's threads.
 _TRIAL = """
 import resource, sys, threading, llguidance
@@ -79,12 +81,13 @@ def _trial(source: str) -> str | None:
     """Compile in a process of its own first. A long chain of references overflows llguidance's stack,
     which would end the server, and nothing can interrupt a compilation that goes on for minutes."""
     try:
-        done = subprocess.run(
-            [sys.executable, "-X", "utf8", "-c", _TRIAL],
-            input=source.encode(),
-            capture_output=True,
-            timeout=COMPILE_SECONDS,
-        )
+        with _TRIALS:
+            done = subprocess.run(
+                [sys.executable, "-X", "utf8", "-c", _TRIAL],
+                input=source.encode(),
+                capture_output=True,
+                timeout=COMPILE_SECONDS,
+            )
     except subprocess.TimeoutExpired:
         return f"it takes more than {COMPILE_SECONDS} seconds to compile"
     return "it is nested too deeply to compile" if done.returncode < 0 else None

@@ -1,27 +1,31 @@
 """Decides which tokens each step computes, and when a query ends.
 
 There are no prompt and decode phases. A sequence has known tokens and computed tokens, and a step
-spends its token budget on closing that gap, oldest sequence first. A step counts as done once it is
-planned, so the next can be planned while it runs.
+spends its token budget on closing that gap: first where it is one token, and then by turns. A step counts
+as done once it is planned, so the next can be planned while it runs.
 
 A pipeline has a step in each stage. They hold different sequences, or a prompt's chunks in turn, and a stage
 waits unless they cost about the same, so both the decoding sequences and the prompts are dealt out evenly.
 """
 
-from collections import OrderedDict
+import logging
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
 
 from nemo_inference.engine.blocks import BlockPool
+from nemo_inference.engine.fairness import FairQueue
+from nemo_inference.errors import StepError
 from nemo_inference.query import Finish, Output, Query, Ticket
 from nemo_inference.step import BLOCK_TOKENS, Row, Step, blocks_for
+
+log = logging.getLogger(__name__)
 
 # In a pipeline, the prompts at hand are spread over so many rounds, in chunks of at least so many tokens.
 _SPREAD = 4
 _LEAST_CHUNK = 32
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class _Sequence:
     ticket: Ticket
     query: Query
@@ -46,7 +50,7 @@ class _Sequence:
 
     @property
     def missing_blocks(self) -> int:
-        return blocks_for(self.length) - len(self.blocks) if self.needs_step else 0
+        return max(0, blocks_for(self.length) - len(self.blocks)) if self.needs_step else 0
 
     def advance(self, budget: int) -> Row:
         start, length = self.computed, self.length
@@ -68,37 +72,53 @@ class Scheduler:
         # One sequence alone always fits in the cache, so the oldest always makes progress.
         self.longest_prompt = min(context_length, cache_blocks * BLOCK_TOKENS)
         self.preemptions = 0
+        self.step_tokens = step_tokens
         self._pool = BlockPool(cache_blocks)
         self._batch_size = batch_size
-        self._step_tokens = step_tokens
         self._stages = stages
-        self._running: dict[Ticket, _Sequence] = {}  # both oldest first, and all older than the waiting
-        self._waiting: OrderedDict[Ticket, _Sequence] = OrderedDict()
+        self._sequences: dict[Ticket, _Sequence] = {}
+        self._queue: FairQueue[_Sequence] = FairQueue()
 
     @property
     def idle(self) -> bool:
-        return not self._running and not self._waiting
+        return not self._sequences
+
+    @property
+    def running(self) -> int:
+        return len(self._queue.running)
+
+    @property
+    def cache_use(self) -> float:
+        return 1 - self._pool.free / self._pool.size
 
     def add(self, ticket: Ticket, query: Query) -> None:
         first_logit = 0 if query.scoring and query.scoring.prompt else len(query.prompt) - 1
         last_length = min(len(query.prompt) + max(1, query.max_tokens), self.longest_prompt + 1)
-        self._waiting[ticket] = _Sequence(ticket, query, list(query.prompt), first_logit, last_length)
+        self._sequences[ticket] = sequence = _Sequence(ticket, query, list(query.prompt), first_logit, last_length)
+        self._queue.add(sequence, query.owner)
 
     def drop(self, ticket: Ticket) -> None:
         """Forget a query, if it is here."""
-        if sequence := self._running.pop(ticket, None) or self._waiting.pop(ticket, None):
+        if sequence := self._sequences.pop(ticket, None):
+            self._queue.remove(sequence)
             self._pool.give_back(sequence.blocks)
 
-    def plan(self) -> Step:
+    def plan(self, only: Container[Ticket] | None = None) -> Step:
         """The next step, which is empty if the one in flight is all that is left to do."""
         self._grow()
-        rows: list[Row] = []
-        running = [sequence for sequence in self._running.values() if self._is_ready(sequence)]
-        budget = self._step_tokens
-        if self._stages > 1:
-            running, budget = self._share(running)
-        queue = iter(running)
-        while budget and (sequence := next(queue, None) or self._admit()):
+        self._admit()
+        ready = [it for it in self._queue.running if self._is_ready(it) and (only is None or it.ticket in only)]
+        decoding, budget = [sequence for sequence in ready if sequence.gap == 1], self.step_tokens
+        prompts = [sequence for sequence in ready if sequence.gap > 1] if len(decoding) < len(ready) else []
+        if self._stages > 1 and only is None:
+            decoding, budget = self._share(decoding, prompts)
+        if len(decoding) >= budget:  # as when memory has run out
+            decoding, prompts = [], decoding + prompts
+        rows = [sequence.advance(1) for sequence in decoding]
+        budget -= len(rows)
+        for sequence in self._queue.in_turn(prompts):
+            if not budget:
+                break
             rows.append(row := sequence.advance(budget))
             budget -= row.stop - row.start
         return rows
@@ -107,57 +127,69 @@ class Scheduler:
         """Record the oldest step's results, and return those that a caller should see."""
         wanted = []
         for output in outputs:
-            if not (sequence := self._running.get(output.ticket) or self._waiting.get(output.ticket)):
+            if not (sequence := self._sequences.get(output.ticket)):
                 continue  # it ended while the step was in flight
             if output.token is not None:
                 sequence.tokens.append(output.token)
-                output.finish = sequence.finish()
+                try:
+                    output.finish = sequence.finish()
+                except Exception:
+                    log.exception("a query's stop rule failed")
+                    output = Output(
+                        output.ticket, error=StepError("a stop rule failed; the server's log has the cause")
+                    )
             if output.is_last:
                 self.drop(output.ticket)
             if output.token is not None or output.logprobs or output.is_last:
                 wanted.append(output)
         return wanted
 
+    def rewind(self, rows: Sequence[Row]) -> None:
+        """Take back the rows of all the steps that have been planned and not applied."""
+        for row in rows:
+            if sequence := self._sequences.get(row.ticket):
+                sequence.computed = min(sequence.computed, row.start)
+                sequence.next_logit -= row.logits
+
+    def rename(self, tickets: Mapping[Ticket, Ticket]) -> None:
+        for old, new in tickets.items():
+            self._sequences[new] = sequence = self._sequences.pop(old)
+            sequence.ticket = new
+
     def blocks_add_up(self) -> bool:
-        sequences = [*self._running.values(), *self._waiting.values()]
-        return self._pool.accounts_for([block for sequence in sequences for block in sequence.blocks])
+        return self._pool.accounts_for([block for sequence in self._sequences.values() for block in sequence.blocks])
 
     def _is_ready(self, sequence: _Sequence) -> bool:
         return sequence.needs_step and (self._stages == 1 or sequence.length == len(sequence.tokens))
 
-    def _share(self, ready: list[_Sequence]) -> tuple[list[_Sequence], int]:
-        """One stage's share of the sequences, and its budget."""
-        decoding = sum(sequence.gap == 1 for sequence in self._running.values())
-        chosen = [sequence for sequence in ready if sequence.gap == 1][: -(-decoding // self._stages)]
-        prompts = [sequence for sequence in ready if sequence.gap > 1]
-        admissible = islice(self._waiting.values(), self._batch_size - len(self._running))
-        backlog = sum(sequence.gap for sequence in (*prompts, *admissible))
-        chunk = max(_LEAST_CHUNK, backlog // (_SPREAD * self._stages))
-        return chosen + prompts, min(self._step_tokens, len(chosen) + chunk)
+    def _share(self, decoding: list[_Sequence], prompts: list[_Sequence]) -> tuple[list[_Sequence], int]:
+        """One stage's share of the decoding sequences, and its budget."""
+        chosen = decoding[: -(-sum(sequence.gap == 1 for sequence in self._queue.running) // self._stages)]
+        chunk = max(_LEAST_CHUNK, sum(sequence.gap for sequence in prompts) // (_SPREAD * self._stages))
+        return chosen, min(self.step_tokens, len(chosen) + chunk)
 
     def _grow(self) -> None:
-        """Give each running sequence blocks for its known tokens, at the cost of the youngest."""
-        for sequence in [sequence for sequence in self._running.values() if sequence.missing_blocks]:
-            while sequence.ticket in self._running and sequence.missing_blocks > self._pool.free:
-                self._preempt_youngest()
-            if sequence.ticket in self._running:
+        """Give each running sequence blocks for its known tokens, at the cost of those who run the most."""
+        running = self._queue.running
+        for sequence in [sequence for sequence in running if sequence.missing_blocks]:
+            while sequence in running and sequence.missing_blocks > self._pool.free:
+                self._preempt(self._queue.richest())
+            if sequence in running:
                 sequence.blocks += self._pool.take(sequence.missing_blocks)
 
-    def _preempt_youngest(self) -> None:
-        ticket, sequence = self._running.popitem()
-        self._pool.give_back(sequence.blocks)
-        sequence.blocks, sequence.computed = [], 0
-        self._waiting[ticket] = sequence
-        self._waiting.move_to_end(ticket, last=False)
-        self.preemptions += 1
+    def _admit(self) -> None:
+        """Start the sequences whose turn it is, while there is room for all their known tokens."""
+        while (sequence := self._queue.next()) and self._is_ready(sequence):
+            if self.running < self._batch_size and sequence.missing_blocks <= self._pool.free:
+                sequence.blocks = self._pool.take(sequence.missing_blocks)
+                self._queue.start(sequence)
+            elif debt := self._queue.debt():
+                self._preempt(debt[1])
+            else:
+                return
 
-    def _admit(self) -> _Sequence | None:
-        """Start the oldest waiting sequence, if there is room for all its known tokens."""
-        sequence = next(iter(self._waiting.values()), None)
-        if not sequence or not self._is_ready(sequence):
-            return None
-        if len(self._running) >= self._batch_size or sequence.missing_blocks > self._pool.free:
-            return None
-        sequence.blocks = self._pool.take(sequence.missing_blocks)
-        self._running[sequence.ticket] = self._waiting.pop(sequence.ticket)
-        return sequence
+    def _preempt(self, sequence: _Sequence) -> None:
+        self._queue.put_back(sequence)
+        self._pool.give_back(sequence.blocks)
+        self.preemptions += bool(sequence.computed)
+        sequence.blocks, sequence.computed = [], 0

@@ -86,6 +86,8 @@ class Ranks:
                 self._job.watch.fail(error)
             if isinstance(error, torch.AcceleratorError):
                 raise FatalError(f"this rank cannot go on: {error}") from error
+            if isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
+                raise MemoryError(str(error)) from error
             raise
 
     def send(self, message: Arrays) -> None:

@@ -1,14 +1,18 @@
 """The Flask app."""
 
 from flask import Flask, Response
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from werkzeug.routing import BaseConverter
 
 from nemo_inference.errors import EngineStoppedError
-from nemo_inference.server import openapi
+from nemo_inference.server import access, openapi, visits
+from nemo_inference.server.connections import MAX_BODY_BYTES
+from nemo_inference.server.listener import READING_THREADS
+from nemo_inference.server.metrics import Metrics
 from nemo_inference.server.nemo import routes as nemo_api
 from nemo_inference.server.openai import routes as openai_api
 from nemo_inference.server.service import Service
-from nemo_inference.server.wire import MAX_BODY_BYTES, error_reply, reply
+from nemo_inference.server.wire import error_reply, reply
 
 
 class _Anything(BaseConverter):
@@ -23,6 +27,10 @@ def create_app(service: Service) -> Flask:
     app.config["MAX_CONTENT_LENGTH"] = MAX_BODY_BYTES
     app.url_map.converters["anything"] = _Anything
     app.register_error_handler(Exception, error_reply)
+    numbers = Metrics(service.engine)
+    visits.track(app, numbers.count)
+    access.guard(app, service.policy)
+    visits.ration_threads(app, service.engine.buffer.capacity + READING_THREADS)
     app.register_blueprint(nemo_api.blueprint(service))
     app.register_blueprint(openai_api.blueprint(service))
 
@@ -30,13 +38,23 @@ def create_app(service: Service) -> Flask:
     def health() -> Response:
         """200 while the engine can generate."""
         if not service.engine.healthy:
-            raise EngineStoppedError("the engine has stopped")
+            raise EngineStoppedError("the engine has stopped, or is about to")
         return reply({"status": "ok"})
+
+    @app.get("/metrics")
+    def metrics() -> Response:
+        """Counts and times, for Prometheus."""
+        return Response(numbers.text(), content_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    @app.get("/stats")
+    def stats() -> Response:
+        """The same at a glance."""
+        return reply(numbers.glance())
 
     @app.get("/openapi.json")
     def description() -> Response:
         """This description."""
         return reply(document)
 
-    document = openapi.document(app)
+    document = openapi.document(app, needs_key=bool(service.policy.api_key))
     return app

@@ -1,19 +1,25 @@
 """The port, and waitress's threads behind it."""
 
+import ipaddress
 import resource
 import socket
 import threading
+import time
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
-from wsgiref.types import WSGIApplication
+from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from waitress import wasyncore
 from waitress.server import create_server
 
 from nemo_inference.errors import StartupError
+from nemo_inference.server import connections
 
-_SPARE_THREADS = 32  # for /health and for refusals, while every query's thread is waiting
-_IDLE_CONNECTIONS = 4096
+LOOPBACK_NAME = "nemo_inference.loopback_name"  # in a request's environment, if that is all that we listen on
+READING_THREADS = 64  # beyond one for each query
+
+_SPARE_THREADS = 32  # beyond those, for /health and for refusals
 _STACK_BYTES = 8 << 20  # grammars need it, and under `ulimit -s unlimited` a thread would get 2 MiB
 
 
@@ -21,13 +27,17 @@ class Listener:
     """Claims its address at once, so that a busy port is found before a model is loaded, but
     refuses connections until `start`: NeMo's launch scripts take any reply to mean ready."""
 
+    _server: Any
+
     def __init__(self, host: str, port: int) -> None:
+        self._host = host
         self._problem = f"cannot listen on {host} port {port}"
         try:
             found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
             family, kind, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
             self._socket = socket.socket(family, kind)
             self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * connections.IDLE_SECONDS)
             self._socket.bind(address)
         except (OSError, UnicodeError) as error:
             raise StartupError(f"{self._problem}: {error}") from error
@@ -43,20 +53,31 @@ class Listener:
 
     def start(self, app: WSGIApplication, callers: int) -> None:
         """Serve with a thread for each caller. Waitress's own defaults would cap the batch."""
-        threads = callers + _SPARE_THREADS
+        threads = callers + READING_THREADS + _SPARE_THREADS
+        is_loopback = ipaddress.ip_address(self._socket.getsockname()[0]).is_loopback
+
+        def marked(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+            environ[LOOPBACK_NAME] = self._host.lower()
+            return app(environ, start_response)
+
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         with suppress(ValueError):  # some systems refuse their own hard limit
             resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         threading.stack_size(_STACK_BYTES)
         self._channels: dict[int, Any] = {}
         try:
-            self._server: Any = create_server(
-                app,
+            self._server = create_server(
+                marked if is_loopback else app,
                 map=self._channels,
                 sockets=[self._socket],
                 threads=threads,
-                connection_limit=threads + _IDLE_CONNECTIONS,
-                backlog=threads + _IDLE_CONNECTIONS,
+                connection_limit=2 * threads + connections.MAX_IDLE_CONNECTIONS,
+                backlog=threads + connections.MAX_IDLE_CONNECTIONS,
+                channel_timeout=connections.IDLE_SECONDS,
+                cleanup_interval=max(1, connections.IDLE_SECONDS // 12),
+                max_request_body_size=2 * connections.MAX_BODY_BYTES,  # for chunks, whose size no header gives
+                outbuf_high_watermark=1 << 20,  # a stream's thread waits while so much is unread
+                log_socket_errors=False,  # callers that leave
                 asyncore_use_poll=True,  # select() stops at 1,024 sockets
                 channel_request_lookahead=1,  # keep reading, to notice a caller that has left
                 ident="nemo-inference",
@@ -65,11 +86,15 @@ class Listener:
             raise StartupError(f"{self._problem}: {error}") from error
         except RuntimeError as error:
             raise StartupError(f"cannot start {threads} threads, one for each caller; lower --max-queue") from error
+        self._server.channel_class = connections.Connection
         self._thread = threading.Thread(target=self._server.run, name="http", daemon=True)
         self._thread.start()
 
-    def stop(self) -> None:
-        """Give the callers' threads a few seconds to answer, then close every socket."""
+    def stop(self, patience: float = 0) -> None:
+        """Give the replies that are under way so long to be read, and a few seconds to be written. Then close all."""
+        busy, deadline = list(self._server.active_channels.values()), time.monotonic() + patience
+        while (busy := [connection for connection in busy if connection.is_busy]) and time.monotonic() < deadline:
+            time.sleep(0.02)
         self._server.task_dispatcher.shutdown()
         self._server.trigger.pull_trigger(lambda: wasyncore.close_all(self._channels))
         self._thread.join()

@@ -7,6 +7,7 @@ from flask import Flask
 from pydantic.json_schema import models_json_schema
 
 from nemo_inference import __version__
+from nemo_inference.server.access import OPEN_ROUTES
 
 _ERROR = {
     "type": "object",
@@ -24,14 +25,14 @@ _ERROR = {
 }
 
 
-def document(app: Flask) -> dict[str, Any]:
+def document(app: Flask, needs_key: bool) -> dict[str, Any]:
     bodies = {name: schema for name, view in app.view_functions.items() if (schema := getattr(view, "schema", None))}
     references, definitions = models_json_schema(
         [(body, "validation") for body in bodies.values()], ref_template="#/components/schemas/{model}"
     )
     paths: dict[str, dict[str, Any]] = {}
     for rule in app.url_map.iter_rules():
-        answers = _json({"type": "object"})
+        answers = {"text/plain": {}} if rule.endpoint == "metrics" else _json({"type": "object"})
         operation: dict[str, Any] = {
             "summary": app.view_functions[rule.endpoint].__doc__,
             "parameters": [
@@ -42,6 +43,8 @@ def document(app: Flask) -> dict[str, Any]:
                 "default": {"description": "An error.", "content": _json({"$ref": "#/components/schemas/Error"})},
             },
         }
+        if needs_key and rule.endpoint not in OPEN_ROUTES:
+            operation["security"] = [{"key": []}]
         if body := bodies.get(rule.endpoint):
             operation["requestBody"] = {"required": True, "content": _json(references[body, "validation"])}
             if "stream" in body.model_fields:
@@ -52,7 +55,10 @@ def document(app: Flask) -> dict[str, Any]:
         "openapi": "3.1.0",
         "info": {"title": "nemo-inference", "version": __version__},
         "paths": paths,
-        "components": {"schemas": definitions["$defs"] | {"Error": _ERROR}},
+        "components": {
+            "schemas": definitions["$defs"] | {"Error": _ERROR},
+            "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
+        },
     }
 
 

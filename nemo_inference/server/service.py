@@ -5,19 +5,21 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from flask import request
-
 from nemo_inference.architecture import Architecture
+from nemo_inference.checkpoints.chat import Conversation
 from nemo_inference.checkpoints.tokenizer import Tokenizer
-from nemo_inference.engine.buffer import Call
+from nemo_inference.engine.call import Call
 from nemo_inference.engine.grammar import GrammarCompiler
 from nemo_inference.engine.loop import Engine
 from nemo_inference.errors import InvalidRequestError, PromptTooLongError, UnknownModelError
 from nemo_inference.query import Query, Sampling
+from nemo_inference.server import visits
 from nemo_inference.server.nemo.chat import Template
+from nemo_inference.server.policy import Policy
 
 Prompt = str | list[int]
 
+_CUT_TOKENS = 1024  # far more than cutting a text can add to its count
 _NEMO_NAME = "nemo model"  # what NeMo's server called every model
 
 
@@ -31,6 +33,7 @@ class Service:
     sentence_template: Template  # for the chat forms of `sentences`
     grammars: GrammarCompiler
     engine: Engine
+    policy: Policy
     for_nemo_clients: bool = False  # `/v1` then ignores unknown keys, and its choices have `tokens`
     takes_any_name: bool = False  # as NeMo's server did, whose clients had no way to learn one
 
@@ -43,10 +46,17 @@ class Service:
         """No text of more characters can be a prompt, so none needs to be tokenised to find out."""
         return self.longest_prompt * self.tokenizer.longest_piece
 
+    @property
+    def usual_text(self) -> int:
+        """Few texts of more characters can be a prompt."""
+        return 6 * (self.longest_prompt + _CUT_TOKENS)
+
     def submit(self, queries: Sequence[Query], streaming: bool = False) -> Call:
         """For the request that this thread is serving."""
-        has_left = request.environ.get("waitress.client_disconnected", lambda: False)
-        return self.engine.buffer.put(queries, streaming, has_left=has_left)
+        visit = visits.current()
+        visit.call = call = self.engine.buffer.put(queries, streaming, visit.caller(self.policy))
+        visit.held.callback(call.cancel)
+        return call
 
     def check_name(self, model: str | None) -> None:
         if model not in (None, self.name, _NEMO_NAME) and not self.takes_any_name:
@@ -57,7 +67,7 @@ class Service:
     ) -> list[int]:
         """A prompt's ids, if the model can take them."""
         if isinstance(prompt, str):
-            self.check_characters(field, len(prompt))
+            self.check_text(field, prompt)
             prompt = self.tokenizer.encode(prompt, add_special_tokens)
         ids = [*prefix, *prompt]
         if not ids:
@@ -67,9 +77,18 @@ class Service:
         self.check_ids(field, ids)
         return ids
 
-    def check_characters(self, field: str, count: int) -> None:
+    def _check_characters(self, field: str, count: int) -> None:
         if count > self.longest_text:
             raise self._too_long(field, f"{count} characters")
+
+    def check_text(self, field: str, text: str) -> None:
+        """Of a text that is likely to be too long, tokenise only a beginning that shows it."""
+        self._check_characters(field, len(text))
+        end = self.usual_text
+        while 2 * end < len(text):
+            if len(self.tokenizer.encode(text[:end])) > self.longest_prompt + _CUT_TOKENS:
+                raise self._too_long(field, f"{len(text)} characters")
+            end *= 2
 
     def check_ids(self, field: str, ids: Iterable[int]) -> None:
         size = self.architecture.vocab_size
@@ -77,11 +96,23 @@ class Service:
             raise InvalidRequestError(field, f"the token id {outside} is outside the vocabulary, 0 to {size - 1}")
 
     def check_count(self, field: str, queries: int) -> None:
-        if queries > (capacity := self.engine.buffer.capacity):
-            raise InvalidRequestError(
-                field,
-                f"the request needs {queries} sequences; at most {capacity} fit (--max-batch-size plus --max-queue)",
-            )
+        """Also refuses a request for which there is no room now, before any work is spent on it."""
+        buffer, caller = self.engine.buffer, visits.current().caller(self.policy)
+        limits = (buffer.capacity, "--max-batch-size plus --max-queue"), (caller.most_queries, "--max-per-client")
+        most, name = min(limits)
+        if queries > most:
+            raise InvalidRequestError(field, f"the request needs {queries} sequences; at most {most} fit ({name})")
+        buffer.check_room(queries, caller)
+
+    def check_conversation(self, field: str, template: Template, conversation: Conversation, size: int) -> None:
+        """`size` is about how many characters it has. A template may leave much of that out."""
+        self._check_characters(field, size)
+        if size > self.usual_text:
+            try:
+                text = template.render(conversation)
+            except InvalidRequestError:  # which encoding it will report, or get round
+                return
+            self.check_text(field, text)
 
     def most_tokens(self, prompt: Sequence[int], max_tokens: int) -> int:
         """The length that a prompt and its output can reach."""

@@ -4,6 +4,7 @@ import logging
 import os
 import signal
 import threading
+import time
 from collections.abc import Sequence
 from wsgiref.types import WSGIApplication
 
@@ -20,7 +21,9 @@ from nemo_inference.errors import FatalError
 from nemo_inference.runner.runner import ModelRunner
 from nemo_inference.server.app import create_app
 from nemo_inference.server.listener import Listener
+from nemo_inference.server.metrics import Throughput
 from nemo_inference.server.nemo.chat import templates
+from nemo_inference.server.policy import Policy
 from nemo_inference.server.service import Service
 from nemo_inference.settings import Settings
 from nemo_inference.step import Runner
@@ -28,6 +31,7 @@ from nemo_inference.step import Runner
 log = logging.getLogger(__name__)
 
 LAST_STEP_SECONDS = 5
+_REPORT_SECONDS = 10
 
 
 def load(settings: Settings) -> tuple[Checkpoint, ModelRunner]:
@@ -48,7 +52,7 @@ def start_engine(settings: Settings, checkpoint: Checkpoint, replicas: Sequence[
     )
 
 
-def start_service(settings: Settings, checkpoint: Checkpoint, replicas: Sequence[Runner]) -> Service:
+def start_service(settings: Settings, checkpoint: Checkpoint, replicas: Sequence[Runner], policy: Policy) -> Service:
     template, sentence_template = [checkpoint.chat_template] * 2 if settings.chat_template else templates(checkpoint)
     return Service(
         name=settings.served_model_name or settings.model,
@@ -59,35 +63,52 @@ def start_service(settings: Settings, checkpoint: Checkpoint, replicas: Sequence
         sentence_template=sentence_template,
         grammars=GrammarCompiler(checkpoint.tokenizer.to_json(), checkpoint.eos_ids),
         engine=start_engine(settings, checkpoint, replicas),
+        policy=policy,
         for_nemo_clients=bool(checkpoint.nemo_config),
         takes_any_name=bool(checkpoint.nemo_config) and not settings.served_model_name,
     )
 
 
-def lead(settings: Settings, checkpoint: Checkpoint, runner: ModelRunner, listener: Listener) -> None:
+def lead(settings: Settings, policy: Policy, checkpoint: Checkpoint, runner: ModelRunner, listener: Listener) -> None:
     """Rank 0's life."""
-    service = start_service(settings, checkpoint, runner.replicas)
+    service = start_service(settings, checkpoint, runner.replicas, policy)
     with runner.ranks.working(service.engine.fail):
-        serve(create_app(service), service.engine, listener)
+        serve(create_app(service), service, listener)
     runner.ranks.send_stop()
 
 
-def serve(app: WSGIApplication, engine: Engine, listener: Listener) -> None:
+def serve(app: WSGIApplication, service: Service, listener: Listener) -> None:
     """Returns once the engine has been stopped, as by a signal, and its threads have left."""
-
-    def on_signal(number: int, _: object) -> None:
-        signal.signal(number, signal.SIG_DFL)  # a second one ends the process at once
-        engine.stop()
-
+    engine = service.engine
     if threading.current_thread() is threading.main_thread():
-        signal.signal(signal.SIGINT, on_signal)
-        signal.signal(signal.SIGTERM, on_signal)
+        _stop_on_signals(engine)
     listener.start(app, engine.buffer.capacity)
     log.info("ready at %s", listener.url)
+    throughput = Throughput(engine)
+    while not engine.wait(_REPORT_SECONDS):
+        throughput.log()
+    deadline = time.monotonic() + (0 if engine.failed else service.policy.shutdown_grace)
+    if left := len(engine.buffer):
+        log.info("stopping: %d queries have %g s to finish", left, service.policy.shutdown_grace)
+    while len(engine.buffer) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    engine.stop()
     has_left = engine.join(LAST_STEP_SECONDS)
-    listener.stop()
+    listener.stop(0 if engine.failed else deadline - time.monotonic())
     if not has_left:  # Python cannot shut down cleanly around a thread that is inside a kernel or a collective
         log.warning("leaving a step unfinished")
         os._exit(engine.failed)
     if engine.failed:
         raise FatalError("the engine failed; the cause is above")
+
+
+def _stop_on_signals(engine: Engine) -> None:
+    def first(*_: object) -> None:
+        for number in signal.SIGINT, signal.SIGTERM:
+            signal.signal(
+                number, lambda second, _: os._exit(128 + second)
+            )  # a container's first process has no default
+        threading.Thread(target=engine.stop_admitting).start()  # this thread may be holding a lock that it needs
+
+    for number in signal.SIGINT, signal.SIGTERM:
+        signal.signal(number, first)

@@ -13,16 +13,19 @@ from werkzeug.exceptions import HTTPException
 
 from nemo_inference import errors
 from nemo_inference.errors import InvalidRequestError
+from nemo_inference.server.connections import MAX_BODY_BYTES
+from nemo_inference.server.visits import Visit, current
 
 log = logging.getLogger(__name__)
 
-MAX_BODY_BYTES = 32 << 20
+_MOST_NESTING = 200  # pydantic's
 
 _STATUSES: dict[type[Exception], tuple[int, str]] = {
     errors.InvalidRequestError: (400, "invalid_request"),
     errors.PromptTooLongError: (400, "context_length_exceeded"),
     errors.UnknownModelError: (404, "model_not_found"),
     errors.QueueFullError: (429, "queue_full"),
+    errors.ClientFullError: (429, "client_limit"),
     errors.StepError: (500, "step_failed"),
     errors.CancelledError: (503, "cancelled"),
     errors.EngineStoppedError: (503, "engine_stopped"),
@@ -55,6 +58,7 @@ def text_or_list(value: object) -> str | None:
 
 Text = Annotated[str, Tag("<text>")]
 TokenIds = Annotated[list[int], Field(fail_fast=True)]
+Timeout = Annotated[float, Field(gt=0, le=10**9)] | None  # in seconds
 
 B = TypeVar("B", bound=Body)
 
@@ -65,7 +69,7 @@ def takes(schema: type[B]) -> Callable[[Callable[[B], Response]], Callable[[], R
     def decorate(view: Callable[[B], Response]) -> Callable[[], Response]:
         @wraps(view)
         def checked() -> Response:
-            body = _parse(schema)
+            current().body = body = _parse(schema)
             if unknown := [key[:40] for key in islice(body.model_extra or (), 8)]:
                 log.warning("%s ignores the unknown keys %s", request.path, unknown)
             return view(body)
@@ -94,6 +98,8 @@ def first_problem(error: ValidationError, within: str = "") -> InvalidRequestErr
     problem = "this field is not supported" if first["type"] == "extra_forbidden" else first["msg"]
     if first["type"] == "literal_error":
         problem = f"only {first['ctx']['expected']} is supported"
+    if "recursion limit" in problem:
+        problem = f"it is nested more than {_MOST_NESTING} levels deep"
     return InvalidRequestError((field if within else field[1:]) or "body", problem.removeprefix("Value error, "))
 
 
@@ -105,7 +111,7 @@ def event(body: object) -> bytes:
     return b"data: " + orjson.dumps(body) + b"\n\n"
 
 
-def describe(error: Exception) -> tuple[int, dict[str, Any]]:
+def describe(error: Exception, visit: Visit) -> tuple[int, dict[str, Any]]:
     """An error's status and body. An unexpected one goes to the log, and not to the caller."""
     if type(error) in _STATUSES:
         (status, code), message = _STATUSES[type(error)], str(error)
@@ -114,20 +120,23 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
         if status == 413:
             message = f"body: the limit is {MAX_BODY_BYTES} bytes"
     else:
-        log.error("a request failed", exc_info=error)
+        log.error("the request %s failed", visit.id, exc_info=error)
         status, code, message = 500, "internal_error", "the server failed; its log has the cause"
+    visit.code = code
     kind = "rate_limit_error" if status == 429 else "invalid_request_error" if status < 500 else "server_error"
     field = error.field if isinstance(error, InvalidRequestError) else None
     return status, {"error": {"message": message, "type": kind, "param": field, "code": code}}
 
 
 def error_reply(error: Exception) -> Response:
-    status, body = describe(error)
+    status, body = describe(error, current())
     if request.path == "/api":  # where Megatron-LM's client looks
         body["message"] = body["error"]["message"]
     response = reply(body, status)
     if status == 429:
         response.headers["Retry-After"] = "1"
+    if status == 401:
+        response.headers["WWW-Authenticate"] = "Bearer"
     if methods := getattr(error, "valid_methods", None):
         response.headers["Allow"] = ", ".join(methods)
     return response

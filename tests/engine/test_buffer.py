@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from nemo_inference.engine.buffer import BatchBuffer
+from nemo_inference.engine.call import Caller
 from nemo_inference.errors import CancelledError, DeadlineError, QueueFullError
 from nemo_inference.query import Finish, Output, Query
 from tests.support.servers import PATIENCE
@@ -54,12 +55,12 @@ def test_cancelling_twice_does_not_touch_the_next_owner_of_the_ticket():
 
 def test_the_engine_ends_a_query_at_its_deadline_though_its_caller_is_not_waiting():
     buffer = BatchBuffer(1, 0, 0)
-    call = buffer.put([QUERY], timeout=0.2)
+    call = buffer.put([QUERY], caller=Caller(deadline=time.monotonic() + 0.2))
     buffer.drain(wait=False)
     while not (retired := buffer.drain(wait=False).retired):
-        assert time.monotonic() < call.deadline + PATIENCE
+        assert time.monotonic() < call.caller.deadline + PATIENCE
     assert retired == call.tickets
-    assert time.monotonic() >= call.deadline
+    assert time.monotonic() >= call.caller.deadline
     with pytest.raises(DeadlineError):
         call.results()
 
@@ -86,7 +87,7 @@ def test_a_crowd_of_streams_gets_first_tokens_at_once_and_then_several_at_a_time
     now += 0.06
     buffer.deliver([Output(calls[1].tickets[0], 5)])  # the first call was preempted, and still gets what it has
     buffer.deliver([Output(call.tickets[0], 6) for call in calls])
-    buffer.end_all(DeadlineError("late"), 0)
+    buffer.close(DeadlineError("late"))
     received = iter(calls[0])
     assert [[output.token for output in next(received)[1]] for _ in range(4)] == [[0], [1, 2, 3], [4], [6]]
     with pytest.raises(DeadlineError):
@@ -114,3 +115,23 @@ def test_a_cancelled_query_is_retired_from_its_own_replica_alone():
     calls[0].cancel()
     assert buffer.drain(False, 0) == ({}, [])
     assert buffer.drain(False, 1) == ({calls[3].tickets[0]: QUERY}, calls[0].tickets)
+
+
+def test_another_client_is_given_a_replica_though_all_are_full():
+    buffer = BatchBuffer(2, 8, 0, replicas=2)
+    buffer.put([QUERY] * 8, caller=Caller("big"))
+    [short] = buffer.put([QUERY], caller=Caller("small")).tickets
+    arrived = [ticket for replica in range(2) for ticket in buffer.drain(False, replica).arrived]
+    assert (len(arrived), short in arrived) == (5, True)
+
+
+def test_an_output_of_a_step_that_is_being_retried_is_stale():
+    buffer = BatchBuffer(2, 0, 0)
+    call, gone = buffer.put([QUERY]), buffer.put([QUERY])
+    old = list(buffer.drain(wait=False).arrived)
+    gone.cancel()
+    assert buffer.reissue(old) == {old[0]: call.tickets[0]}
+    assert call.tickets[0].generation > old[0].generation
+    buffer.deliver([Output(old[0], 1, finish=Finish.STOP), Output(call.tickets[0], 2, finish=Finish.STOP)])
+    assert [output.token for output in call.results()[0]] == [2]
+    assert (buffer.counts().retries, buffer.counts().stale_outputs) == (1, 1)

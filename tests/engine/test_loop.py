@@ -1,9 +1,11 @@
 import subprocess
 import sys
+import time
 
 import pytest
 
 from nemo_inference.engine.buffer import BatchBuffer
+from nemo_inference.engine.call import Caller
 from nemo_inference.engine.loop import Engine
 from nemo_inference.engine.scheduler import Scheduler
 from nemo_inference.errors import CancelledError, DeadlineError, EngineStoppedError, FatalError, StepError
@@ -32,7 +34,7 @@ def tokens(call):
 
 def test_an_output_for_a_caller_that_timed_out_never_reaches_the_next_owner_of_its_id(engine, gate):
     assert continuation([1], 1) != continuation([2], 1)
-    old = engine.buffer.put([Query([1], 1)], timeout=1)
+    old = engine.buffer.put([Query([1], 1)], caller=Caller(deadline=time.monotonic() + 1))
     gate.held()
     with pytest.raises(DeadlineError):
         old.results()
@@ -43,7 +45,7 @@ def test_an_output_for_a_caller_that_timed_out_never_reaches_the_next_owner_of_i
     assert [row.ticket for row in gate.held()] == new.tickets
     assert new.mailbox.empty()
     assert old.mailbox.empty()
-    assert engine.buffer.stale_outputs == 1
+    assert engine.buffer.counts().stale_outputs == 1
     gate.release()
     assert tokens(new) == continuation([2], 1)
 
@@ -80,12 +82,18 @@ def fail_with_three_waiting(engine, gate, error):
     return calls
 
 
-def test_a_step_that_raises_fails_every_waiting_caller_and_the_engine_goes_on(engine, gate):
-    for call in fail_with_three_waiting(engine, gate, RuntimeError("secret")):
-        with pytest.raises(StepError, match="a step of the model failed"):
-            call.results()
-    assert tokens(engine.buffer.put([Query([3] * 150, 4)])) == continuation([3] * 150, 4)
-    assert engine.healthy
+def test_a_step_that_raises_once_costs_nobody_an_answer(engine, gate):
+    first, *others = fail_with_three_waiting(engine, gate, RuntimeError())
+    assert [tokens(call) for call in (first, *others)] == [continuation([id], 9) for id in (1, 2, 2)]
+    assert engine.buffer.counts().retries == 2
+
+
+def test_a_stop_rule_that_raises_fails_its_own_query_alone(engine, gate):
+    bad, good = (engine.buffer.put([Query([1], 9, stop_rules=rules)]) for rules in ([lambda _: 1 / 0], []))
+    gate.open()
+    with pytest.raises(StepError):
+        bad.results()
+    assert tokens(good) == continuation([1], 9)
 
 
 @pytest.mark.parametrize("error", [FatalError("ranks lost"), SystemExit()])
@@ -111,11 +119,7 @@ def test_the_next_step_starts_while_one_runs_and_a_failure_leaves_neither_in_fli
     call = engine.buffer.put([Query([1], 9)])
     assert [gate.held()[0].stop, gate.held()[0].stop] == [1, 2]
     gate.open(error)
-    if error:
-        with pytest.raises(StepError):
-            call.results()
-    else:
-        assert tokens(call) == continuation([1], 9)
+    assert tokens(call) == continuation([1], 9)
     expected = continuation([2], 3)
     assert tokens(engine.buffer.put([Query([2], 9, stop_ids=frozenset(expected[-1:]))])) == expected
     engine.stop()

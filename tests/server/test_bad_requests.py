@@ -193,7 +193,7 @@ def test_another_model_s_name_is_a_404(server):
         (b"[1]", "object"),
         (b'{"a": "\xff"}', "UTF-8"),
         (rb'{"a": "\ud800"}', "Invalid JSON"),
-        pytest.param(b'{"a":' * 100_000, "recursion limit", id="nested"),
+        pytest.param(b'{"a":' * 100_000, "more than 200 levels", id="nested"),
     ],
 )
 def test_a_body_that_is_no_json_object_is_a_400(server, path, data, cause):
@@ -215,3 +215,42 @@ def test_http_errors_have_the_same_body(server):
     assert all(reply.json["error"]["type"] == "invalid_request_error" for reply in replies)
     assert "PUT" in replies[1].headers["Allow"]
     assert "33554432 bytes" in replies[2].json["error"]["message"]
+
+
+@pytest.mark.parametrize("headers", [{}, {"Expect": "100-continue"}])
+def test_a_large_body_is_refused_on_its_headers(server, headers):
+    assert server.request("PUT", "/generate", Content_Length=str(1 << 40), **headers).status == 413
+
+
+def test_a_caller_that_sends_a_large_body_whole_gets_its_413_and_keeps_its_connection(server):
+    connection = server.send("PUT", "/generate", b" " * (70 << 20), Connection="close")
+    assert b"33554432 bytes" in connection.getresponse().read()
+    connection.request("GET", "/health")
+    assert connection.getresponse().status == 200
+
+
+def test_too_many_biases_are_refused(server):
+    biases = {str(id).zfill(width): 1 for id in range(300) for width in range(1, 10)}
+    for fields in {"logit_bias": dict.fromkeys(range(300_000), "bad")}, {"logit_bias": biases, "n": 120}:
+        assert_refused(server, "/v1/completions", {"prompt": "a"} | fields, "logit_bias", "the limit is 262144")
+
+
+@pytest.mark.parametrize("path", ["/v1/completions", "/v1/chat/completions", "/generate"])
+def test_an_enormous_prompt_is_refused_before_it_is_tokenised_whole(smol, monkeypatch, path):
+    text, tokenizer, sizes = "word 1 " * 90_000, smol.service.tokenizer, []
+    assert len(text) < smol.service.longest_text
+    monkeypatch.setattr(tokenizer, "encode", lambda part, real=tokenizer.encode: sizes.append(len(part)) or real(part))
+    messages = [{"role": "user", "content": text}]
+    body = (
+        {"sentences": [messages]}
+        if path == "/generate"
+        else {"messages": messages}
+        if "chat" in path
+        else {"prompt": text}
+    )
+    assert "characters, but the model's context holds 8192" in smol.request("POST", path, body).json["error"]["message"]
+    assert sum(sizes) < len(text) / 10
+
+
+def test_a_long_text_of_few_tokens_is_a_prompt(smol):
+    assert len(smol.service.encode("prompt", ("-" * 32 + " ") * 4000)) <= 8192

@@ -35,7 +35,8 @@ def test_openapi_describes_every_route_by_the_schemas_that_check_it(tiny):
     assert {path: list(methods) for path, methods in document["paths"].items()} == {
         **{path: ["post", "put"] for path in ("/generate", "/api")},
         **{path: ["post"] for path in ("/v1/completions", "/v1/chat/completions", "/tokenize", "/detokenize")},
-        **{path: ["get"] for path in ("/v1/models", "/v1/models/{model}", "/health", "/openapi.json")},
+        **{path: ["get"] for path in ("/v1/models", "/v1/models/{model}", "/openapi.json")},
+        **{path: ["get"] for path in ("/health", "/metrics", "/stats")},
     }
     operation = document["paths"]["/v1/completions"]["post"]
 

@@ -8,12 +8,11 @@ import re
 import socket
 import sys
 import tempfile
-import time
 from contextlib import contextmanager
 from pathlib import Path
 from unittest.mock import patch
 
-from tests.support.servers import PATIENCE, Client
+from tests.support.servers import PATIENCE, Client, until
 
 SERVE, SCRIPT = "nemo_inference.cli.main:main", "nemo_inference.compat.megatron_gpt_eval:main"
 SMALL = ["--port", 0, "--kernels", "cpu", "--threads", 1, "--max-batch-size", 12, "--max-queue", 16]
@@ -40,15 +39,6 @@ def as_srun(size, nodes=1):
     places = [common | {"PROCID": rank, "LOCALID": rank % each, "NODEID": rank // each} for rank in range(size)]
     port = free_port()
     return [{f"SLURM_{name}": value for name, value in place.items()} | {"MASTER_PORT": port} for place in places]
-
-
-def until(condition):
-    """For what another process announces only in a file."""
-    deadline = time.monotonic() + PATIENCE
-    while not (result := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-    return result
 
 
 class Job:

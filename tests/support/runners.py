@@ -86,6 +86,24 @@ class Gate(Wrapper):
         self.release(error)
 
 
+class Faulty(Wrapper):
+    """Fails the steps for which `fault` gives an error, after they have written to the cache."""
+
+    def __init__(self, runner, fault):
+        self._runner, self._fault = runner, fault
+        self._errors = []
+
+    def submit(self, step):
+        self._runner.submit(step)
+        self._errors.append(self._fault(step))
+
+    def collect(self):
+        outputs = self._runner.collect()
+        if error := self._errors.pop(0):
+            raise error
+        return outputs
+
+
 class Scripted(Wrapper):
     """Makes the model say `script`, a list of ids, and then EOS, as far as a grammar lets it."""
 

@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from openai import OpenAI
 
 from nemo_inference.server.app import create_app
 from nemo_inference.server.listener import Listener
+from nemo_inference.server.policy import Policy
 from nemo_inference.server.serving import load, start_service
 from nemo_inference.settings import KernelChoice, Settings
 
@@ -52,15 +54,18 @@ class Client:
         self.url = url
         self.port = int(url.rpartition(":")[2])
 
-    def send(self, method, path, body=None):
+    def send(self, method, path, body=None, **headers):
         """Returns the connection, with the reply unread."""
         connection = HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
-        connection.request(method, path, data, {"Content-Type": "application/json"})
+        connection.request(method, path, data, {"Content-Type": "application/json"} | _named(headers))
         return connection
 
-    def request(self, method, path, body=None):
-        return read_reply(self.send(method, path, body))
+    def request(self, method, path, body=None, **headers):
+        return read_reply(self.send(method, path, body, **headers))
+
+    def stats(self):
+        return self.ok("GET", "/stats").json
 
     def ok(self, method, path, body=None):
         reply = self.request(method, path, body)
@@ -85,6 +90,19 @@ class Client:
         return self.ok("POST", "/v1/completions", {"prompt": prompt, "stream": True, **fields}).events
 
 
+def _named(headers):
+    return {name.replace("_", "-"): value for name, value in headers.items()}
+
+
+def until(condition):
+    """For what is announced by no event, but only in a file or a count."""
+    deadline = time.monotonic() + PATIENCE
+    while not (result := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    return result
+
+
 def read_reply(connection):
     response = connection.getresponse()
     reply = Reply(response.status, response.headers, response.read())
@@ -105,12 +123,12 @@ def together(function, items):
 
 
 @contextmanager
-def in_process(model, wrap_runner=lambda runner: runner, **settings):
+def in_process(model, wrap_runner=lambda runner: runner, policy=None, host="127.0.0.1", **settings):
     settings = Settings(model=str(model), **{"kernels": KernelChoice.CPU, "max_queue": 64} | settings)
     checkpoint, runner = load(settings)
     replicas = list(map(wrap_runner, runner.replicas))
-    service = start_service(settings, checkpoint, replicas)
-    listener = Listener("127.0.0.1", 0)
+    service = start_service(settings, checkpoint, replicas, policy or Policy())
+    listener = Listener(host, 0)
     listener.start(create_app(service), service.engine.buffer.capacity)
     client = Client(listener.url)
     client.service, client.engine, client.runner = service, service.engine, replicas[0]

@@ -51,9 +51,11 @@ def queries(service: Service, sentences: Mapping[str, Sentence], options: Genera
 
 def _encode(service: Service, field: str, sentence: Any, add_bos: bool) -> list[int]:
     if sentence and isinstance(sentence[0], ChatMessage):  # its template writes the special tokens
-        service.check_characters(field, sum(len(message.role) + len(message.content) for message in sentence))
+        conversation = Conversation([message.model_dump() for message in sentence])
+        size = sum(len(message.role) + len(message.content) for message in sentence)
+        service.check_conversation(field, service.sentence_template, conversation, size)
         try:
-            ids = service.sentence_template.encode(Conversation([message.model_dump() for message in sentence]))
+            ids = service.sentence_template.encode(conversation)
         except InvalidRequestError as error:
             raise InvalidRequestError(field, str(error).removeprefix(f"{error.field}: ")) from None
         return service.encode(field, ids)

@@ -1,7 +1,6 @@
 """NeMo's `/generate`, and Megatron-LM's `/api` as a dialect of it."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +10,7 @@ from flask import Blueprint, Response
 from nemo_inference.engine.text import EndStrings
 from nemo_inference.errors import InvalidRequestError
 from nemo_inference.query import Output, Query
+from nemo_inference.server import visits
 from nemo_inference.server.allowance import Allowance
 from nemo_inference.server.nemo import generation
 from nemo_inference.server.nemo.schemas import MAX_PROMPTS, CollatedTurn, GenerateBody, GenerateOptions, MegatronBody
@@ -32,14 +32,10 @@ def blueprint(service: Service) -> Blueprint:
         if not body.all_probs:
             return reply(_fields(service, queries, service.submit(queries).results()))
         count = _count_full_logprobs(service, queries)
-        with ExitStack() as held:
-            full_logprobs.take(count)
-            held.callback(full_logprobs.give_back, count)
-            results = service.submit(queries).results()
-            text = _with_full_logprob(_fields(service, queries, results), results)
-            response = Response(text, mimetype="application/json")
-            response.call_on_close(held.pop_all().close)
-            return response
+        full_logprobs.take(count)
+        visits.current().held.callback(full_logprobs.give_back, count)
+        results = service.submit(queries).results()
+        return Response(_with_full_logprob(_fields(service, queries, results), results), mimetype="application/json")
 
     @routes.route("/api", methods=["PUT", "POST"])
     @takes(MegatronBody)

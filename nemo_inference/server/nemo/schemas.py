@@ -6,7 +6,7 @@ from pydantic import ConfigDict, Field, Tag
 
 from nemo_inference.errors import InvalidRequestError
 from nemo_inference.query import Sampling, Scoring
-from nemo_inference.server.wire import Body, Text, TokenIds, forms, refusal, text_or_list
+from nemo_inference.server.wire import Body, Text, Timeout, TokenIds, forms, refusal, text_or_list
 
 EOS = "<|endoftext|>"  # means the EOS id, for every tokenizer
 MAX_PROMPTS = 128
@@ -93,6 +93,7 @@ class GenerateBody(GenerateOptions):
     model_config = ConfigDict(extra="allow")
 
     sentences: _FewSentences
+    timeout: Timeout = None
 
 
 class MegatronBody(Body):
@@ -113,6 +114,7 @@ class MegatronBody(Body):
     random_seed: int | None = Field(None, ge=0)
     stop_on_eol: bool = False
     stop_on_double_eol: bool = False
+    timeout: Timeout = None
     no_log: bool = False  # prompts are never logged
     # Only their defaults, which ask for nothing.
     top_p_decay: Literal[0] = 0

@@ -27,7 +27,7 @@ def read(service: Service, conversations: Conversations, body: ChatBody) -> Gene
     functions, answer = callable_functions(body), output_constraint(body)
     names = {function.name for function in functions}
     conversation = conversations.translate(body, offer_tools=bool(functions))
-    service.check_characters("messages", characters(conversation))
+    service.check_conversation("messages", service.chat_template, conversation, characters(conversation))
     turns = service.chat_template if isinstance(service.chat_template, TurnFormat) else None
     starts_a_text = not (turns or answer or body.continue_final_message)  # NeMo decoded a turn with its prompt
     return Generation(

@@ -4,13 +4,14 @@ import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, Protocol
 
 import numpy as np
 from flask import Response
 
 from nemo_inference.checkpoints.tokenizer import Tokenizer
-from nemo_inference.engine.buffer import Call
+from nemo_inference.engine.call import Call
 from nemo_inference.engine.grammar import Grammar
 from nemo_inference.engine.text import EndStrings, TextRules, TextStream, TokenBytes
 from nemo_inference.errors import InvalidRequestError
@@ -18,8 +19,9 @@ from nemo_inference.query import Finish, LogitBias, Query, Sampling, Scoring, St
 from nemo_inference.server.nemo.generation import split_end_strings
 from nemo_inference.server.openai.choices import Choice, Token
 from nemo_inference.server.openai.constraints import Constraint
-from nemo_inference.server.openai.schemas import GenerationBody
+from nemo_inference.server.openai.schemas import MAX_BIASES, GenerationBody
 from nemo_inference.server.service import Service, seeded
+from nemo_inference.server.visits import Visit, current
 from nemo_inference.server.wire import describe, event, reply
 
 MAX_LOGPROBS = 1 << 22  # in one reply, alternatives included
@@ -66,9 +68,9 @@ def respond(service: Service, body: GenerationBody, generation: Generation) -> R
         whole = _whole(service, call, choices, generation, body.n)
         return reply(head | {"choices": whole, "usage": _usage(generation, choices)})
     events = _events(call, choices, generation, head, bool(body.stream_options and body.stream_options.include_usage))
-    response = Response(events, mimetype="text/event-stream", headers={"Cache-Control": "no-cache"})
-    response.call_on_close(call.cancel)
-    return response
+    first = next(events)  # an error before it can still have its status
+    stream = _with_ending(chain([first], events), current())
+    return Response(stream, mimetype="text/event-stream", headers={"Cache-Control": "no-cache"})
 
 
 def _check(service: Service, body: GenerationBody, generation: Generation) -> None:
@@ -78,6 +80,8 @@ def _check(service: Service, body: GenerationBody, generation: Generation) -> No
         raise InvalidRequestError("min_tokens", f"it is more than the most tokens, {generation.max_tokens}")
     service.check_ids("stop_token_ids", body.stop_token_ids)
     service.check_ids("logit_bias", map(int, body.logit_bias))
+    if (count := len(body.logit_bias) * len(generation.prompts) * generation.candidates) > MAX_BIASES:
+        raise InvalidRequestError("logit_bias", f"the sequences have {count} entries in all; the limit is {MAX_BIASES}")
     for option in "min_tokens", "ignore_eos", "stop_token_ids":  # a grammar alone decides where its text may end
         if generation.constraint and getattr(body, option):
             raise InvalidRequestError(option, f"it cannot be used together with {generation.constraint.field}")
@@ -165,14 +169,18 @@ def _pieces(tokenizer: Tokenizer, choice: Choice, tokens: list[Token]) -> list[s
 def _events(call: Call, choices: list[Choice], generation: Generation, head: Json, with_usage: bool) -> Iterator[bytes]:
     head = head | ({"usage": None} if with_usage else {})
     writers = [generation.writer() for _ in choices]
-    try:
-        for index, outputs in call:
-            chunks = writers[index].chunks(choices[index].add(outputs), choices[index].finish)
+    for index, outputs in call:
+        if chunks := writers[index].chunks(choices[index].add(outputs), choices[index].finish):
             yield b"".join(event(head | {"choices": [{"index": index, **chunk}]}) for chunk in chunks)
-        if with_usage:
-            yield event(head | {"choices": [], "usage": _usage(generation, choices)})
+    if with_usage:
+        yield event(head | {"choices": [], "usage": _usage(generation, choices)})
+
+
+def _with_ending(events: Iterator[bytes], visit: Visit) -> Iterator[bytes]:
+    try:
+        yield from events
     except Exception as error:  # the status has been sent, so the error is an event
-        yield event(describe(error)[1])
+        yield event(describe(error, visit)[1])
     yield b"data: [DONE]\n\n"
 
 

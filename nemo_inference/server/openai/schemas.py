@@ -5,9 +5,10 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, ConfigDict, Field, Tag, model_validator
 from pydantic_core import from_json
 
-from nemo_inference.server.wire import Body, Text, TokenIds, forms, refusal, text_or_list
+from nemo_inference.server.wire import Body, Text, Timeout, TokenIds, forms, refusal, text_or_list
 
 MAX_TOP_LOGPROBS = 20
+MAX_BIASES = 1 << 18  # for all of a request's sequences together, since each step applies them all
 TOOL_NAME = "[a-zA-Z0-9_.-]{1,128}"
 
 JsonSchema = dict[str, Any]
@@ -65,6 +66,19 @@ def _from_whole_float(value: object) -> object:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
+def _few_biases(biases: object) -> object:
+    """Before each is checked."""
+    if isinstance(biases, dict) and len(biases) > MAX_BIASES:
+        raise ValueError(f"it has {len(biases)} entries; the limit is {MAX_BIASES}")
+    return biases
+
+
+_Biases = Annotated[
+    dict[Annotated[str, Field(pattern="^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]],
+    BeforeValidator(_few_biases),
+]
+
+
 class GenerationBody(OpenAIBody):
     """What completions and chat have in common."""
 
@@ -76,7 +90,7 @@ class GenerationBody(OpenAIBody):
     top_k: Annotated[int, BeforeValidator(_from_whole_float)] = Field(0, ge=-1)  # 0 and -1 are both off
     min_p: float = Field(0.0, ge=0, le=1)
     seed: int | None = None
-    logit_bias: dict[Annotated[str, Field(pattern="^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]] = {}
+    logit_bias: _Biases = {}
     presence_penalty: float = Field(0.0, ge=-2, le=2)
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
     repetition_penalty: float = Field(1.0, gt=0)
@@ -91,8 +105,9 @@ class GenerationBody(OpenAIBody):
     guided_json: _SchemaOrText | None = None
     guided_regex: str | None = None
     guided_choice: Choices | None = None
+    timeout: Timeout = None
+    user: str | None = None  # the client, where there is no API key
     # These change no output.
-    user: str | None = None
     metadata: dict[str, Any] | None = None
     store: bool = False
     service_tier: str | None = None

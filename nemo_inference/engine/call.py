@@ -1,0 +1,73 @@
+"""A caller's end of the batch buffer."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from queue import Empty, SimpleQueue
+from typing import Protocol
+
+from nemo_inference.errors import CancelledError, QueryError
+from nemo_inference.query import Output, Ticket
+
+
+@dataclass(frozen=True)
+class Caller:
+    client: str = ""
+    most_queries: float = math.inf  # of this client's, in the buffer at once
+    deadline: float | None = None  # by `time.monotonic`
+    has_left: Callable[[], bool] = lambda: False  # asked at each drain
+
+
+class _Buffer(Protocol):
+    def end(self, call: "Call", error: QueryError) -> None: ...
+
+    def expire(self) -> None: ...
+
+
+@dataclass(eq=False)
+class Call:
+    """One caller's queries. Iterating gives a query's index and its new outputs, until all have ended.
+
+    A streaming call is woken as its tokens come, and any other once for each query.
+    """
+
+    buffer: _Buffer
+    caller: Caller
+    streaming: bool
+    tickets: list[Ticket] = field(default_factory=list)
+    mailbox: SimpleQueue[tuple[int, list[Output]]] = field(default_factory=SimpleQueue)
+    prompt_tokens: int = 0
+    new_tokens: int = 0
+
+    def __iter__(self) -> Iterator[tuple[int, list[Output]]]:
+        unfinished = len(self.tickets)
+        try:
+            while unfinished:
+                index, outputs = self._receive()
+                if error := outputs[-1].error:
+                    if len(outputs) > 1:
+                        yield index, outputs[:-1]
+                    raise error
+                unfinished -= outputs[-1].is_last
+                yield index, outputs
+        finally:
+            self.cancel()
+
+    def results(self) -> list[list[Output]]:
+        """All the outputs of each query."""
+        results: list[list[Output]] = [[] for _ in self.tickets]
+        for index, outputs in self:
+            results[index] += outputs
+        return results
+
+    def cancel(self) -> None:
+        self.buffer.end(self, CancelledError("the request was cancelled"))
+
+    def _receive(self) -> tuple[int, list[Output]]:
+        deadline = self.caller.deadline
+        try:
+            return self.mailbox.get(timeout=None if deadline is None else max(0, deadline - time.monotonic()))
+        except Empty:  # the caller keeps its own time, so that it leaves even if a step is stuck
+            self.buffer.expire()
+            return self._receive()

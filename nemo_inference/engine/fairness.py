@@ -1,0 +1,134 @@
+"""Whose turn it is: among clients first, and then among one client's requests."""
+
+from collections import OrderedDict
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any, Generic, TypeVar
+
+from nemo_inference.query import Owner
+
+T = TypeVar("T", bound=Hashable)
+
+
+@dataclass(eq=False, slots=True)
+class _Share:
+    """A client's, or a request's."""
+
+    turn: int  # the lowest has first claim on a step's tokens
+    members: int = 0
+    running: int = 0
+    waiting: OrderedDict[Any, None] = field(default_factory=OrderedDict)  # a client's requests, or a request's items
+
+
+class FairQueue(Generic[T]):
+    """Items wait, and then run. Whoever runs the fewest goes next, and equals take turns."""
+
+    def __init__(self) -> None:
+        self.running: dict[T, None] = {}  # in the order in which they started
+        self._clock = count()
+        self._waiting: OrderedDict[_Share, None] = OrderedDict()  # clients
+        self._shares: dict[str | Owner, _Share] = {}
+        self._items: dict[T, tuple[_Share, _Share, Owner]] = {}
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def held_by(self, client: str) -> int:
+        return share.members if (share := self._shares.get(client)) else 0
+
+    def add(self, item: T, owner: Owner) -> None:
+        self._items[item] = self._join(owner.client), self._join(owner), owner
+        for queue, entry in self._path(item):
+            queue[entry] = None
+
+    def remove(self, item: T) -> None:
+        if item in self.running:
+            self._count(item, -1)
+            del self.running[item]
+        else:
+            self._dequeue(item)
+        owner = self._items.pop(item)[2]
+        for key in owner.client, owner:
+            self._shares[key].members -= 1
+            if not self._shares[key].members:
+                del self._shares[key]
+
+    def next(self) -> T | None:
+        return self._first_of(_poorest(self._waiting)) if self._waiting else None
+
+    def start(self, item: T) -> None:
+        self._dequeue(item)
+        self.running[item] = None
+        self._count(item, 1)
+        for queue, entry in self._path(item):
+            if entry in queue:
+                queue.move_to_end(entry)
+
+    def put_back(self, item: T) -> None:
+        """A running item waits again, ahead of its equals."""
+        del self.running[item]
+        self._count(item, -1)
+        for queue, entry in self._path(item):
+            queue[entry] = None
+            queue.move_to_end(entry, last=False)
+
+    def richest(self) -> T:
+        """The youngest of those who run the most. It is never the oldest, which therefore always makes progress."""
+        return max(reversed(self.running), key=self._wealth)
+
+    def debt(self) -> tuple[T, T] | None:
+        """A waiting item, and a running one that owes it a place, because its owner would still run no fewer."""
+        if not self.running or (first := self.next()) is None:
+            return None
+        ranked = sorted(self.running, key=self._wealth)
+        if self._wealth(ranked[-1])[0] > self._wealth(first)[0] + 1:
+            return first, ranked[-1]
+        for client, richest in {self._items[item][0]: item for item in ranked}.items():
+            if client.waiting and self._wealth(richest)[1] > self._wealth(own := self._first_of(client))[1] + 1:
+                return own, richest
+        return None
+
+    def in_turn(self, items: Iterable[T]) -> list[T]:
+        """In the order of their claims on one step. The first one's owner then goes to the back."""
+        ordered = sorted(items, key=lambda item: (self._items[item][0].turn, self._items[item][1].turn))
+        for share in self._items[ordered[0]][:2] if ordered else ():
+            share.turn = next(self._clock)
+        return ordered
+
+    def _first_of(self, client: _Share) -> T:
+        item: T = next(iter(_poorest(client.waiting).waiting))
+        return item
+
+    def _wealth(self, item: T) -> tuple[int, int]:
+        client, request, _ = self._items[item]
+        return client.running, request.running
+
+    def _join(self, key: str | Owner) -> _Share:
+        share = self._shares[key] = self._shares.get(key) or _Share(next(self._clock))
+        share.members += 1
+        return share
+
+    def _path(self, item: T) -> list[tuple[OrderedDict[Any, None], Any]]:
+        client, request, _ = self._items[item]
+        return [(request.waiting, item), (client.waiting, request), (self._waiting, client)]
+
+    def _dequeue(self, item: T) -> None:
+        for queue, entry in self._path(item):
+            del queue[entry]
+            if queue:
+                break
+
+    def _count(self, item: T, change: int) -> None:
+        for share in self._items[item][:2]:
+            share.running += change
+
+
+def _poorest(shares: Iterable[_Share]) -> _Share:
+    """Few run anything, however many wait, so the search is short."""
+    seen = []
+    for share in shares:
+        if not share.running:
+            return share
+        seen.append(share)
+    return min(seen, key=lambda share: share.running)

@@ -1,0 +1,108 @@
+"""One replica's work: drain the buffer, run a step, deliver its outputs, and find whose fault a failure is."""
+
+import logging
+from collections import deque
+from contextlib import suppress
+
+from nemo_inference.engine.buffer import BatchBuffer
+from nemo_inference.engine.scheduler import Scheduler
+from nemo_inference.errors import FatalError, StepError
+from nemo_inference.query import Output, Query, Ticket
+from nemo_inference.step import Row, Runner, Step
+
+log = logging.getLogger(__name__)
+
+_STEPS_TO_REGROW = 64  # that must succeed before a shrunken budget doubles
+
+
+class ReplicaLoop:
+    def __init__(self, buffer: BatchBuffer, replica: int, scheduler: Scheduler, runner: Runner) -> None:
+        self._buffer, self._replica, self._scheduler, self._runner = buffer, replica, scheduler, runner
+        self._in_flight: deque[Step] = deque()
+        self._suspects: list[set[Ticket]] = []  # each group gets a step to itself, the last first
+        self._most_tokens = scheduler.step_tokens
+        self._good_steps = 0
+
+    @property
+    def idle(self) -> bool:
+        return self._scheduler.idle and not self._in_flight and not self._suspects
+
+    def run(self) -> None:
+        while self.turn(wait=self.idle):
+            pass
+        self._abandon_steps()
+
+    def turn(self, wait: bool) -> bool:
+        """Returns False once the buffer is closed."""
+        if (drained := self._buffer.drain(wait, self._replica)) is None:
+            return False
+        for ticket in drained.retired:
+            self._scheduler.drop(ticket)
+        for ticket, query in drained.arrived.items():
+            self._scheduler.add(ticket, query)
+        self._step(self._suspects.pop() if self._suspects else None)
+        return True
+
+    def _step(self, suspects: set[Ticket] | None) -> None:
+        """Start a step, and finish the oldest. Where several may be in flight, these are not the same."""
+        step, runner, in_flight = self._scheduler.plan(suspects), self._runner, self._in_flight
+        steps = [*in_flight, step]
+        try:
+            if step:
+                self._buffer.count_step(step)
+                runner.submit(step)
+                in_flight.append(step)
+            if not in_flight or (step and not suspects and len(in_flight) < runner.depth):
+                return
+            in_flight.popleft()
+            outputs = runner.collect()
+        except FatalError:
+            raise
+        except Exception as error:
+            self._abandon_steps()
+            self._recover([step for step in steps if step], error, is_retry=bool(suspects))
+            return
+        self._buffer.deliver(self._scheduler.apply(outputs))
+        self._good_steps += 1
+        if self._good_steps % _STEPS_TO_REGROW == 0:
+            self._scheduler.step_tokens = min(self._most_tokens, 2 * self._scheduler.step_tokens)
+
+    def _recover(self, steps: list[Step], error: Exception, is_retry: bool) -> None:
+        """The queries go back to where they were. With no memory they try a smaller step, and else in two halves."""
+        scheduler, rows = self._scheduler, [row for step in steps for row in step]
+        tokens = max(sum(row.stop - row.start for row in step) for step in steps)
+        shrinks = isinstance(error, MemoryError) and tokens > 1
+        scheduler.rewind(rows)
+        if is_retry and len(rows) == 1 and not shrinks:
+            return self._blame(rows[0], error)
+        issued = self._buffer.reissue(dict.fromkeys(row.ticket for row in rows))
+        scheduler.rename(issued)
+        if shrinks:
+            scheduler.step_tokens, self._good_steps = tokens // 2, 0
+            log.warning("out of memory in a step of %d tokens; steps now have at most %d", tokens, tokens // 2)
+            return None
+        tickets = list(issued.values())
+        self._suspects += filter(None, [set(tickets[len(tickets) // 2 :]), set(tickets[: len(tickets) // 2])])
+        if not is_retry:
+            log.warning("a step failed, and its %d queries are retried apart", len(tickets), exc_info=error)
+        return None
+
+    def _blame(self, row: Row, error: Exception) -> None:
+        """A query has failed twice, the second time alone. If the plainest of steps fails too, the fault is not its."""
+        try:
+            self._runner.submit([Row(row.ticket, Query([0], 1), [0], 0, 1, row.blocks[:1], 1, True)])
+            self._runner.collect()
+        except Exception as cause:
+            raise FatalError("the model fails on every query") from cause
+        log.error("a query fails the steps that it is in, and gets an error", exc_info=error)
+        failure = StepError("the model failed on this query; the server's log has the cause")
+        self._buffer.deliver(self._scheduler.apply([Output(row.ticket, error=failure)]))
+        if isinstance(error, MemoryError):
+            self._scheduler.step_tokens = self._most_tokens
+
+    def _abandon_steps(self) -> None:
+        """Leave the runner with nothing in flight. Nobody waits for these outputs, or for their errors."""
+        while self._in_flight:
+            self._in_flight.popleft()
+            with suppress(Exception):
+                self._runner.collect()

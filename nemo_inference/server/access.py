@@ -1,0 +1,82 @@
+"""Keeps out callers with no key, and web pages that have not been let in."""
+
+import hashlib
+import hmac
+import ipaddress
+from contextlib import suppress
+from urllib.parse import urlsplit
+
+from flask import Flask, Response, request
+from werkzeug.exceptions import Forbidden, Unauthorized
+
+from nemo_inference.server.listener import LOOPBACK_NAME
+from nemo_inference.server.policy import Policy
+from nemo_inference.server.visits import REQUEST_ID, current
+
+OPEN_ROUTES = ("health",)
+
+
+def guard(app: Flask, policy: Policy) -> None:
+    keys = list(map(_digest, policy.api_key))
+    origins = {origin.lower().removesuffix("/") for origin in policy.allow_origin}
+    hosts = {urlsplit(origin).hostname for origin in origins} - {None}
+
+    def granted_origin() -> str | None:
+        origin = request.headers.get("Origin")
+        return origin if origin and not origins.isdisjoint(["*", origin.lower()]) else None
+
+    @app.before_request
+    def check() -> Response | None:
+        # A page can reach loopback through a name of its own, or send a plain POST, which needs no permission.
+        host, origin = request.headers.get("Host", "").lower(), request.headers.get("Origin")
+        if (own := request.environ.get(LOOPBACK_NAME)) and host and not _is_local(host, {own, *hosts}):
+            raise Forbidden("Host: this server is on loopback; for a proxy's name, give its origin to --allow-origin")
+        if origin and origin.lower().partition("://")[2] != host and not granted_origin():
+            raise Forbidden("Origin: pages from there have no access; --allow-origin grants it")
+        if request.method == "OPTIONS" and granted_origin() and "Access-Control-Request-Method" in request.headers:
+            return _preflight()
+        if keys and request.endpoint not in OPEN_ROUTES:
+            current().key = _which_key(keys)
+        return None
+
+    @app.after_request
+    def grant(response: Response) -> Response:
+        if origins:
+            response.vary.add("Origin")
+        if origin := granted_origin():
+            response.headers["Access-Control-Allow-Origin"] = origin
+            response.headers["Access-Control-Expose-Headers"] = f"{REQUEST_ID}, Retry-After"
+        return response
+
+
+def _is_local(host: str, names: set[str | None]) -> bool:
+    with suppress(ValueError):
+        name = (urlsplit(f"//{host}").hostname or "").removesuffix(".")
+        if name in names or name.rpartition(".")[2] == "localhost":
+            return True
+        return (address := ipaddress.ip_address(name)).is_loopback or address.is_unspecified
+    return False
+
+
+def _preflight() -> Response:
+    """Browsers send no key with it."""
+    headers = {
+        "Access-Control-Allow-Methods": "GET, POST, PUT",
+        "Access-Control-Allow-Headers": request.headers.get("Access-Control-Request-Headers", ""),
+        "Access-Control-Max-Age": "600",
+    }
+    return Response(status=204, headers=headers)
+
+
+def _which_key(keys: list[bytes]) -> int:
+    """Counted from 1. Digests have one length, and all are compared, so the time tells nothing."""
+    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+    given = _digest(token.strip())
+    matches = [hmac.compare_digest(given, key) for key in keys]
+    if scheme.lower() != "bearer" or not any(matches):
+        raise Unauthorized("this server needs one of its API keys, in the header 'Authorization: Bearer KEY'")
+    return matches.index(True) + 1
+
+
+def _digest(key: str) -> bytes:
+    return hashlib.sha256(key.encode()).digest()

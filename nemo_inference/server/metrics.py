@@ -1,0 +1,124 @@
+"""The engine's and the routes' numbers: for Prometheus, at a glance, and as a line in the log."""
+
+import logging
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import Any
+
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from nemo_inference.engine.counts import Histogram
+from nemo_inference.engine.loop import Engine
+from nemo_inference.server.visits import Visit
+
+log = logging.getLogger(__name__)
+
+_PREFIX = "nemo_inference_"
+
+# Where vLLM has the same number, the name is its name.
+_HELP = {
+    "num_requests_running": "Sequences in the batch.",
+    "num_requests_waiting": "Sequences accepted, and not in the batch.",
+    "kv_cache_usage_perc": "The share of the KV cache that is held, from 0 to 1.",
+    "prompt_tokens_total": "Tokens in the prompts of sequences that have started.",
+    "generation_tokens_total": "Tokens generated.",
+    "num_preemptions_total": "Times that a sequence gave up its cache, to be computed again.",
+    "retries_total": "Times that a sequence was tried again, after a step failed.",
+    "stale_outputs_total": "Outputs dropped because their query had ended.",
+    "batch_size": "Sequences in a step.",
+    "batch_window_seconds": "From the first arrival at an idle engine to its step.",
+    "request_queue_time_seconds": "From a sequence's arrival to its first step.",
+    "time_to_first_token_seconds": "From a sequence's arrival to its first token.",
+    "inter_token_latency_seconds": "From one of a sequence's tokens to the next.",
+    "e2e_request_latency_seconds": "From a sequence's arrival to its last token.",
+}
+
+
+def read(engine: Engine) -> dict[str, Any]:
+    counts, schedulers = engine.buffer.counts(), engine.schedulers
+    running = sum(scheduler.running for scheduler in schedulers)
+    return {
+        "num_requests_running": running,
+        "num_requests_waiting": max(0, len(engine.buffer) - running),
+        "kv_cache_usage_perc": sum(scheduler.cache_use for scheduler in schedulers) / len(schedulers),
+        "prompt_tokens_total": counts.prompt_tokens,
+        "generation_tokens_total": counts.new_tokens,
+        "num_preemptions_total": sum(scheduler.preemptions for scheduler in schedulers),
+        "retries_total": counts.retries,
+        "stale_outputs_total": counts.stale_outputs,
+        "batch_size": counts.batch_size,
+        "batch_window_seconds": counts.window,
+        "request_queue_time_seconds": counts.queue,
+        "time_to_first_token_seconds": counts.first_token,
+        "inter_token_latency_seconds": counts.between_tokens,
+        "e2e_request_latency_seconds": counts.whole_query,
+    }
+
+
+class Metrics(Collector):
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._lock = threading.Lock()
+        self._replies: Counter[tuple[str, int]] = Counter()
+        self._refusals = Counter({"queue_full": 0})
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+        ProcessCollector(_PREFIX[:-1], registry=self._registry)
+
+    def count(self, visit: Visit) -> None:
+        with self._lock:
+            self._replies[visit.route, visit.status] += 1
+            if visit.code and not visit.call:
+                self._refusals[visit.code] += 1
+
+    def text(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def glance(self) -> dict[str, Any]:
+        values = {name: _summary(it) if isinstance(it, Histogram) else it for name, it in read(self._engine).items()}
+        with self._lock:
+            return values | {"http_requests_total": self._replies.total(), "refusals_total": dict(self._refusals)}
+
+    def collect(self) -> Iterator[Metric]:
+        for name, value in read(self._engine).items():
+            if isinstance(value, Histogram):
+                buckets = zip(
+                    [*(f"{bound:g}" for bound in value.bounds), "+Inf"], accumulate(value.counts), strict=True
+                )
+                yield HistogramMetricFamily(_PREFIX + name, _HELP[name], list(buckets), value.sum)
+            else:
+                kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+                yield kind(_PREFIX + name, _HELP[name], value)
+        replies = CounterMetricFamily(_PREFIX + "http_requests", "Requests answered.", labels=["route", "status"])
+        refusals = CounterMetricFamily(_PREFIX + "refusals", "Requests that never joined the queue.", labels=["code"])
+        with self._lock:
+            for (route, status), count in self._replies.items():
+                replies.add_metric([route, str(status)], count)
+            for code, count in self._refusals.items():
+                refusals.add_metric([code], count)
+        yield from (replies, refusals)
+
+
+def _summary(histogram: Histogram) -> dict[str, float | None]:
+    count = sum(histogram.counts)
+    return {"count": count, "mean": histogram.sum / count if count else None}
+
+
+class Throughput:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._last = time.monotonic(), read(engine)
+
+    def log(self) -> None:
+        """Since the last call. An idle server says nothing."""
+        (then, old), (now, new) = self._last, (time.monotonic(), read(self._engine))
+        self._last = now, new
+        rates = [(new[name] - old[name]) / (now - then) for name in ("prompt_tokens_total", "generation_tokens_total")]
+        load = new["num_requests_running"], new["num_requests_waiting"], 100 * new["kv_cache_usage_perc"]
+        if any([*rates, *load]):
+            log.info("%.1f tokens/s in, %.1f out; %d running, %d waiting; cache %.0f%% full", *rates, *load)

@@ -1,0 +1,158 @@
+"""The buffer, the schedulers and their loops together, on one thread, with a clock of our own."""
+
+import logging
+import random
+from collections import Counter
+from types import SimpleNamespace
+
+import pytest
+
+from nemo_inference.engine.buffer import BatchBuffer
+from nemo_inference.engine.call import Caller
+from nemo_inference.engine.replica_loop import ReplicaLoop
+from nemo_inference.engine.scheduler import Scheduler
+from nemo_inference.errors import CancelledError, DeadlineError, QueueFullError, StepError
+from nemo_inference.query import Query, Scoring
+from tests.support.runners import Faulty, HashRunner, continuation
+
+POISON = 99
+
+
+class World:
+    def __init__(self, monkeypatch, rng, batch, blocks=400, tokens=64, replicas=1, depth=1, stages=1, faults=0):
+        self.rng, self.now, self.steps, self.faults = rng, 0, [], faults
+        self._has_failed = set()
+        monkeypatch.setattr("nemo_inference.engine.buffer.time", SimpleNamespace(monotonic=lambda: self.now))
+        self.buffer = BatchBuffer(batch, 60, 0, replicas)
+        self.schedulers = [Scheduler(blocks, 4000, batch, tokens, stages) for _ in range(replicas)]
+        runners = [Faulty(HashRunner(depth), self._fault) for _ in range(replicas)]
+        self.loops = [ReplicaLoop(self.buffer, n, self.schedulers[n], runners[n]) for n in range(replicas)]
+
+    def _fault(self, step):
+        self.steps.append(step)
+        size, queries = sum(row.stop - row.start for row in step), {id(row.query) for row in step}
+        if any(row.query.prompt[0] == POISON and row.stop > len(row.query.prompt) for row in step):
+            return RuntimeError()
+        if size > 1 and self.rng.random() < self.faults:
+            return MemoryError()
+        if step[0].query.owner.client and not queries & self._has_failed and self.rng.random() < self.faults:
+            self._has_failed |= queries  # a second mishap, when alone, would be taken for the query's own fault
+            return RuntimeError() if len(step) > 1 else None
+        return None
+
+    def turn(self):
+        self.now += 1
+        assert self.now < 100_000
+        self.rng.choice(self.loops).turn(wait=False)
+        assert all(scheduler.blocks_add_up() for scheduler in self.schedulers)
+
+    def put(self, client, count, prompt=1, tokens=1):
+        return self.buffer.put([Query([1] * prompt, tokens)] * count, caller=Caller(client))
+
+
+def received(call, count):
+    outputs = [[] for _ in range(count)]
+    while not call.mailbox.empty():
+        index, some = call.mailbox.get()
+        outputs[index] += some
+    return outputs
+
+
+def simulate(monkeypatch, seed):
+    rng = random.Random(seed)
+    depth, stages = rng.choice([(1, 1), (2, 1), (3, 3)])
+    limits = rng.randint(1, 8), rng.randint(3, 12), rng.choice([8, 20, 200]), rng.randint(1, 3)
+    world, calls, cancelled = World(monkeypatch, rng, *limits, depth, stages, faults=0.03), {}, set()
+
+    def query():
+        prompt = [POISON if rng.random() < 0.05 else 0, *rng.choices(range(50), k=rng.randrange(rng.choice([9, 60])))]
+        return Query(prompt, rng.randint(2, 35), scoring=rng.choice([None, Scoring(prompt=True)]))
+
+    while len(calls) < 25 or len(world.buffer) or not all(loop.idle for loop in world.loops):
+        if len(calls) < 25 and rng.random() < 0.15:
+            queries = [query() for _ in range(rng.choice([1, 1, 2, 9]))]
+            caller = Caller(rng.choice("abc"), 20, rng.choice([None] * 5 + [world.now + rng.randrange(80)]))
+            try:
+                calls[world.buffer.put(queries, rng.random() < 0.5, caller)] = queries
+            except QueueFullError:
+                assert len(world.buffer) + len(queries) > 20
+        if calls and rng.random() < 0.01:
+            cancelled.add(call := rng.choice(list(calls)))
+            call.cancel()
+        world.turn()
+
+    assert all(scheduler.cache_use == 0 for scheduler in world.schedulers)
+    seen = Counter(preemptions=sum(it.preemptions for it in world.schedulers), retries=world.buffer.counts().retries)
+    for call, queries in calls.items():
+        for query, outputs in zip(queries, received(call, len(queries)), strict=True):
+            assert [output.is_last for output in outputs] == [False] * (len(outputs) - 1) + [True]
+            tokens, ending = [o.token for o in outputs if o.token is not None], type(outputs[-1].error)
+            assert tokens == continuation(query.prompt, len(tokens) if outputs[-1].error else query.max_tokens)
+            scored = [position for output in outputs for position in output.logprobs]
+            assert scored == list(range(len(scored)))
+            assert not query.scoring or not tokens or len(scored) == len(query.prompt) + len(tokens) - 1
+            assert {
+                type(None): query.prompt[0] != POISON,
+                StepError: query.prompt[0] == POISON,
+                CancelledError: call in cancelled,
+                DeadlineError: call.caller.deadline is not None,
+            }[ending]
+            seen[ending] += 1
+    return seen
+
+
+@pytest.mark.parametrize("first", range(0, 100, 20))
+def test_every_query_ends_once_with_its_own_tokens_and_all_blocks_come_back(monkeypatch, caplog, first):
+    caplog.set_level(logging.CRITICAL, "nemo_inference")
+    seen = sum((simulate(monkeypatch, seed) for seed in range(first, first + 20)), Counter())
+    assert seen.keys() == {"preemptions", "retries", type(None), StepError, CancelledError, DeadlineError}
+
+
+def shares(steps, measure):
+    counts = Counter()
+    for row in (row for step in steps for row in step):
+        counts[row.query.owner] += measure(row)
+    return list(counts.values())
+
+
+def test_slots_are_shared_among_clients_and_then_among_a_client_s_requests(monkeypatch):
+    world = World(monkeypatch, random.Random(0), batch=12)
+    for client, expected in ("a", [12]), ("b", [6, 6]), ("b", [6, 3, 3]), ("c", [4, 2, 2, 4]):
+        world.put(client, 15, tokens=500)
+        for _ in range(5):
+            world.turn()
+        assert shares(world.steps[-1:], lambda _: 1) == expected
+
+
+def test_prompt_tokens_are_shared_in_the_same_way(monkeypatch):
+    world = World(monkeypatch, random.Random(0), batch=12)
+    for client, count in ("a", 3), ("b", 1), ("b", 1):
+        world.put(client, count, prompt=2000)
+    for _ in range(20):
+        world.turn()
+    assert shares(world.steps, lambda row: row.stop - row.start) == [640, 320, 320]
+
+
+@pytest.mark.parametrize("batch", [1, 4])
+@pytest.mark.parametrize("rival", [lambda n: "big", lambda n: "other", str], ids=["itself", "one", "ever new"])
+def test_a_long_prompt_that_needs_the_whole_cache_does_not_starve_in_a_flood_of_short_ones(monkeypatch, batch, rival):
+    world, big = World(monkeypatch, random.Random(0), batch, blocks=10), None
+    for n in range(400):
+        if n == 20:
+            big = world.put("big", 2, prompt=310, tokens=5)
+        if len(world.buffer) < 30:
+            world.put(rival(n), 2, prompt=20, tokens=3)
+        world.turn()
+    assert big.new_tokens == 10
+
+
+def test_a_step_that_has_shrunk_grows_back(monkeypatch):
+    world = World(monkeypatch, random.Random(0), batch=2, faults=1)
+    world.put("", 1, prompt=64, tokens=500)
+    for _ in range(3):
+        world.turn()
+    assert world.schedulers[0].step_tokens == 8
+    world.faults = 0
+    for _ in range(300):
+        world.turn()
+    assert world.schedulers[0].step_tokens == 64
