@@ -42,7 +42,7 @@ inference: # as the fields of /generate, but not for HTTP requests
   all_probs: false
 
 server: false
-host: 0.0.0.0 # every interface, with no authentication
+host: 0.0.0.0 # every interface, with no authentication unless NEMO_INFERENCE_API_KEY is set
 port: 5555
 
 # NeMo's web page is not supported. Its keys are here so that launch lines which set them still run.
