@@ -6,8 +6,9 @@ import signal
 import socket
 import subprocess
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from nemo_inference.errors import StartupError
 from nemo_inference.host import allowed_cores
 
 _FAREWELL_SECONDS = 10
+_ROLL_CALL_SECONDS = 10
 
 _job: "Job | None" = None
 
@@ -31,8 +33,10 @@ class Job:
     ) -> None:
         self.place, self._store, self._children = place, store, children
         board = Board(store, place.rank, place.size)
-        self.exchange = board.exchange
-        self._cards = cards = board.exchange(_card(place), patience, children.values())
+        self.exchange: Callable[[object], list[Any]]
+        self.exchange = partial(board.exchange, patience=patience, others=children.values())
+        self._cards = cards = self.exchange(_card(place))
+        board.exchange(None, min(patience, _ROLL_CALL_SECONDS))  # a rank's card outlives it
         self.agree({"the world size": place.size})
         mine = cards[place.rank]
         self.neighbours = [rank for rank, card in enumerate(cards) if card["machine"] == mine["machine"]]
@@ -45,6 +49,7 @@ class Job:
             self.watch = Watch(place.rank, members, self._connect(patience), children)
         except OSError as error:
             raise StartupError(f"the ranks cannot reach rank 0 at {self._leader}: {error}") from error
+        self.exchange = board.exchange  # from here on, the watch decides when waiting has no point
 
     def name(self, rank: int) -> str:
         return f"rank {rank} on {self._cards[rank]['host']}"
@@ -149,7 +154,12 @@ def _meet(size: int, nodes: int, patience: float) -> Job:
         place = Place(node_rank() * (size // nodes), 0, node_rank(), size, nodes == 1, "the layout")
     elif place.local_rank:
         lifeline.hold()
-    job = Job(place, store or open_store(place, patience), dict(enumerate(children, place.rank + 1)), patience)
+    try:
+        job = Job(place, store or open_store(place, patience), dict(enumerate(children, place.rank + 1)), patience)
+    except BaseException:
+        for child in children:  # a frozen one would not notice that we have gone
+            child.kill()
+        raise
     if place.rank:  # rank 0 decides when to stop
         with suppress(ValueError):  # not the main thread
             signal.signal(signal.SIGINT, signal.SIG_IGN)

@@ -1,6 +1,7 @@
 """Ties the ranks that we start to rank 0, from their first moment. No torch, so that it can come first."""
 
 import os
+import signal
 import threading
 import time
 
@@ -10,6 +11,12 @@ _LEADER = "_NEMO_INFERENCE_LEADER_PID"
 def offer() -> None:
     """Rank 0 calls this before it starts the others."""
     os.environ[_LEADER] = str(os.getpid())
+
+
+def cut() -> None:
+    """Kill the rank that started this one. Frozen, it would keep the job open, and no launcher would end it."""
+    if os.environ.get(_LEADER) == str(leader := os.getppid()):
+        os.kill(leader, signal.SIGKILL)
 
 
 def hold() -> None:

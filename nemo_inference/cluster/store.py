@@ -1,20 +1,28 @@
 """The job's key-value store, through which the ranks find each other and compare notes, as JSON."""
 
+import logging
+import math
 import os
 import socket
+import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
 import orjson
 import torch.distributed as dist
 
+from nemo_inference.cluster import lifeline
 from nemo_inference.cluster.network import LOOPBACK
 from nemo_inference.cluster.place import Place, meeting_point
 from nemo_inference.errors import StartupError
 
+log = logging.getLogger(__name__)
+
 _POLL_SECONDS = 0.02
+_PARTING_SECONDS = 5
 
 
 def host_store(host: str, port: int) -> dist.TCPStore:
@@ -46,8 +54,31 @@ def open_store(place: Place, patience: float) -> dist.Store:
             if time.monotonic() > deadline:
                 raise StartupError(f"rank 0 never arrived at {host} port {port} in {patience:g} s: {error}") from error
             time.sleep(0.1)
-    store = dist.TCPStore(host, port, timeout=timedelta(seconds=patience))
+    problem = f"no answer from {host} port {port} in {patience:g} s: rank 0 is frozen, or another program has the port"
+    try:
+        with _limit(patience, problem):
+            store = dist.TCPStore(host, port, timeout=timedelta(seconds=patience))
+    except dist.DistError as error:
+        raise StartupError(problem) from error
     return dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store) if agent_hosts else store
+
+
+@contextmanager
+def _limit(seconds: float, problem: str) -> Iterator[None]:
+    """Torch waits for ever on a store that does not answer, whatever its timeout, and cannot be interrupted."""
+
+    def end() -> None:
+        log.error("ending the job: %s", problem)
+        lifeline.cut()
+        os._exit(1)
+
+    timer = threading.Timer(seconds, end)
+    if seconds < math.inf:
+        timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 class Board:
@@ -58,27 +89,34 @@ class Board:
         self._rank, self._size = rank, size
         self._round = 0
 
-    def exchange(self, value: object, patience: float = float("inf"), others: Iterable[Any] = ()) -> list[Any]:
+    def exchange(self, value: object, patience: float = math.inf, others: Iterable[Any] = ()) -> list[Any]:
         """Every rank's value. `others` are processes without which there is no point in waiting."""
         self._round += 1
-        keys, deadline = [f"{self._round}/{rank}" for rank in range(self._size)], time.monotonic() + patience
+        keys = [f"{self._round}/{rank}" for rank in range(self._size)]
         try:
-            self._store.set(keys[self._rank], orjson.dumps(value).decode())
-            while not self._store.check(keys):
-                if time.monotonic() > deadline or any(process.poll() is not None for process in others):
-                    missing = [str(rank) for rank, key in enumerate(keys) if not self._store.check([key])]
-                    cause = f" in {patience:g} s" if time.monotonic() > deadline else ", because a process ended"
-                    raise StartupError(f"of {self._size} ranks, these never arrived{cause}: {', '.join(missing)}")
-                time.sleep(_POLL_SECONDS)
-            values = [orjson.loads(value) for value in self._store.multi_get(keys)]
-            self._part()
+            with _limit(patience + _PARTING_SECONDS + 1, "rank 0's store does not answer: frozen, or cut off"):
+                self._store.set(keys[self._rank], orjson.dumps(value).decode())
+                self._await(keys, patience, others)
+                values = [orjson.loads(value) for value in self._store.multi_get(keys)]
+                if self._round > 1:  # the first is always followed by another
+                    self._part()
         except dist.DistError as error:
             raise StartupError("rank 0 has ended; its log has the cause") from error
         return values
 
+    def _await(self, keys: list[str], patience: float, others: Iterable[Any]) -> None:
+        deadline = time.monotonic() + patience
+        while not self._store.check(keys):
+            if time.monotonic() > deadline or any(process.poll() is not None for process in others):
+                missing = ", ".join(str(rank) for rank, key in enumerate(keys) if not self._store.check([key]))
+                cause = f" in {patience:g} s" if time.monotonic() > deadline else ", because a process ended"
+                fate = f"never arrived{cause}" if self._round == 1 else "arrived, and have since ended or frozen"
+                raise StartupError(f"of {self._size} ranks, these {fate}: {missing}")
+            time.sleep(_POLL_SECONDS)
+
     def _part(self) -> None:
         """Rank 0 holds the store, and what it has learnt may make it leave. So it waits for the others to read."""
-        key, deadline = f"{self._round}/read", time.monotonic() + 5
+        key, deadline = f"{self._round}/read", time.monotonic() + _PARTING_SECONDS
         self._store.add(key, 1)
         while self._rank == 0 and self._store.add(key, 0) < self._size and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)

@@ -1,8 +1,11 @@
 import ast
 import os
 import select
+import signal
+import socket
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -11,12 +14,17 @@ from transformers import AutoTokenizer
 from nemo_inference.cluster import place
 from nemo_inference.parallel import Layout
 from tests.compat.recordings import FIXTURES, recorded
-from tests.support.jobs import SCRIPT, SMALL, as_srun, as_torchrun, job, listening_addresses
+from tests.support.jobs import SCRIPT, SMALL, as_srun, as_torchrun, job, listening_addresses, until
 from tests.support.models import DISTILGPT2, load_reference, reference_greedy, save_tiny
 from tests.support.servers import PATIENCE, command
 
 STAGED = FIXTURES / "legacy_gpt_pp2.nemo"
 TWO_STAGES = ["--pipeline-parallel", 2, *SMALL]
+
+
+def is_rank_1(pid):
+    with suppress(OSError):  # imports start short-lived processes too
+        return b"LOCAL_RANK=1" in Path(f"/proc/{pid}/environ").read_bytes()
 
 
 def test_the_command_alone_starts_its_ranks_on_loopback_and_none_outlives_it():
@@ -142,6 +150,40 @@ def test_a_node_that_never_arrives_is_named(model, present, message):
     with job(as_torchrun(4, nodes=2)[present], "serve", model, *arguments) as ranks:
         assert ranks.codes() == [1, 1]
         assert message in ranks.log()
+
+
+def test_a_rank_that_ends_while_it_waits_for_the_last_is_named(model):
+    first, second, third = as_torchrun(3)
+    line = ["serve", model, *SMALL, "--pipeline-parallel", 3, "--join-timeout"]
+    with job([first], *line, 3) as ranks:
+        ranks.start(second, *line, 1)
+        ranks.ranks[1].join(PATIENCE)
+        ranks.start(third, *line, 1)
+        assert ranks.codes() == [1, 1, 1]
+        assert "of 3 ranks, these arrived, and have since ended or frozen: 1" in ranks.log(2)
+
+
+def test_a_meeting_port_that_never_answers_is_named(model):
+    _, second = as_torchrun(2)
+    silent = socket.create_server(("127.0.0.1", port := second["MASTER_PORT"]))
+    with silent, job([second], "serve", model, *TWO_STAGES, "--join-timeout", 1) as ranks:
+        assert ranks.codes() == [1]
+        assert f"no answer from 127.0.0.1 port {port} in 1 s" in ranks.log()
+
+
+@pytest.mark.parametrize(("victim", "code"), [(0, -signal.SIGKILL), (1, 1)])
+def test_a_rank_that_freezes_before_the_command_s_own_ranks_meet_is_not_left_behind(model, victim, code):
+    line = map(str, ["serve", model, *TWO_STAGES, "--join-timeout", 2])
+    with subprocess.Popen([sys.executable, "-m", "nemo_inference", *line]) as leader:
+        children = Path(f"/proc/{leader.pid}/task/{leader.pid}/children")
+        try:
+            worker = int(until(lambda: next(filter(is_rank_1, children.read_text().split()), None)))
+            pidfd = os.pidfd_open(worker)
+            os.kill(worker if victim else leader.pid, signal.SIGSTOP)
+            assert leader.wait(PATIENCE) == code
+            assert select.select([pidfd], [], [], PATIENCE)[0]
+        finally:
+            leader.kill()
 
 
 def test_a_rank_that_cannot_load_ends_the_job(tmp_path, model):
