@@ -1,7 +1,9 @@
 """What NeMo's scripts give to Lightning's `Trainer`, and what a `Trainer` then means for loading a model."""
 
 import os
+import signal
 import sys
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -57,6 +59,21 @@ class NLPDDPStrategy(DDPStrategy):
         elif not dist.is_initialized():
             start_lone_group(on_gpu=self.root_device.type == "cuda")
         super().setup_distributed()
+
+    def setup(self, trainer: Trainer) -> None:
+        super().setup(trainer)
+        self._on_sigterm = signal.getsignal(signal.SIGTERM)
+
+    def on_predict_start(self) -> None:
+        """Lightning has just taken SIGTERM. It would go on predicting, or wait in a broadcast that no rank joins."""
+        with suppress(TypeError, ValueError):  # a handler that is not Python's, or not the main thread
+            signal.signal(signal.SIGTERM, self._on_sigterm)
+
+    def barrier(self, *args: Any, **kwargs: Any) -> None:
+        """Unwatched, it would wait half an hour for a rank that is lost."""
+        if self.world_size > 1 and dist.is_initialized():
+            with _join(self).watch.needing(timeout("join_timeout")):
+                super().barrier()
 
     def broadcast(self, obj: Any, src: int = 0) -> Any:
         """As JSON, where Lightning's own would unpickle what it read from a socket."""

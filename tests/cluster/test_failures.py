@@ -7,9 +7,11 @@ from http.client import HTTPException
 from pathlib import Path
 
 import pytest
+from pytorch_lightning import Trainer
 
+from nemo_inference.compat import NLPDDPStrategy
 from nemo_inference.parallel import Layout
-from tests.support.jobs import serving
+from tests.support.jobs import SCRIPT, as_torchrun, job, serving, until
 from tests.support.servers import read_reply
 
 LAYOUTS = [Layout(tensor=2), Layout(pipeline=2), Layout(data=2), Layout(tensor=2, pipeline=2)]
@@ -62,6 +64,31 @@ def test_a_frozen_rank_is_named_and_ended_with_the_rest(model, victim):
             assert_callers_are_told(server, *callers)
         assert job.codes() == [-signal.SIGKILL if rank == victim else 1 for rank in range(2)]
         assert f"no sign for 2 s of rank {victim} on " in job.log(1 - victim)
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_sigterm_ends_an_offline_run(model, size):
+    keys = f"trainer.devices={size} inference.tokens_to_generate=100000 inference.min_tokens_to_generate=100000"
+    with job(as_torchrun(size), f"gpt_model_file={model}", *keys.split(), program=SCRIPT) as ranks:
+        until(lambda: "Predicting DataLoader" in ranks.log() or ranks.ranks[0].exitcode is not None)
+        for rank in ranks.ranks:  # as scancel does
+            rank.terminate()
+        assert ranks.codes() == [-signal.SIGTERM, 1][:size], ranks.log()
+
+
+def freeze_in_a_barrier():
+    trainer = Trainer(strategy=NLPDDPStrategy(), accelerator="cpu", devices=2, logger=False)
+    trainer.strategy.setup_environment()
+    if trainer.global_rank:
+        os.kill(os.getpid(), signal.SIGSTOP)
+    trainer.strategy.barrier()
+
+
+def test_a_rank_that_freezes_before_one_of_lightning_s_barriers_is_named():
+    places = [place | {"NEMO_INFERENCE_JOIN_TIMEOUT": 3} for place in as_torchrun(2)]
+    with job(places, program=f"{__name__}:freeze_in_a_barrier") as ranks:
+        assert ranks.codes() == [1, -signal.SIGKILL]
+        assert "no sign for 3 s of rank 1 on " in ranks.log()
 
 
 def test_an_idle_spell_may_outlast_every_timeout(model):
