@@ -60,7 +60,8 @@ def _connect(settings: Settings, ranks: Ranks) -> tuple[Team, Pipe]:
     ranks.meet()
     tensor = start_group(ranks.layout, "tp", settings.step_timeout)
     pipeline = start_group(ranks.layout, "pp", settings.step_timeout) if ranks.has_nccl else None
-    return SharedTeam(tensor, ranks.circle) if ranks.circle else Team(tensor), Pipe(ranks, pipeline)
+    (pipe := Pipe(ranks, pipeline)).open()
+    return SharedTeam(tensor, ranks.circle) if ranks.circle else Team(tensor), pipe
 
 
 def _profile(model: Model, memory: GpuMemory, settings: Settings, step_tokens: int) -> int:

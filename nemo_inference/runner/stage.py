@@ -24,6 +24,15 @@ class Pipe:
     def __init__(self, ranks: Ranks, group: dist.ProcessGroup | None) -> None:
         self._ranks, self._group = ranks, group
 
+    def open(self) -> None:
+        """NCCL connects two ranks at their first message. That may fail and takes memory, so no caller's is first."""
+        ranks = self._ranks
+        with ranks.step():
+            hidden = self.take(1, 1) if ranks.seat.stage else torch.zeros(1, 1, device=ranks.device)
+            if ranks.seat.stage < ranks.layout.pipeline - 1:
+                self.give(hidden)
+            hidden.item()  # waits for the device
+
     def take(self, tokens: int, width: int) -> Tensor:
         ranks = self._ranks
         if not self._group:

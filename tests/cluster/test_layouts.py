@@ -1,12 +1,15 @@
 import os
 import signal
+from unittest.mock import patch
 
 import pytest
 import torch
 
+from nemo_inference.cli.main import main
 from nemo_inference.parallel import Layout
+from nemo_inference.runner.ranks import Ranks
 from tests.support.crowds import replies_alone, replies_together, varied_requests
-from tests.support.jobs import listening_addresses, serving
+from tests.support.jobs import SMALL, as_torchrun, flags, job, listening_addresses, serving
 from tests.support.models import assert_matches_transformers, load_reference, reference_logprobs, save_tiny
 
 REQUESTS = varied_requests(12, longest_prompt=600, most_tokens=16)
@@ -52,6 +55,34 @@ def test_stages_replicas_nodes_and_company_change_no_bit(model, expected, layout
         job.ranks[0].terminate()
         assert job.codes() == [0] * layout.size
         assert [job.log(rank) for rank in range(1, layout.size)] == [""] * (layout.size - 1)
+
+
+def serve_as_over_nccl():
+    """Gloo's groups stand in for NCCL's."""
+    always = property(lambda _: True, lambda *_: None)
+    with patch.object(Ranks, "has_nccl", always, create=True), patch("nemo_inference.runner.ranks._check_gpus"):
+        main()
+
+
+def serve_as_over_a_broken_nccl():
+    with patch("torch.distributed.send", side_effect=RuntimeError("no route")):
+        serve_as_over_nccl()
+
+
+def test_stages_that_pass_their_stream_through_a_process_group_change_no_bit(model, expected):
+    line = ["serve", model, *SMALL, *SMALL_CACHE, *flags(Layout(tensor=2, pipeline=3))]
+    with job(as_torchrun(6), *line, program=f"{__name__}:serve_as_over_nccl") as ranks:
+        server = ranks.client()
+        assert (replies_together(server, REQUESTS), other_replies(server)) == expected[2]
+        assert "6 of 6 links" in ranks.log()  # none is between stages
+
+
+def test_stages_that_cannot_reach_each_other_never_claim_to_be_ready(model):
+    line = ["serve", model, *SMALL, *flags(Layout(pipeline=2))]
+    with job(as_torchrun(2), *line, program=f"{__name__}:serve_as_over_a_broken_nccl") as ranks:
+        assert ranks.codes() == [1, 1]
+        assert "no route" in ranks.log()
+        assert "ready at" not in ranks.log()
 
 
 def test_three_parts_match_transformers_and_keep_the_promise(tmp_path):
