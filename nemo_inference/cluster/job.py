@@ -1,5 +1,6 @@
 """Brings a job's processes together, once for the life of each."""
 
+import logging
 import os
 import secrets
 import signal
@@ -20,6 +21,8 @@ from nemo_inference.cluster.store import Board, host_store, open_store
 from nemo_inference.cluster.watch import Member, Watch
 from nemo_inference.errors import StartupError
 from nemo_inference.host import allowed_cores
+
+log = logging.getLogger(__name__)
 
 _FAREWELL_SECONDS = 10
 _ROLL_CALL_SECONDS = 10
@@ -78,11 +81,12 @@ class Job:
 
     def await_children(self) -> None:
         """Give the ranks that this process started a while to finish their own programs."""
-        deadline = time.monotonic() + _FAREWELL_SECONDS
-        for child in self._children.values():
+        me, deadline = self.place.rank, time.monotonic() + _FAREWELL_SECONDS
+        for rank, child in self._children.items():
             try:
                 child.wait(max(0, deadline - time.monotonic()))
             except subprocess.TimeoutExpired:
+                log.error("killing rank %d: it has outlived rank %d's program by %d s", rank, me, _FAREWELL_SECONDS)
                 child.kill()
 
     def _leader_address(self) -> str:

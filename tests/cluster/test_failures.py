@@ -2,13 +2,16 @@
 
 import os
 import signal
+import subprocess
 import time
 from http.client import HTTPException
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from pytorch_lightning import Trainer
 
+from nemo_inference.cluster.job import Job
 from nemo_inference.compat import NLPDDPStrategy
 from nemo_inference.parallel import Layout
 from tests.support.jobs import SCRIPT, as_torchrun, job, serving, until
@@ -89,6 +92,14 @@ def test_a_rank_that_freezes_before_one_of_lightning_s_barriers_is_named():
     with job(places, program=f"{__name__}:freeze_in_a_barrier") as ranks:
         assert ranks.codes() == [1, -signal.SIGKILL]
         assert "no sign for 3 s of rank 1 on " in ranks.log()
+
+
+def test_a_rank_that_is_killed_for_outliving_rank_0_s_program_is_named(caplog, monkeypatch):
+    monkeypatch.setattr("nemo_inference.cluster.job._FAREWELL_SECONDS", 0)
+    with subprocess.Popen(["sleep", "99"]) as child:
+        Job.await_children(SimpleNamespace(place=SimpleNamespace(rank=0), _children={1: child}))
+    assert child.returncode == -signal.SIGKILL
+    assert "killing rank 1: it has outlived rank 0's program" in caplog.text
 
 
 def test_an_idle_spell_may_outlast_every_timeout(model):
