@@ -1,5 +1,6 @@
 """Brings a job's processes together, once for the life of each."""
 
+import atexit
 import logging
 import os
 import secrets
@@ -35,6 +36,7 @@ class Job:
         self, place: Place, store: dist.Store, children: Mapping[int, subprocess.Popen[bytes]], patience: float
     ) -> None:
         self.place, self._store, self._children = place, store, children
+        self._farewells: list[Callable[[], None]] = []
         board = Board(store, place.rank, place.size)
         self.exchange: Callable[[object], list[Any]]
         self.exchange = partial(board.exchange, patience=patience, others=children.values())
@@ -79,8 +81,15 @@ class Job:
             backend, store = "nccl" if device.type == "cuda" else "gloo", dist.PrefixStore("world", self._store)
             dist.init_process_group(backend, store=store, rank=self.place.rank, world_size=self.place.size)
 
-    def await_children(self) -> None:
-        """Give the ranks that this process started a while to finish their own programs."""
+    def at_exit(self, farewell: Callable[[], None]) -> None:
+        """After every farewell, the ranks that this process started have a while to finish their own programs."""
+        if not self._farewells:
+            atexit.register(self._part)
+        self._farewells.append(farewell)
+
+    def _part(self) -> None:
+        for farewell in self._farewells:
+            farewell()
         me, deadline = self.place.rank, time.monotonic() + _FAREWELL_SECONDS
         for rank, child in self._children.items():
             try:

@@ -1,11 +1,13 @@
 """Ties the ranks that we start to rank 0, from their first moment. No torch, so that it can come first."""
 
+import ctypes
 import os
 import signal
 import threading
 import time
 
 _LEADER = "_NEMO_INFERENCE_LEADER_PID"
+_PR_SET_PDEATHSIG = 1
 
 
 def offer() -> None:
@@ -28,4 +30,5 @@ def hold() -> None:
         os._exit(1)
 
     if _LEADER in os.environ and not any(thread.name == "lifeline" for thread in threading.enumerate()):
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGCONT)  # so that a stopped process notices too
         threading.Thread(target=watch, args=[int(os.environ[_LEADER])], name="lifeline", daemon=True).start()

@@ -54,7 +54,7 @@ class Runtime:
         policy = Policy.from_environment()
         self._runner = ModelRunner(checkpoint, settings)
         self.ranks = self._runner.ranks
-        atexit.register(self.ranks.dismiss)
+        self.ranks.dismiss_at_exit()
         parts = settings, checkpoint, self._runner.replicas
         self._start_engine = partial(serving.start_engine, *parts)
         self.service = replace(serving.start_service(*parts, policy), for_nemo_clients=True, takes_any_name=True)

@@ -108,14 +108,16 @@ class Ranks:
         except RuntimeError as error:  # gloo's, which name an address
             raise FatalError("rank 0 has ended") from error
 
-    def dismiss(self) -> None:
-        """For the end of a program. The others may finish their own work, and if they wait for ours they stop."""
-        if self.rank == 0:
+    def dismiss_at_exit(self) -> None:
+        """The others may then finish their own work, and if they wait for ours they stop."""
+
+        def dismiss() -> None:
             with suppress(RuntimeError):
                 for link in self.to_rank.values():
                     link.send({})  # they may never listen
+
         if self._job:
-            self._job.await_children()
+            self._job.at_exit(dismiss)
 
     def _link(self, job: Job) -> None:
         layout, native, me = self.layout, shared.native_module(), self.rank

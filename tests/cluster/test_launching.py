@@ -37,6 +37,7 @@ def test_the_command_alone_starts_its_ranks_on_loopback_and_none_outlives_it():
         worker = int(Path(f"/proc/{leader}/task/{leader}/children").read_text())
         assert {address[:9] for pid in (leader, worker) for address in listening_addresses(pid)} == {"0100007F:"}
         pidfd = os.pidfd_open(worker)
+        os.kill(worker, signal.SIGSTOP)  # not even a frozen one
         server.process.kill()
         assert select.select([pidfd], [], [], PATIENCE)[0]
 
