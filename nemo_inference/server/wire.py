@@ -6,6 +6,7 @@ from functools import wraps
 from itertools import islice
 from typing import Annotated, Any, NoReturn, TypeVar
 
+import numpy as np
 import orjson
 from flask import Response, request
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, Tag, ValidationError
@@ -18,6 +19,7 @@ from nemo_inference.server.visits import Visit, current
 
 log = logging.getLogger(__name__)
 
+MAX_PARTS = 1 << 19  # arrays, objects and keys in a body
 _MOST_NESTING = 200  # pydantic's
 
 _STATUSES: dict[type[Exception], tuple[int, str]] = {
@@ -82,12 +84,22 @@ def takes(schema: type[B]) -> Callable[[Callable[[B], Response]], Callable[[], R
 
 def _parse(schema: type[B]) -> B:
     """The request's body, whatever its content type says."""
+    data = request.get_data(cache=False)
+    if len(data) > MAX_PARTS and (parts := _count_parts(data)) > MAX_PARTS:
+        raise InvalidRequestError("body", f"it has {parts} arrays, objects and keys; the limit is {MAX_PARTS}")
     try:
-        return schema.model_validate_json(request.get_data(cache=False).decode("utf-8-sig"))
+        return schema.model_validate_json(data.decode("utf-8-sig"))
     except UnicodeDecodeError as error:
         raise InvalidRequestError("body", f"it is not UTF-8, at byte {error.start}") from None
     except ValidationError as error:
         raise first_problem(error) from None
+
+
+def _count_parts(data: bytes) -> int:
+    """Without parsing: millions of them would hold the GIL, and so every other caller, for many seconds."""
+    text = np.frombuffer(data.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
+    outside_strings = text[~np.logical_xor.accumulate(text == ord('"'))]
+    return sum(int(np.count_nonzero(outside_strings == mark)) for mark in b"[{:")
 
 
 def first_problem(error: ValidationError, within: str = "") -> InvalidRequestError:

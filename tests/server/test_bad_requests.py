@@ -1,8 +1,10 @@
 import math
 
 import pytest
+from pydantic import ValidationError
 
 from nemo_inference.engine import grammar
+from nemo_inference.server.openai.schemas import ChatBody
 from tests.support.runners import Wrapper
 from tests.support.servers import in_process
 
@@ -254,3 +256,18 @@ def test_an_enormous_prompt_is_refused_before_it_is_tokenised_whole(smol, monkey
 
 def test_a_long_text_of_few_tokens_is_a_prompt(smol):
     assert len(smol.service.encode("prompt", ("-" * 32 + " ") * 4000)) <= 8192
+
+
+def test_a_body_of_too_many_parts_is_refused_before_it_is_parsed(server):
+    for parts in [[]] * (1 << 19), dict.fromkeys(range(1 << 19), 1):
+        assert_refused(server, "/v1/completions", {"user": '"\\', "prompt": parts}, "body", "the limit is 524288")
+
+
+def test_brackets_in_a_string_are_no_parts(server):
+    assert_refused(server, "/v1/completions", {"user": "\\", "prompt": '"[{:' * (1 << 19)}, "prompt", "characters")
+
+
+def test_only_the_first_of_a_list_s_faults_is_looked_at():
+    with pytest.raises(ValidationError) as caught:
+        ChatBody.model_validate({"messages": [{"role": "user"}], "modalities": ["audio"] * 3})
+    assert caught.value.error_count() == 1

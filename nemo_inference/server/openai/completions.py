@@ -16,14 +16,14 @@ from nemo_inference.server.service import Prompt, Service
 
 
 def read(service: Service, body: CompletionBody) -> Generation:
-    candidates, prompts = body.best_of or body.n, _prompts(body.prompt)
+    candidates = body.best_of or body.n
     if candidates < body.n:
         raise InvalidRequestError("best_of", f"it must be at least n, which is {body.n}")
     if candidates > body.n and body.stream:
         raise InvalidRequestError("best_of", "candidates are ranked at the end, so they cannot be streamed")
-    service.check_count(
-        "best_of" if candidates > body.n else "n" if body.n > 1 else "prompt", len(prompts) * candidates
-    )
+    count = len(body.prompt) if _is_several(body.prompt) else 1
+    service.check_count("best_of" if candidates > body.n else "n" if body.n > 1 else "prompt", count * candidates)
+    prompts = _prompts(body.prompt)
     ids = [
         service.encode(field, prompt, add_special_tokens=body.add_special_tokens) for field, prompt in prompts.items()
     ]
@@ -41,11 +41,13 @@ def read(service: Service, body: CompletionBody) -> Generation:
     )
 
 
+def _is_several(prompt: object) -> bool:
+    return isinstance(prompt, list) and bool(prompt) and not isinstance(prompt[0], int)
+
+
 def _prompts(prompt: Any) -> dict[str, Prompt]:
     """By the name that an error gives each."""
-    if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int):
-        return {f"prompt[{n}]": one for n, one in enumerate(prompt)}
-    return {"prompt": prompt}
+    return {f"prompt[{n}]": one for n, one in enumerate(prompt)} if _is_several(prompt) else {"prompt": prompt}
 
 
 def _echo(tokenizer: Tokenizer, prompt: Prompt, body: CompletionBody) -> Sequence[str]:

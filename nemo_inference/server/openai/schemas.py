@@ -228,7 +228,7 @@ class ChatBody(ConversationBody, GenerationBody):
         forms("'auto', 'none', 'required' or a function", _tool_choice_form),
     ] = "auto"
     parallel_tool_calls: bool | None = None
-    modalities: list[Literal["text"]] = ["text"]
+    modalities: list[Literal["text"]] = Field(["text"], fail_fast=True)
     echo: Literal[False] = False
     add_special_tokens: Literal[False] = False
 
