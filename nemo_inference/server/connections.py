@@ -1,5 +1,6 @@
 """Limits on connections, which waitress leaves to us."""
 
+import select
 from typing import Any
 
 from waitress.channel import HTTPChannel
@@ -11,6 +12,7 @@ IDLE_SECONDS = 120  # for a connection with no request, and for a reply of which
 
 
 class Connection(HTTPChannel):
+    _fileno: int | None
     unwanted = 0  # bytes of a refused body that are still to come
 
     def __init__(self, server: Any, *arguments: Any, **options: Any) -> None:
@@ -24,6 +26,14 @@ class Connection(HTTPChannel):
     @property
     def is_busy(self) -> bool:
         return bool(self.connected and (self.requests or self.total_outbufs_len))
+
+    def check_client_disconnected(self) -> bool:  # type: ignore[override]
+        """Waitress stops reading behind a pipelined request, and so would never come to the end."""
+        if len(self.requests) > 1 and (descriptor := self._fileno) is not None:
+            poll = select.poll()
+            poll.register(descriptor, select.POLLRDHUP)
+            return bool(poll.poll(0))
+        return not self.connected
 
     def parser_class(self, adjustments: Any) -> HTTPRequestParser:  # type: ignore[override]
         return _Parser(adjustments, self)

@@ -1,5 +1,6 @@
 """Overload and fairness."""
 
+import json
 import socket
 import time
 
@@ -110,6 +111,20 @@ def test_work_stops_when_its_caller_leaves_the_batch_or_the_queue(tiny_model, st
         server.runner.open()
         await_queries(server, 0)
         assert (len(row.tokens), server.stats()["batch_size"]["count"]) == (2, 1)
+
+
+def test_work_stops_when_a_caller_with_pipelined_requests_leaves(tiny_model):
+    body = json.dumps(LONG)
+    with in_process(tiny_model, Gate) as server:
+        with socket.create_connection(("127.0.0.1", server.port)) as caller:
+            caller.sendall(f"POST /v1/completions HTTP/1.1\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode() * 3)
+            server.runner.held()
+            [slot] = server.engine.buffer._slots.values()
+            assert not slot.call.caller.has_left()
+        until(slot.call.caller.has_left)
+        server.runner.open()
+        await_queries(server, 0)
+        assert slot.call.new_tokens == 1
 
 
 def test_a_caller_that_reads_nothing_holds_up_nobody_and_is_dropped(tiny_model, monkeypatch):
