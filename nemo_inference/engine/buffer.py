@@ -12,7 +12,7 @@ from typing import NamedTuple
 from nemo_inference.engine.call import Call, Caller
 from nemo_inference.engine.counts import Counts
 from nemo_inference.engine.fairness import FairQueue
-from nemo_inference.errors import ClientFullError, DeadlineError, QueryError, QueueFullError
+from nemo_inference.errors import ClientFullError, QueryError, QueueFullError
 from nemo_inference.query import Output, Owner, Query, Ticket
 from nemo_inference.step import Step
 
@@ -180,10 +180,8 @@ class BatchBuffer:
         with self._lock:
             now = time.monotonic()
             for call in dict.fromkeys(slot.call for slot in self._slots.values()):
-                if call.caller.deadline is not None and call.caller.deadline <= now:
-                    self.end(call, DeadlineError("the request ran out of time (timeout, or --request-timeout)"))
-                elif call.caller.has_left():
-                    call.cancel()
+                if error := call.caller.lapse(now):
+                    self.end(call, error)
 
     def refuse(self, error: QueryError) -> None:
         """Refuse later queries with this error. Those that are here go on."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
 from typing import Protocol
 
-from nemo_inference.errors import CancelledError, QueryError
+from nemo_inference.errors import CancelledError, DeadlineError, QueryError
 from nemo_inference.query import Output, Ticket
 
 
@@ -17,6 +17,12 @@ class Caller:
     most_queries: float = math.inf  # of this client's, in the buffer at once
     deadline: float | None = None  # by `time.monotonic`
     has_left: Callable[[], bool] = lambda: False  # asked at each drain
+
+    def lapse(self, now: float) -> QueryError | None:
+        """Why it no longer waits, if it does not."""
+        if self.deadline is not None and self.deadline <= now:
+            return DeadlineError("the request ran out of time (timeout, or --request-timeout)")
+        return CancelledError("the request was cancelled") if self.has_left() else None
 
 
 class _Buffer(Protocol):

@@ -1,9 +1,11 @@
 """What the routes share: the served model, and the checks that a prompt passes before the engine."""
 
 import secrets
+import time
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from nemo_inference.architecture import Architecture
 from nemo_inference.checkpoints.chat import Conversation
@@ -18,6 +20,7 @@ from nemo_inference.server.nemo.chat import Template
 from nemo_inference.server.policy import Policy
 
 Prompt = str | list[int]
+T = TypeVar("T")
 
 _CUT_TOKENS = 1024  # far more than cutting a text can add to its count
 _NEMO_NAME = "nemo model"  # what NeMo's server called every model
@@ -57,6 +60,14 @@ class Service:
         visit.call = call = self.engine.buffer.put(queries, streaming, visit.caller(self.policy))
         visit.held.callback(call.cancel)
         return call
+
+    def while_awaited(self, items: Iterable[T]) -> Iterator[T]:
+        """For long work before the queue, which also ends when the caller leaves or its time runs out."""
+        caller = visits.current().caller(self.policy)
+        for item in items:
+            if error := caller.lapse(time.monotonic()):
+                raise error
+            yield item
 
     def check_name(self, model: str | None) -> None:
         if model not in (None, self.name, _NEMO_NAME) and not self.takes_any_name:

@@ -89,6 +89,13 @@ def test_a_timeout_covers_the_queue_and_a_step_that_is_stuck(tiny_model, server_
         server.runner.open()
 
 
+def test_a_list_is_tokenised_no_further_once_its_time_has_run_out(tiny, monkeypatch):
+    texts = []
+    monkeypatch.setattr(tiny.service.tokenizer, "encode", lambda text, _: texts.append(text) or time.sleep(0.2) or [5])
+    assert read_reply(post(tiny, {"prompt": ["a"] * 5, "timeout": 0.2})).status == 504
+    assert len(texts) <= 1
+
+
 def test_a_stream_that_runs_out_of_time_keeps_its_tokens_and_ends_with_the_error(tiny_model):
     with in_process(tiny_model, Gate) as server:
         server.runner.release()

@@ -25,8 +25,10 @@ def read(service: Service, body: CompletionBody) -> Generation:
     service.check_count("best_of" if candidates > body.n else "n" if body.n > 1 else "prompt", count * candidates)
     prompts = _prompts(body.prompt)
     ids = [
-        service.encode(field, prompt, add_special_tokens=body.add_special_tokens) for field, prompt in prompts.items()
+        service.encode(field, prompt, add_special_tokens=body.add_special_tokens)
+        for field, prompt in service.while_awaited(prompts.items())
     ]
+    echoes = [_echo(service.tokenizer, prompt, body) for prompt in service.while_awaited(prompts.values()) if body.echo]
     scored = body.logprobs is not None or candidates > body.n
     return Generation(
         id_prefix="cmpl-",
@@ -37,7 +39,7 @@ def read(service: Service, body: CompletionBody) -> Generation:
         candidates=candidates,
         scoring=Scoring(prompt=body.echo, top=body.logprobs or 0) if scored else None,
         constraint=output_constraint(body),
-        echoes=[_echo(service.tokenizer, prompt, body) for prompt in prompts.values()] if body.echo else None,
+        echoes=echoes if body.echo else None,
     )
 
 
