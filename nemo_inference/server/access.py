@@ -9,9 +9,10 @@ from urllib.parse import urlsplit
 from flask import Flask, Response, request
 from werkzeug.exceptions import Forbidden, Unauthorized
 
+from nemo_inference.server.connections import REQUEST_ID
 from nemo_inference.server.listener import LOOPBACK_NAME
 from nemo_inference.server.policy import Policy
-from nemo_inference.server.visits import REQUEST_ID, current
+from nemo_inference.server.visits import current
 
 OPEN_ROUTES = ("health",)
 

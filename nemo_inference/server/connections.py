@@ -1,17 +1,36 @@
 """Limits on connections, which waitress leaves to us."""
 
+import logging
+import secrets
 import select
 from typing import Any
 
 from waitress.channel import HTTPChannel
 from waitress.parser import HTTPRequestParser
+from waitress.task import ErrorTask
 
+log = logging.getLogger(__name__)
+
+REQUEST_ID = "X-Request-Id"
 MAX_BODY_BYTES = 32 << 20
 MAX_IDLE_CONNECTIONS = 4096
 IDLE_SECONDS = 120  # for a connection with no request, and for a reply of which nothing more is read
 
 
+class _Refusal(ErrorTask):
+    """Of a request that waitress cannot read, and that the app therefore never sees."""
+
+    request: Any
+
+    def execute(self) -> None:
+        id = secrets.token_hex(8)
+        self.response_headers = [(REQUEST_ID, id)]
+        log.info("- - %d id=%s from=%s error=unreadable", self.request.error.code, id, self.channel.addr[0])
+        super().execute()
+
+
 class Connection(HTTPChannel):
+    error_task_class = _Refusal
     _fileno: int | None
     unwanted = 0  # bytes of a refused body that are still to come
 

@@ -13,11 +13,10 @@ from flask import Flask, Response, g, request
 
 from nemo_inference.engine.call import Call, Caller
 from nemo_inference.server.allowance import Allowance
+from nemo_inference.server.connections import REQUEST_ID
 from nemo_inference.server.policy import Policy
 
 log = logging.getLogger(__name__)
-
-REQUEST_ID = "X-Request-Id"
 
 _MONITORS = "health", "metrics", "stats"
 

@@ -3,6 +3,7 @@ import re
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from nemo_inference.server.app import create_app
 from nemo_inference.server.metrics import Throughput
 from tests.support.runners import Gate
 from tests.support.servers import in_process, read_reply, until
@@ -73,3 +74,26 @@ def test_each_request_has_one_line_with_its_id_and_none_of_its_text(tiny, caplog
     )
     assert re.fullmatch(r"GET - 404 id=\w{16} from=127.0.0.1 error=not_found seconds=\S+", lost)
     assert "secret" not in caplog.text
+
+
+def test_a_request_that_is_not_http_has_a_line_too(tiny, caplog):
+    caplog.set_level(logging.INFO, "nemo_inference")
+    reply = tiny.request("PUT", "/generate", Content_Length="secret")
+    assert f"- - 400 id={reply.headers['X-Request-Id']} from=127.0.0.1 error=unreadable" in caplog.messages
+
+
+def test_a_stream_s_line_says_that_its_caller_left(tiny_model, caplog):
+    caplog.set_level(logging.INFO, "nemo_inference")
+    with in_process(tiny_model, Gate) as server:
+        server.runner.release()
+        body = {"prompt": [5], "max_tokens": 9, "ignore_eos": True, "stream": True}
+        with create_app(server.service).test_client().post("/v1/completions", json=body) as response:
+            assert next(response.response).startswith(b"data: ")
+        assert "error=cancelled" in caplog.text
+        server.runner.open()
+
+
+def test_user_is_no_unknown_key_on_nemo_s_routes(tiny, caplog):
+    tiny.generate("a", user="me", tokens_to_generate=1)
+    tiny.ok("PUT", "/api", {"prompts": ["a"], "user": "me", "tokens_to_generate": 1})
+    assert "unknown" not in caplog.text

@@ -94,6 +94,7 @@ class GenerateBody(GenerateOptions):
 
     sentences: _FewSentences
     timeout: Timeout = None
+    user: Any = None  # the client, if it is a string and there is no API key
 
 
 class MegatronBody(Body):
@@ -115,6 +116,7 @@ class MegatronBody(Body):
     stop_on_eol: bool = False
     stop_on_double_eol: bool = False
     timeout: Timeout = None
+    user: Any = None  # the client, if it is a string and there is no API key
     no_log: bool = False  # prompts are never logged
     # Only their defaults, which ask for nothing.
     top_p_decay: Literal[0] = 0

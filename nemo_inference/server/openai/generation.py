@@ -179,6 +179,9 @@ def _events(call: Call, choices: list[Choice], generation: Generation, head: Jso
 def _with_ending(events: Iterator[bytes], visit: Visit) -> Iterator[bytes]:
     try:
         yield from events
+    except GeneratorExit:  # a write has found that the caller left
+        visit.code = "cancelled"
+        raise
     except Exception as error:  # the status has been sent, so the error is an event
         yield event(describe(error, visit)[1])
     yield b"data: [DONE]\n\n"
