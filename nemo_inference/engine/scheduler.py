@@ -78,6 +78,7 @@ class Scheduler:
         self._stages = stages
         self._sequences: dict[Ticket, _Sequence] = {}
         self._queue: FairQueue[_Sequence] = FairQueue()
+        self._paused: dict[_Sequence, None] = {}  # they wait again, and keep their blocks until another needs them
 
     @property
     def idle(self) -> bool:
@@ -101,6 +102,7 @@ class Scheduler:
         """Forget a query, if it is here."""
         if sequence := self._sequences.pop(ticket, None):
             self._queue.remove(sequence)
+            self._paused.pop(sequence, None)
             self._pool.give_back(sequence.blocks)
 
     def plan(self, only: Container[Ticket] | None = None) -> Step:
@@ -172,24 +174,35 @@ class Scheduler:
         """Give each running sequence blocks for its known tokens, at the cost of those who run the most."""
         running = self._queue.running
         for sequence in [sequence for sequence in running if sequence.missing_blocks]:
-            while sequence in running and sequence.missing_blocks > self._pool.free:
-                self._preempt(self._queue.richest())
-            if sequence in running:
-                sequence.blocks += self._pool.take(sequence.missing_blocks)
+            while sequence in running and not self._take_blocks(sequence):
+                self._pause(self._queue.richest())
 
     def _admit(self) -> None:
         """Start the sequences whose turn it is, while there is room for all their known tokens."""
         while (sequence := self._queue.next()) and self._is_ready(sequence):
-            if self.running < self._batch_size and sequence.missing_blocks <= self._pool.free:
-                sequence.blocks = self._pool.take(sequence.missing_blocks)
+            if self.running < self._batch_size and self._take_blocks(sequence):
+                self._paused.pop(sequence, None)
                 self._queue.start(sequence)
             elif debt := self._queue.debt():
-                self._preempt(debt[1])
+                self._pause(debt[1])
             else:
                 return
 
-    def _preempt(self, sequence: _Sequence) -> None:
+    def _take_blocks(self, sequence: _Sequence) -> bool:
+        """All that it misses, or none. Free ones come first, and then those of the paused."""
+        while sequence.missing_blocks > self._pool.free:
+            if not (other := next((it for it in self._paused if it is not sequence), None)):
+                return False
+            self._preempt(other)
+        sequence.blocks += self._pool.take(sequence.missing_blocks)
+        return True
+
+    def _pause(self, sequence: _Sequence) -> None:
         self._queue.put_back(sequence)
+        self._paused[sequence] = None
+
+    def _preempt(self, sequence: _Sequence) -> None:
+        del self._paused[sequence]
         self._pool.give_back(sequence.blocks)
         self.preemptions += bool(sequence.computed)
         sequence.blocks, sequence.computed = [], 0

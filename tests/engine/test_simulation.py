@@ -146,6 +146,19 @@ def test_a_long_prompt_that_needs_the_whole_cache_does_not_starve_in_a_flood_of_
     assert big.new_tokens == 10
 
 
+@pytest.mark.parametrize(("depth", "stages"), [(1, 1), (2, 1), (2, 2)])
+def test_a_sequence_that_gives_up_only_its_place_is_not_computed_again(monkeypatch, depth, stages):
+    world = World(monkeypatch, random.Random(0), batch=4, depth=depth, stages=stages)
+    big, shorts = world.put("big", 4, prompt=100, tokens=100), []
+    while big.new_tokens < 400:
+        if world.now % 20 == 19:
+            assert all(short.new_tokens for short in shorts)
+            shorts.append(world.put("small", 1))
+        world.turn()
+    assert len(shorts) > 3
+    assert shares(world.steps, lambda row: row.stop - row.start)[0] == 4 * 199
+
+
 def test_a_step_that_has_shrunk_grows_back(monkeypatch):
     world = World(monkeypatch, random.Random(0), batch=2, faults=1)
     world.put("", 1, prompt=64, tokens=500)
