@@ -23,6 +23,29 @@ _SPARE_THREADS = 32  # beyond those, for /health and for refusals
 _STACK_BYTES = 8 << 20  # grammars need it, and under `ulimit -s unlimited` a thread would get 2 MiB
 
 
+class _IdleThreads:
+    """For waitress's condition, which wakes its threads in turn. This wakes the one that worked last.
+
+    A thread that has worked keeps some 200 KiB of stack and of malloc's cache, so turns look like a slow leak.
+    """
+
+    def __init__(self, lock: threading.Lock) -> None:
+        self._lock = lock
+        self._waiting: list[threading.Condition] = []
+
+    def wait(self) -> None:
+        self._waiting.append(mine := threading.Condition(self._lock))
+        mine.wait()
+
+    def notify(self) -> None:
+        if self._waiting:
+            self._waiting.pop().notify()
+
+    def notify_all(self) -> None:
+        while self._waiting:
+            self.notify()
+
+
 class Listener:
     """Claims its address at once, so that a busy port is found before a model is loaded, but
     refuses connections until `start`: NeMo's launch scripts take any reply to mean ready."""
@@ -70,7 +93,7 @@ class Listener:
                 marked if is_loopback else app,
                 map=self._channels,
                 sockets=[self._socket],
-                threads=threads,
+                threads=0,
                 connection_limit=2 * threads + connections.MAX_IDLE_CONNECTIONS,
                 backlog=threads + connections.MAX_IDLE_CONNECTIONS,
                 channel_timeout=connections.IDLE_SECONDS,
@@ -82,6 +105,9 @@ class Listener:
                 channel_request_lookahead=1,  # keep reading, to notice a caller that has left
                 ident="nemo-inference",
             )
+            dispatcher = self._server.task_dispatcher
+            dispatcher.queue_cv = _IdleThreads(dispatcher.lock)
+            dispatcher.set_thread_count(threads)
         except OSError as error:
             raise StartupError(f"{self._problem}: {error}") from error
         except RuntimeError as error:

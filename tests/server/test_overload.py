@@ -2,15 +2,17 @@
 
 import json
 import socket
+import threading
 import time
 
 import pytest
 
 from nemo_inference.server import connections
+from nemo_inference.server.listener import Listener
 from nemo_inference.server.nemo import routes as nemo_api
 from nemo_inference.server.policy import Policy
 from tests.support.runners import Gate
-from tests.support.servers import PATIENCE, in_process, read_reply, until
+from tests.support.servers import PATIENCE, Client, in_process, read_reply, until
 
 SHORT = {"prompt": [6], "max_tokens": 1}
 LONG = {"prompt": [5], "max_tokens": 600, "ignore_eos": True}
@@ -169,3 +171,19 @@ def test_callers_share_one_allowance_for_all_probs(tiny_model, monkeypatch):
         assert server.request("PUT", "/generate", body).status == 429
         server.runner.open()
         assert {read_reply(caller).status for caller in callers} == {200}
+
+
+def test_one_caller_after_another_keeps_to_a_few_threads():
+    threads = set()
+
+    def app(_, start_response):
+        threads.add(threading.get_ident())
+        start_response("200 OK", [])
+        return []
+
+    listener = Listener("127.0.0.1", 0)
+    listener.start(app, 100)
+    for _ in range(100):
+        Client(listener.url).ok("GET", "/")
+    listener.stop()
+    assert len(threads) < 50
