@@ -1,6 +1,7 @@
 """The shape of a decoder-only transformer, whatever format it came from."""
 
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Literal
 
 from nemo_inference.errors import StartupError
@@ -55,8 +56,14 @@ class Architecture:
         )
 
     def stages(self, count: int) -> list[range]:
-        """Each pipeline stage's layers. Spare ones go to the first stages, because the last also has the logits."""
+        """Each pipeline stage's layers. The last has the fewest, because it also has the logits."""
         if count > self.layers:
             raise StartupError(f"--pipeline-parallel {count} needs as many layers, and the model has {self.layers}")
-        size, spare = divmod(self.layers, count)
-        return [range(*(stage * size + min(stage, spare) for stage in (n, n + 1))) for n in range(count)]
+        if count == 1:
+            return [range(self.layers)]
+        layer_rows = 2 * (self.heads + self.groups) * self.head_size + (2 + self.gated) * self.mlp_width
+        logits = self.vocab_size // (2 * layer_rows)  # in layers, and by half, since a prompt's tokens need none
+        last = max(1, (self.layers + logits) // count - logits)
+        size, spare = divmod(self.layers - last, count - 1)
+        starts = [stage * size + min(stage, spare) for stage in range(count)]
+        return [range(*ends) for ends in pairwise([*starts, self.layers])]
