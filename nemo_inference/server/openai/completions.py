@@ -28,7 +28,9 @@ def read(service: Service, body: CompletionBody) -> Generation:
         service.encode(field, prompt, add_special_tokens=body.add_special_tokens)
         for field, prompt in service.while_awaited(prompts.items())
     ]
-    echoes = [_echo(service.tokenizer, prompt, body) for prompt in service.while_awaited(prompts.values()) if body.echo]
+    echoes = None
+    if body.echo:
+        echoes = [_echo(service.tokenizer, prompt, body) for prompt in service.while_awaited(prompts.values())]
     scored = body.logprobs is not None or candidates > body.n
     return Generation(
         id_prefix="cmpl-",
@@ -39,7 +41,7 @@ def read(service: Service, body: CompletionBody) -> Generation:
         candidates=candidates,
         scoring=Scoring(prompt=body.echo, top=body.logprobs or 0) if scored else None,
         constraint=output_constraint(body),
-        echoes=echoes if body.echo else None,
+        echoes=echoes,
     )
 
 
