@@ -35,6 +35,11 @@ class Architecture:
     rotary_interleaved: bool = False  # a pair is two neighbours, not one channel from each half
     window: int = 0  # how many positions a token sees, its own included; 0 is all
 
+    @property
+    def layer_weights(self) -> int:
+        """In the matrices of one layer."""
+        return self.width * (2 * (self.heads + self.groups) * self.head_size + (2 + self.gated) * self.mlp_width)
+
     def tensor_parallel_sizes(self) -> list[int]:
         """With more ranks than key-value heads, each of those is held by several ranks."""
         sizes = (size for size in range(1, self.heads + 1) if self.heads % size == 0 == self.mlp_width % size)
@@ -61,8 +66,8 @@ class Architecture:
             raise StartupError(f"--pipeline-parallel {count} needs as many layers, and the model has {self.layers}")
         if count == 1:
             return [range(self.layers)]
-        layer_rows = 2 * (self.heads + self.groups) * self.head_size + (2 + self.gated) * self.mlp_width
-        logits = self.vocab_size // (2 * layer_rows)  # in layers, and by half, since a prompt's tokens need none
+        # Their cost in layers, and by half, since a prompt's tokens need none.
+        logits = self.vocab_size * self.width // (2 * self.layer_weights)
         last = max(1, (self.layers + logits) // count - logits)
         size, spare = divmod(self.layers - last, count - 1)
         starts = [stage * size + min(stage, spare) for stage in range(count)]

@@ -1,11 +1,14 @@
 """The errors that a user or a caller is meant to read. Their messages are one line, and safe to show."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class StartupError(Exception):
     """The server cannot start with this model or these settings."""
 
 
-class QueryError(Exception):
+class QueryError(RuntimeError):
     """A query was refused, or ended without its answer."""
 
 
@@ -71,5 +74,14 @@ class InUseError(StorageError):
     """Another process has them."""
 
 
-class FatalError(Exception):
+class FatalError(RuntimeError):
     """No further step can run, as when a failure has left the ranks out of step."""
+
+
+@contextmanager
+def as_value_errors() -> Iterator[None]:
+    """For the public Python calls, since these classes are internal. The engine's failures are `RuntimeError`s."""
+    try:
+        yield
+    except (StartupError, InvalidRequestError) as error:
+        raise ValueError(str(error)) from None

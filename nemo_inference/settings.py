@@ -3,9 +3,23 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
+from nemo_inference.errors import StartupError
 from nemo_inference.parallel import Layout
 
 LONGEST_TIMEOUT = 86_400
+
+_RANGES = {
+    "tensor_parallel": (1, 4096),
+    "pipeline_parallel": (1, 4096),
+    "data_parallel": (1, 4096),
+    "join_timeout": (1, LONGEST_TIMEOUT),
+    "rank_timeout": (1, LONGEST_TIMEOUT),
+    "threads": (1, 1024),
+    "max_batch_size": (1, 4096),
+    "batch_wait_ms": (0, 60_000),
+    "max_queue": (0, 65_536),
+    "kv_cache_tokens": (1, 10**15),
+}
 
 
 class DType(StrEnum):
@@ -33,6 +47,8 @@ class KernelChoice(StrEnum):
 
 @dataclass(frozen=True)
 class Settings:
+    """Each field but `nodes` has the name of its option."""
+
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     tokenizer: str | None = None
     served_model_name: str | None = None
@@ -55,6 +71,15 @@ class Settings:
     speculation: bool = True
     gpu_memory_fraction: float | None = None
     random_weights: bool = False  # `model` names a built-in shape
+
+    def __post_init__(self) -> None:
+        for name, (least, most) in _RANGES.items():
+            if (value := getattr(self, name)) is not None and not least <= value <= most:
+                raise StartupError(f"--{name.replace('_', '-')} must be from {least} to {most}")
+        if self.gpu_memory_fraction is not None and not 0 < self.gpu_memory_fraction <= 1:
+            raise StartupError("--gpu-memory-fraction must be above 0, and at most 1")
+        if self.random_weights and self.tokenizer:
+            raise StartupError("--tokenizer cannot go with --random-weights: a built-in shape has its own")
 
     @property
     def layout(self) -> Layout:

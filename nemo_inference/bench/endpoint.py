@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 
 from nemo_inference.bench.workloads import Request
 from nemo_inference.errors import FatalError, StartupError
+from nemo_inference.server.policy import check_key
 
 _STREAMED = {"ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
 _EVENT = re.compile(rb"^data: ?(\{.*)", re.MULTILINE)
@@ -47,8 +48,8 @@ class Endpoint:
             raise StartupError(f"a server's URL is malformed: {error}") from None
         if parts.scheme not in ("http", "https") or not parts.hostname or "@" in parts.netloc or parts.query:
             raise StartupError("a server's URL must be http://HOST:PORT or https://HOST:PORT, with a path at most")
-        if api_key is not None and not re.fullmatch("[!-~]+", api_key):
-            raise StartupError("--api-key must be printable ASCII, with no spaces, and not empty")
+        if api_key is not None:
+            check_key(api_key)
         self._root = parts.path.rstrip("/").removesuffix("/v1")
         self.place = parts.netloc + self._root
         self._connect = HTTPSConnection if parts.scheme == "https" else HTTPConnection

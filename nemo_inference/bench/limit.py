@@ -1,14 +1,13 @@
 """How fast this machine could serve a workload if only the weights' bytes and their arithmetic cost time."""
 
 import heapq
-import importlib
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from types import ModuleType
 
 from nemo_inference.description import Description
 from nemo_inference.host import machine_id, usable_cores
+from nemo_inference.kernels.cpu.built import native_module, runnable_paths
 
 Lengths = Sequence[tuple[int, int]]  # of each prompt and its answer
 
@@ -19,14 +18,6 @@ class Hardware:
     multiply_adds_per_s: float
 
 
-def _native() -> ModuleType | None:
-    """Not through `kernels.choice`, which brings torch."""
-    try:
-        return importlib.import_module("nemo_inference.kernels.cpu._native")
-    except ImportError:
-        return None
-
-
 def obstacle(engine: Description) -> str | None:
     """Why this process cannot measure the server's hardware, if it cannot."""
     if engine.device != "cpu":
@@ -35,14 +26,14 @@ def obstacle(engine: Description) -> str | None:
         return "it does not run on this machine alone"
     if (threads := engine.threads * engine.ranks) > usable_cores():
         return f"it has {threads} threads, and this process may use {usable_cores()} core(s)"
-    if not (native := _native()) or not native.paths().get(engine.kernels):
+    if engine.kernels not in runnable_paths():
         return f"its {engine.kernels} kernels are not among the C++ kernels that are built here"
     return None
 
 
 def measure(engine: Description) -> Hardware:
     """With the server's instruction set and number of threads. The server should be idle."""
-    native = _native()
+    native = native_module()
     assert native
     machine = native.Machine(engine.kernels, engine.threads * engine.ranks)
     return Hardware(machine.bandwidth(), machine.peak(engine.dtype if engine.quantize == "none" else engine.quantize))

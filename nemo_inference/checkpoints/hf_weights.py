@@ -90,6 +90,13 @@ def read_tensors(folder: Path, base: str, into: Mapping[str, Tensor]) -> None:
         raise StartupError(f"the weights hold {min(stored)}, for which config.json has no place")
 
 
+def first_rows(folder: Path, bases: tuple[str, ...], count: int) -> Iterator[Tensor]:
+    """Of each tensor whose name begins with one of `bases`, in the order of their names."""
+    for entry in sorted(_entries(folder), key=lambda entry: entry.name):
+        if entry.name.startswith(bases):
+            yield JoinedTensor([(entry, range(entry.shape[0]))], False).read(slice(0, count))
+
+
 def _equal(first: _Entry, second: _Entry) -> bool:
     rows = range(first.shape[0])
     one, other = (JoinedTensor([(entry, rows)], False) for entry in (first, second))

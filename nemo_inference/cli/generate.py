@@ -8,8 +8,9 @@ from typing import Annotated, Any
 import typer
 from pydantic_core import from_json
 
-from nemo_inference.cli.options import with_settings
+from nemo_inference.cli.options import SHARED, with_settings
 from nemo_inference.cluster import place
+from nemo_inference.environment import warn_of_unread
 from nemo_inference.offline.task import InputFormat, Task
 from nemo_inference.server.startup import enter_rank
 from nemo_inference.settings import Settings
@@ -47,6 +48,7 @@ def generate(
 ) -> None:
     """Generate for prompts, with no server. Run it again to go on after an interruption."""
     leads = enter_rank()
+    warn_of_unread(SHARED, "generate")
     named = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p, "top_k": top_k, "stop": stop or None}
     defaults = _object(fields) | {name: value for name, value in named.items() if value is not None}
     if prompts and input:

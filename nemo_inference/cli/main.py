@@ -1,8 +1,6 @@
 """The command line. It imports no torch until the arguments and the port are known to be good."""
 
 import logging
-import math
-import os
 from dataclasses import replace
 from inspect import signature
 from pathlib import Path
@@ -16,9 +14,10 @@ from nemo_inference.cli.generate import generate
 from nemo_inference.cli.inspection import inspect
 from nemo_inference.cli.options import option, with_settings
 from nemo_inference.cluster import place
+from nemo_inference.environment import warn_of_unread
 from nemo_inference.server.batches.folder import StateFolder
 from nemo_inference.server.listener import Listener
-from nemo_inference.server.policy import PREFIX, Policy
+from nemo_inference.server.policy import Policy
 from nemo_inference.server.startup import enter_rank, one_line_errors, quick_start
 from nemo_inference.settings import Settings
 
@@ -39,10 +38,10 @@ def serve(
     host: Annotated[str, option("host", "The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, option("port", "The port; 0 takes a free one.", min=0, max=65535)] = 5555,
     batch_wait_ms: Annotated[
-        float, option("batch_wait_ms", "How long an idle engine waits for more queries.", min=0, max=60_000)
+        float, option("batch_wait_ms", "How long an idle engine waits for more queries.")
     ] = Settings.batch_wait_ms,
     max_queue: Annotated[
-        int, option("max_queue", "The most queries that wait beyond a full batch.", min=0, max=65_536)
+        int, option("max_queue", "The most queries that wait beyond a full batch.")
     ] = Settings.max_queue,
     max_per_client: Annotated[
         int | None, option("max_per_client", "The most queries of one client's, running and waiting.")
@@ -65,11 +64,7 @@ def serve(
 ) -> None:
     """Serve a model over HTTP."""
     leads = enter_rank()
-    known = {PREFIX + name.upper() for name in signature(serve).parameters}
-    for name in sorted(name for name in os.environ if name.startswith(PREFIX) and name not in known):
-        log.warning("%s is not a setting, and has no effect", name)
-    if math.isnan(batch_wait_ms):
-        raise typer.BadParameter("it must be a number", param_hint="--batch-wait-ms")
+    warn_of_unread(signature(serve).parameters, "serve")
     settings = replace(settings, batch_wait_ms=batch_wait_ms, max_queue=max_queue)
     policy = Policy(
         tuple(api_key or ()), tuple(allow_origin or ()), max_per_client, request_timeout, shutdown_grace

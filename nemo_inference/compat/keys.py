@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from nemo_inference.environment import variable
 from nemo_inference.errors import StartupError
 from nemo_inference.parallel import Layout
 from nemo_inference.settings import LONGEST_TIMEOUT, DType, Settings
@@ -56,8 +57,7 @@ def layout_of(sizes: Mapping[str, Any], stored: Mapping[str, Any], devices: int,
 
 def timeout(name: str) -> int:
     """One of `serve`'s, from its environment variable."""
-    variable = f"NEMO_INFERENCE_{name.upper()}"
-    value = os.environ.get(variable) or str(getattr(Settings, name))
+    value = os.environ.get(variable(name)) or str(getattr(Settings, name))
     if not (value.isdecimal() and 1 <= int(value) <= LONGEST_TIMEOUT):
-        raise StartupError(f"{variable} must be a number of seconds from 1 to {LONGEST_TIMEOUT}")
+        raise StartupError(f"{variable(name)} must be a number of seconds from 1 to {LONGEST_TIMEOUT}")
     return int(value)

@@ -2,8 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NoReturn, Self
@@ -18,22 +17,13 @@ from nemo_inference.compat import calls
 from nemo_inference.compat.calls import LengthParam, OutputType, SamplingParam
 from nemo_inference.compat.restoring import Override, read_override, restore
 from nemo_inference.compat.runtime import Runtime
-from nemo_inference.errors import InvalidRequestError, StartupError
+from nemo_inference.errors import as_value_errors
 from nemo_inference.server.listener import Listener
 from nemo_inference.server.startup import set_up_log
 
 log = logging.getLogger(__name__)
 
 AnyPath = str | os.PathLike[str]
-
-
-@contextmanager
-def _as_value_errors() -> Iterator[None]:
-    """Our own error classes are internal."""
-    try:
-        yield
-    except (StartupError, InvalidRequestError) as error:
-        raise ValueError(str(error)) from None
 
 
 @dataclass
@@ -84,7 +74,7 @@ class MegatronGPTModel(LightningModule):
     ) -> Any:
         """The model, on each of the trainer's devices; or with `return_config`, its OmegaConf config."""
         path = os.fspath((save_restore_connector and save_restore_connector.model_extracted_dir) or restore_path)
-        with _as_value_errors():
+        with as_value_errors():
             if return_config:
                 given = read_override(override_config_path)
                 return OmegaConf.create(read_config(path) if given is None else given)
@@ -101,7 +91,7 @@ class MegatronGPTModel(LightningModule):
         trainer: Trainer | None = None,
     ) -> Self:
         _log_unused(map_location, strict)
-        with _as_value_errors():
+        with as_value_errors():
             hparams = None if hparams_file is None else os.fspath(hparams_file)
             return cls(*restore(os.fspath(checkpoint_path), trainer, hparams_file=hparams), trainer)
 
@@ -135,7 +125,7 @@ class MegatronGPTModel(LightningModule):
     def _generate_or_score(self, inputs: Any, keywords: Mapping[str, Any]) -> OutputType | None:
         if not keywords.get("compute_logprob"):
             return generate(self, inputs, **keywords)
-        with _as_value_errors():
+        with as_value_errors():
             results = self._runtime.generate(inputs, {**keywords, **calls.SCORING})
             return results and calls.scores(self._runtime.service.tokenizer, results, inputs)
 
@@ -149,7 +139,7 @@ def _log_unused(map_location: object, strict: bool, validate_access_integrity: b
 
 def generate(model: MegatronGPTModel, inputs: Any = None, **keywords: Any) -> OutputType | None:
     """Takes `/generate`'s fields as keywords. Ranks other than 0 may call it with the model alone."""
-    with _as_value_errors():
+    with as_value_errors():
         results = model._runtime.generate(inputs, keywords)
     return results and calls.reply(model._runtime.service.tokenizer, results)
 
@@ -170,6 +160,6 @@ class MegatronServer:
     def run(self, url: str, port: int = 5000) -> NoReturn:
         """`url` is the host to bind. Ctrl-C or SIGTERM stops every rank, by `SystemExit`."""
         set_up_log(leads := self._runtime.ranks.rank == 0)
-        with _as_value_errors():
+        with as_value_errors():
             listener = Listener(url, port) if leads else None
             self._runtime.serve(self.app, listener)

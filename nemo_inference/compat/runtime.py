@@ -5,7 +5,7 @@ import logging
 import threading
 import zlib
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import replace
 from enum import IntEnum
 from functools import partial
@@ -23,6 +23,7 @@ from nemo_inference.compat import calls
 from nemo_inference.compat.calls import Results
 from nemo_inference.compat.keys import PIPELINE, TENSOR
 from nemo_inference.engine.loop import Engine
+from nemo_inference.environment import warn_of_unread
 from nemo_inference.errors import FatalError, InvalidRequestError, StartupError, StepError
 from nemo_inference.query import Output, Query
 from nemo_inference.runner.runner import ModelRunner
@@ -32,6 +33,7 @@ from nemo_inference.server.describing import describe
 from nemo_inference.server.listener import Listener
 from nemo_inference.server.nemo import generation
 from nemo_inference.server.policy import Policy
+from nemo_inference.server.tenure import Tenure
 from nemo_inference.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -52,6 +54,7 @@ class Runtime:
             raise StartupError(f"{TENSOR}={layout.tensor} cannot split this model; those that can: {str(sizes)[1:-1]}")
         if layout.pipeline > shape.layers:
             raise StartupError(f"{PIPELINE}={layout.pipeline} needs as many layers, and the model has {shape.layers}")
+        warn_of_unread([*Policy.__annotations__, "join_timeout", "rank_timeout"], "NeMo's script and classes")
         policy = Policy.from_environment()
         self._runner = ModelRunner(checkpoint, settings)
         self.ranks = self._runner.ranks
@@ -62,7 +65,6 @@ class Runtime:
         self.service = replace(self.service, description=describe(settings, self._runner))
         self.service.engine.stop()
         self._serves = False
-        self._watching = ExitStack()
         self._lock = threading.Lock()
 
     def generate(self, inputs: Any, keywords: Mapping[str, Any]) -> Results | None:
@@ -80,8 +82,7 @@ class Runtime:
                 self._summon()
                 self._serves = True
                 self.service = replace(self.service, engine=self._start_engine())
-                self._watching.enter_context(self.ranks.working(self.service.engine.fail))
-                atexit.register(self._end_serving)
+                atexit.register(Tenure(self.service.engine, self.ranks).end)
         return create_app(self.service)
 
     def serve(self, app: Flask, listener: Listener | None) -> NoReturn:
@@ -109,16 +110,8 @@ class Runtime:
         engine.stop()
         with self.ranks.working():
             engine.join(threading.TIMEOUT_MAX / 2)
-        if engine.failed:
-            raise FatalError("the engine failed; the cause is above") from None
+        engine.raise_if_failed()
         self.ranks.send_stop()
-
-    def _end_serving(self) -> None:
-        engine = self.service.engine
-        engine.stop()
-        if engine.join(serving.LAST_STEP_SECONDS) and not engine.failed:
-            self._watching.close()
-            self.ranks.send_stop()
 
     def _follow(self, inputs: Any) -> Results | None:
         (command, detail), _ = self._receive()

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from nemo_inference.engine.buffer import BatchBuffer
 from nemo_inference.engine.replica_loop import ReplicaLoop
 from nemo_inference.engine.scheduler import Scheduler
-from nemo_inference.errors import EngineStoppedError
+from nemo_inference.errors import EngineStoppedError, FatalError
 from nemo_inference.step import Runner
 
 log = logging.getLogger(__name__)
@@ -48,6 +48,10 @@ class Engine:
         self.failed = True
         self.buffer.close(EngineStoppedError("the engine has failed, and the server is shutting down"))
         self._stopping.set()
+
+    def raise_if_failed(self) -> None:
+        if self.failed:
+            raise FatalError("the engine failed; the cause is above") from None
 
     def join(self, grace: float) -> bool:
         """After `stop` or `fail`, wait this long for the threads. Returns whether they have left."""

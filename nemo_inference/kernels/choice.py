@@ -1,9 +1,7 @@
 """Chooses the device, the dtype and the back end, once, at load."""
 
-import importlib
 import importlib.util
 import logging
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -13,6 +11,7 @@ from nemo_inference.architecture import Architecture
 from nemo_inference.cluster.place import assigned
 from nemo_inference.errors import StartupError
 from nemo_inference.kernels.cpu.backend import CpuKernels
+from nemo_inference.kernels.cpu.built import native_module, runnable_paths
 from nemo_inference.kernels.interface import Kernels
 from nemo_inference.kernels.reference import TorchKernels
 from nemo_inference.settings import DType, KernelChoice, Quantize, Settings
@@ -23,19 +22,6 @@ _NOT_BUILT = (
     "the CPU kernels were not built (install a C++ compiler and Python's headers, then reinstall nemo-inference)"
 )
 _GPU_CHOICES = KernelChoice.AUTO, KernelChoice.TRITON, KernelChoice.TORCH
-
-
-def native_module() -> ModuleType | None:
-    try:
-        return importlib.import_module("nemo_inference.kernels.cpu._native")
-    except ImportError:
-        return None
-
-
-def runnable_paths() -> list[str]:
-    """The built paths that this processor can run, fastest first."""
-    native = native_module()
-    return [path for path, runs in native.paths().items() if runs] if native else []
 
 
 class Backend:

@@ -11,7 +11,7 @@ from pydantic import TypeAdapter
 from pydantic_core import PydanticSerializationError, from_json, to_json
 
 from nemo_inference.cluster import lifeline, place
-from nemo_inference.errors import InvalidRequestError
+from nemo_inference.errors import InvalidRequestError, as_value_errors
 from nemo_inference.offline.prompts import check_defaults, to_line, to_request, with_defaults
 from nemo_inference.offline.session import Session
 from nemo_inference.server import serving
@@ -19,10 +19,7 @@ from nemo_inference.server.openai.requests import Request, new_seed
 from nemo_inference.server.startup import template_text
 from nemo_inference.settings import Settings
 
-_COUNTS = "tensor_parallel", "pipeline_parallel", "data_parallel", "max_batch_size", "kv_cache_tokens", "threads"
-_TIMEOUTS = "join_timeout", "rank_timeout"
-_OTHERS = "dtype", "quantize", "kernels", "tokenizer", "chat_template", "served_model_name", "random_weights"
-_OPTIONS = {*_COUNTS, *_TIMEOUTS, *_OTHERS, "prefix_cache", "speculation", "gpu_memory_fraction"}
+_OPTIONS = Settings.__annotations__.keys() - {"model", "nodes", "batch_wait_ms", "max_queue"}
 
 
 class Generator:
@@ -32,15 +29,16 @@ class Generator:
     """
 
     def __init__(self, model: str | os.PathLike[str] = Settings.model, **options: Any) -> None:
-        settings = _settings(os.fspath(model), options)
-        place.check_size(settings.layout.size, str(settings.layout))
-        lifeline.hold()
-        checkpoint, runner = serving.load(settings)
-        if runner.ranks.rank:
-            runner.follow()
-            raise SystemExit(0)
+        with as_value_errors():
+            settings = _settings(os.fspath(model), options)
+            place.check_size(settings.layout.size, str(settings.layout))
+            lifeline.hold()
+            checkpoint, runner = serving.load(settings)
+            if runner.ranks.rank:
+                runner.follow()
+                raise SystemExit(0)
+            self._session: Session | None = Session(settings, checkpoint, runner)
         self._patience = settings.step_timeout
-        self._session: Session | None = Session(settings, checkpoint, runner)
         atexit.register(self.close)
 
     def generate(
@@ -82,13 +80,6 @@ def _settings(model: str, options: dict[str, Any]) -> Settings:
     if unknown := sorted(options.keys() - _OPTIONS):
         raise TypeError(f"Generator has no option {unknown[0]}; it has {', '.join(sorted(_OPTIONS))}")
     settings = TypeAdapter(Settings).validate_python({"model": model, **options})
-    for name in (*_COUNTS, *_TIMEOUTS):
-        if (value := getattr(settings, name)) is not None and value < 1:
-            raise ValueError(f"{name} must be at least 1")
-    if settings.gpu_memory_fraction is not None and not 0 < settings.gpu_memory_fraction <= 1:
-        raise ValueError("gpu_memory_fraction must be above 0, and at most 1")
-    if settings.random_weights and settings.tokenizer:
-        raise ValueError("tokenizer: a built-in shape has its own")
     return replace(settings, chat_template=template_text(settings.chat_template))
 
 

@@ -1,7 +1,6 @@
 """A rank's life under `nemo-inference generate`. No torch until the input and output are known to be good."""
 
 import logging
-import os
 import signal
 import sys
 from collections.abc import Mapping
@@ -45,7 +44,8 @@ def lead(settings: Settings, task: Task) -> int:
         log.info("loading %s", settings.model)
         with quick_start():
             from nemo_inference.offline.session import Session
-            from nemo_inference.server.serving import LAST_STEP_SECONDS, load
+            from nemo_inference.server.serving import load
+            from nemo_inference.server.tenure import exit_in_a_step
 
             session = Session(settings, *load(settings))
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
@@ -57,9 +57,8 @@ def lead(settings: Settings, task: Task) -> int:
                 _generate(session, source, output, task.fields, start)
             output.finish()
         finally:
-            if not session.close(LAST_STEP_SECONDS):  # Python cannot shut down around a kernel or a collective
-                log.warning("leaving a step unfinished")
-                os._exit(1)
+            if not session.close():
+                exit_in_a_step(1)
         return output.totals.failed
 
 

@@ -1,8 +1,5 @@
 """Describes a loaded model."""
 
-import math
-
-from nemo_inference.checkpoints.layout import slots
 from nemo_inference.description import Description
 from nemo_inference.host import machine_id
 from nemo_inference.runner.runner import ModelRunner
@@ -11,7 +8,7 @@ from nemo_inference.settings import Quantize, Settings
 
 def describe(settings: Settings, runner: ModelRunner) -> Description:
     ranks, kernels, shape = runner.ranks, runner.stage.model.kernels, runner.stage.model.shard.whole
-    layer_weights = sum(math.prod(slot.shape) for slot in slots(shape) if slot.layer is not None and slot.columns)
+    layer_weights = shape.layers * shape.layer_weights
     output_weights = shape.vocab_size * shape.width
     value_bytes = 1 if settings.quantize == Quantize.INT8 else kernels.dtype.itemsize
     return Description(

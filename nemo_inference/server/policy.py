@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 
 from pydantic import TypeAdapter, ValidationError
 
+from nemo_inference.environment import variable
 from nemo_inference.errors import StartupError
 
-PREFIX = "NEMO_INFERENCE_"
-
+_LISTS = "api_key", "allow_origin"
 _LONGEST = 30 * 86_400
 _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://(\[[0-9a-f:.]+\]|[\w.-]+)(:\d+)?/?", re.IGNORECASE | re.ASCII)
 
@@ -25,8 +25,8 @@ class Policy:
     shutdown_grace: float = 20  # with the last step and the last replies, within the 30 s that launchers allow
 
     def __post_init__(self) -> None:
-        if not all(re.fullmatch("[!-~]+", key) for key in self.api_key):
-            raise StartupError("--api-key must be printable ASCII, with no spaces, and not empty")
+        for key in self.api_key:
+            check_key(key)
         for origin in self.allow_origin:
             if not _ORIGIN.fullmatch(origin):
                 raise StartupError(f"--allow-origin {origin} must be * or an origin, such as https://example.com:8443")
@@ -39,24 +39,22 @@ class Policy:
 
     def for_serving(self) -> "Policy":
         """Itself, unless a key was meant and is missing."""
-        variable = os.environ.get(PREFIX + "API_KEY")
-        if not self.api_key and variable is not None and not variable.strip():
-            raise StartupError(f"{PREFIX}API_KEY is empty; unset it to serve without a key")
+        if not self.api_key and not os.environ.get(variable("api_key"), "unset").strip():
+            raise StartupError(f"{variable('api_key')} is empty; unset it to serve without a key")
         return self
 
     @classmethod
     def from_environment(cls) -> "Policy":
         """For NeMo's script and server class, which have no such options."""
-        texts = {name: os.environ.get(PREFIX + name.upper()) for name in cls.__annotations__}
-        lists = "api_key", "allow_origin"
+        texts = {name: os.environ.get(variable(name)) for name in cls.__annotations__}
+        values = {name: text.split() if name in _LISTS else text for name, text in texts.items() if text}
         try:
-            return (
-                TypeAdapter(cls)
-                .validate_python(
-                    {name: text.split() if name in lists else text for name, text in texts.items() if text}
-                )
-                .for_serving()
-            )
+            return TypeAdapter(cls).validate_python(values).for_serving()
         except ValidationError as error:
             problem = error.errors()[0]
-            raise StartupError(f"{PREFIX}{str(problem['loc'][0]).upper()}: {problem['msg']}") from None
+            raise StartupError(f"{variable(str(problem['loc'][0]))}: {problem['msg']}") from None
+
+
+def check_key(key: str) -> None:
+    if not re.fullmatch("[!-~]+", key):
+        raise StartupError("--api-key must be printable ASCII, with no spaces, and not empty")

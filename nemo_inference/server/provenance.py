@@ -2,13 +2,16 @@
 
 import hashlib
 import json
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from nemo_inference import __version__
 from nemo_inference.checkpoints.checkpoint import Checkpoint
+from nemo_inference.checkpoints.hf_weights import first_rows
 from nemo_inference.checkpoints.layout import slots
 from nemo_inference.host import processor_name
 from nemo_inference.jobs.provenance import Provenance
@@ -41,9 +44,11 @@ def _model(settings: Settings, checkpoint: Checkpoint) -> dict[str, Any]:
     shape, tokenizer = checkpoint.architecture, checkpoint.tokenizer
     plain = {name.replace("_", " "): it for name, it in asdict(shape).items() if isinstance(it, int | float | str)}
     spellings = [tokenizer.spelling(id) for id in range(tokenizer.size)]
+    if vision := checkpoint.vision:
+        plain["vision tower's weights"] = _checksum(first_rows(vision.folder, vision.tower_bases, _SAMPLE_ROWS))
     return plain | {
         "rotary frequencies": _digest([f"{it:.3g}" for it in shape.rotary_frequencies]),  # their last bits may vary
-        "weights": _weights(checkpoint),
+        "weights": _checksum(_sample(checkpoint)),
         "tokenizer": _digest([spellings, tokenizer.encode(_SAMPLE_TEXT, add_special_tokens=True)]),
         "end tokens": sorted(checkpoint.eos_ids),
         "chat template": _digest(
@@ -52,15 +57,20 @@ def _model(settings: Settings, checkpoint: Checkpoint) -> dict[str, Any]:
     }
 
 
-def _weights(checkpoint: Checkpoint) -> str:
-    """A sample of each tensor in three layers and outside them. Reading all would take as long as loading."""
-    layers, digest = checkpoint.architecture.layers, hashlib.sha256()
+def _sample(checkpoint: Checkpoint) -> Iterator[Tensor]:
+    """Of each tensor in three layers and outside them. Reading all would take as long as loading."""
+    layers = checkpoint.architecture.layers
     for slot in slots(checkpoint.architecture):
         if slot.layer in (None, 0, layers // 2, layers - 1):
             for part in range(len(slot.parts)):
                 start = slot.rows_of(part)[0].start
-                rows = checkpoint.tensors[slot.name].read(slice(start, start + _SAMPLE_ROWS))
-                digest.update(rows.float().numpy().tobytes())
+                yield checkpoint.tensors[slot.name].read(slice(start, start + _SAMPLE_ROWS))
+
+
+def _checksum(tensors: Iterable[Tensor]) -> str:
+    digest = hashlib.sha256()
+    for tensor in tensors:
+        digest.update(tensor.float().numpy().tobytes())
     return digest.hexdigest()[:16]
 
 

@@ -19,7 +19,6 @@ from nemo_inference.engine.buffer import BatchBuffer
 from nemo_inference.engine.grammar import GrammarCompiler
 from nemo_inference.engine.loop import Engine
 from nemo_inference.engine.scheduler import Scheduler
-from nemo_inference.errors import FatalError
 from nemo_inference.jobs.room import Room
 from nemo_inference.runner.runner import ModelRunner
 from nemo_inference.server.access import has_key
@@ -34,13 +33,14 @@ from nemo_inference.server.pictures import Pictures
 from nemo_inference.server.policy import Policy
 from nemo_inference.server.provenance import provenance
 from nemo_inference.server.service import Service
+from nemo_inference.server.tenure import LAST_STEP_SECONDS, Tenure, exit_in_a_step
 from nemo_inference.settings import Settings
 from nemo_inference.step import Runner
 
 log = logging.getLogger(__name__)
 
-LAST_STEP_SECONDS = 5
 _REPORT_SECONDS = 10
+_STOP_SIGNALS = signal.SIGINT, signal.SIGTERM
 
 
 def load(settings: Settings) -> tuple[Checkpoint, ModelRunner]:
@@ -101,12 +101,10 @@ def lead(
     """Rank 0's life."""
     service = start_service(settings, checkpoint, runner.replicas, policy)
     service = replace(service, description=describe(settings, runner))
-    with (
-        runner.ranks.working(service.engine.fail),
-        closing(start_batches(settings, checkpoint, runner, service, folder)) as batches,
-    ):
+    tenure = Tenure(service.engine, runner.ranks)
+    with closing(start_batches(settings, checkpoint, runner, service, folder)) as batches:
         serve(create_app(service, batches), service, listener, takes_uploads=True)
-    runner.ranks.send_stop()
+    tenure.end()
 
 
 def serve(app: WSGIApplication, service: Service, listener: Listener, takes_uploads: bool = False) -> None:
@@ -127,20 +125,19 @@ def serve(app: WSGIApplication, service: Service, listener: Listener, takes_uplo
     engine.stop()
     has_left = engine.join(LAST_STEP_SECONDS)
     listener.stop(0 if engine.failed else deadline - time.monotonic())
-    if not has_left:  # Python cannot shut down cleanly around a thread that is inside a kernel or a collective
-        log.warning("leaving a step unfinished")
-        os._exit(engine.failed)
-    if engine.failed:
-        raise FatalError("the engine failed; the cause is above")
+    if not has_left:
+        exit_in_a_step(engine.failed)
+    engine.raise_if_failed()
 
 
 def _stop_on_signals(engine: Engine) -> None:
     def first(*_: object) -> None:
-        for number in signal.SIGINT, signal.SIGTERM:
-            signal.signal(
-                number, lambda second, _: os._exit(128 + second)
-            )  # a container's first process has no default
+        for number in _STOP_SIGNALS:
+            signal.signal(number, second)
         threading.Thread(target=engine.stop_admitting).start()  # this thread may be holding a lock that it needs
 
-    for number in signal.SIGINT, signal.SIGTERM:
+    def second(number: int, _: object) -> None:
+        os._exit(128 + number)  # a container's first process has no default action
+
+    for number in _STOP_SIGNALS:
         signal.signal(number, first)

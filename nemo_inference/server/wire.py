@@ -30,7 +30,6 @@ _STATUSES: dict[type[Exception], tuple[int, str]] = {
     errors.QueueFullError: (429, "queue_full"),
     errors.ClientFullError: (429, "client_limit"),
     errors.StepError: (500, "step_failed"),
-    errors.NotFiniteError: (500, "step_failed"),
     errors.CancelledError: (503, "cancelled"),
     errors.EngineStoppedError: (503, "engine_stopped"),
     errors.StorageError: (503, "storage_failed"),
@@ -157,8 +156,8 @@ def describe(error: Exception, visit: Visit) -> tuple[int, dict[str, Any]]:
 
 def explain(error: Exception, request_id: str) -> tuple[int, dict[str, Any]]:
     """An error's status and body. An unexpected one goes to the log, and not to the caller."""
-    if type(error) in _STATUSES:
-        (status, code), message = _STATUSES[type(error)], str(error)
+    if known := [_STATUSES[kind] for kind in type(error).__mro__ if kind in _STATUSES]:
+        (status, code), message = known[0], str(error)
     elif isinstance(error, HTTPException) and error.code:
         status, code, message = error.code, error.name.lower().replace(" ", "_"), str(error.description)
         if status == 413:

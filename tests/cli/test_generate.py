@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -7,7 +8,8 @@ import sys
 import pytest
 
 from nemo_inference import Generator
-from nemo_inference.errors import StartupError
+from nemo_inference.cli.options import SHARED
+from nemo_inference.offline.generator import _OPTIONS
 from tests.support.batches import batch_file, bodies, jsonl, live_choices, seeded
 from tests.support.jobs import as_srun, as_torchrun, job
 from tests.support.servers import until
@@ -97,7 +99,7 @@ def test_the_class_refuses_a_launcher_s_other_size_and_has_no_use_for_a_key(tiny
     Generator(tiny_model, kernels="cpu").close()
     for name, value in as_torchrun(2)[0].items():
         monkeypatch.setenv(name, str(value))
-    with pytest.raises(StartupError, match="world size does not match"):
+    with pytest.raises(ValueError, match="world size does not match"):
         Generator(tiny_model)
 
 
@@ -123,8 +125,23 @@ def test_the_class_refuses_what_it_cannot_use(generator, tiny_model):
         generator.generate(["fox", None])
     with pytest.raises(TypeError, match="no option port"):
         Generator(tiny_model, port=1)
-    with pytest.raises(ValueError, match="threads must be at least 1"):
-        Generator(tiny_model, threads=0)
+    for threads in 0, 10**6:
+        with pytest.raises(ValueError, match="threads must be from 1 to 1024"):
+            Generator(tiny_model, threads=threads)
+    with pytest.raises(ValueError, match="one of tiny, "):
+        Generator("huge", random_weights=True)
+
+
+def test_the_class_has_the_command_s_options():
+    assert {"model", *_OPTIONS} == SHARED.keys()
+
+
+def test_a_variable_that_only_serve_reads_is_said_to_have_no_effect(tiny_model, monkeypatch):
+    monkeypatch.setenv("NEMO_INFERENCE_MAX_QUEUE", "1")
+    monkeypatch.setenv("NEMO_INFERENCE_THREADS", "1")
+    assert re.findall(r"(\w+) is not a setting of generate", run(tiny_model, "-i", "absent")[2]) == [
+        "NEMO_INFERENCE_MAX_QUEUE"
+    ]
 
 
 def test_importing_the_package_loads_no_torch():

@@ -68,13 +68,11 @@ def test_settings_come_from_the_environment_and_ctrl_c_exits_cleanly(tiny_model)
     assert "Warning" not in log
 
 
-def test_random_weights_need_a_built_in_shape_and_a_fraction_must_be_one():
+def test_random_weights_need_a_built_in_shape_and_a_setting_out_of_range_is_one_line():
     with pytest.raises(StartupError, match="one of tiny, "):
         load(Settings(random_weights=True))
-    for arguments in ["--gpu-memory-fraction", "nan"], ["--gpu-memory-fraction", "0"], ["--tokenizer", "gpt2"]:
-        done = subprocess.run([*SERVE, "tiny", "--random-weights", *arguments], capture_output=True, text=True)
-        assert done.returncode == 2
-        assert arguments[0] in done.stderr
+    for arguments in ["--gpu-memory-fraction", "nan"], ["--batch-wait-ms", "nan"], ["--tokenizer", "gpt2"]:
+        assert last_words("tiny", "--random-weights", *arguments).startswith(f"error: {arguments[0]} ")
 
 
 def test_random_weights_chat_and_a_gpu_s_option_on_a_cpu_is_said_to_have_no_effect(caplog):

@@ -110,7 +110,8 @@ def test_compute_logprob_scores_the_inputs(model):
     assert [table.shape for table in reply["full_logprob"]] == [(count, 490)]
 
 
-def test_predict_gives_a_reply_for_each_batch_and_scores_greedily(model):
+def test_predict_gives_a_reply_for_each_batch_and_scores_greedily():
+    model = MegatronGPTModel.restore_from(LLAMA, trainer=new_trainer())  # the shared one may have a config by now
     prompts = CASES[1][0]["sentences"]
     assert model.predict_step(prompts, 0) is None
     config = {"tokens_to_generate": 3, "greedy": True, "compute_logprob": False, "use_flash_attention": True}

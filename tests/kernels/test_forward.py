@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from nemo_inference.checkpoints import checkpoint as names
-from nemo_inference.kernels.choice import native_module
+from nemo_inference.kernels.cpu.built import native_module
 from nemo_inference.kernels.reference import TorchKernels
 from tests.support.shapes import all_logits, build, random_architecture, random_checkpoint, random_prompts
 

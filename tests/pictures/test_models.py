@@ -18,7 +18,7 @@ from nemo_inference.parallel import Layout
 from tests.support.jobs import serving
 from tests.support.models import edit_json
 from tests.support.pictures import TEMPLATE, TILE_TOKENS, noise, user
-from tests.support.servers import together
+from tests.support.servers import in_process, together
 
 
 @pytest.fixture
@@ -65,6 +65,19 @@ def test_a_missing_part_of_the_tower_or_processor_is_named(folder):
     (folder / "processor_config.json").unlink()
     with pytest.raises(StartupError, match="cannot use the picture processor"):
         open_checkpoint(str(folder))
+
+
+def test_a_job_knows_a_model_by_its_tower_too(folder, vision_model):
+    def facts(model):
+        with in_process(model) as server:
+            return server.provenance()
+
+    before = facts(vision_model)
+    assert before.refusal(facts(folder)) is None
+    tensors = load_file(folder / "model.safetensors")
+    tensors["model.connector.modality_projection.proj.weight"] += 0.01
+    save_file(tensors, folder / "model.safetensors")
+    assert before.refusal(facts(folder)).endswith("differs in its vision tower's weights")
 
 
 def test_inspect_describes_it_and_convert_refuses_to_lose_the_tower(vision_model, tmp_path):

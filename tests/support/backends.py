@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 import torch
 
-from nemo_inference.kernels.choice import Backend, native_module, runnable_paths
+from nemo_inference.kernels.choice import Backend
 from nemo_inference.kernels.cpu.backend import CpuKernels
+from nemo_inference.kernels.cpu.built import native_module, runnable_paths
 
 HAS_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda:0" if HAS_GPU else "cpu")

@@ -21,6 +21,7 @@ from nemo_inference.server.batches.folder import StateFolder
 from nemo_inference.server.describing import describe
 from nemo_inference.server.listener import Listener
 from nemo_inference.server.policy import Policy
+from nemo_inference.server.provenance import provenance
 from nemo_inference.server.serving import load, start_batches, start_service
 from nemo_inference.settings import KernelChoice, Settings
 
@@ -147,6 +148,7 @@ def in_process(model, wrap_runner=lambda runner: runner, policy=None, host="127.
     listener.start(create_app(service, batches), service.engine.buffer.capacity, partial(has_key, service.policy))
     client = Client(listener.url)
     client.service, client.engine, client.runner = service, service.engine, replicas[0]
+    client.provenance = partial(provenance, settings, checkpoint, runner, service)
     try:
         yield client
     finally:

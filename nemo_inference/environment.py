@@ -1,0 +1,20 @@
+"""The environment variables that stand for options."""
+
+import logging
+import os
+from collections.abc import Iterable
+
+log = logging.getLogger(__name__)
+
+_PREFIX = "NEMO_INFERENCE_"
+
+
+def variable(option: str) -> str:
+    return _PREFIX + option.upper()
+
+
+def warn_of_unread(options: Iterable[str], reader: str) -> None:
+    """`options` are all that `reader` takes from the environment."""
+    for name in sorted(os.environ.keys() - set(map(variable, options))):
+        if name.startswith(_PREFIX):
+            log.warning("%s is not a setting of %s, and has no effect", name, reader)
