@@ -1,130 +1,99 @@
-"""Spreads a torch module's large operations over threads, with the same bits for any number of them.
+"""Runs a torch module's large operations on the CPU kernels, with the same bits for any number of threads.
 
-Torch's own threads cut sums by their count. Here an operation is cut into parts by its shapes alone, and
-each part is one single-threaded call, which releases the GIL.
+Torch's own threads cut sums by their count. Here an operation is cut into parts by its shapes alone.
 """
 
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
 from itertools import product
-from typing import Any, TypeVar
+from types import ModuleType
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from nemo_inference.kernels.cpu.packing import Packer
+from nemo_inference.pictures.crew import Crew
 from nemo_inference.pictures.turns import Check
 
-_ROWS, _COLUMNS = 256, 384  # of a part's output; these decide the bits
-
-T = TypeVar("T")
+_LINEAR_ROWS, _GELU_ROWS = 256, 64  # in a part
 
 
-class Crew:
-    """The threads that are inside `spreading`, and helpers to bring their number up to `threads`."""
+class Spreader:
+    """Its modules take and give float32."""
 
-    def __init__(self, threads: int) -> None:
-        self._threads = threads
-        self._helpers = ThreadPoolExecutor(threads, "pictures", _use_one_thread)
-        self._inside: list[Check] = []
+    def __init__(self, native: ModuleType, path: str, threads: int) -> None:
+        self._native, self._path, self._crew = native, path, Crew(threads)
+
+    def pack(self, modules: Sequence[nn.Module], dtype: torch.dtype) -> None:
+        """Replace their linear layers by ones that hold the weights packed, in `dtype`."""
+        packer = Packer(self._native, self._path, dtype)
+        for parent in [parent for module in modules for parent in module.modules() if any(parent.children())]:
+            for name, child in parent.named_children():
+                if isinstance(child, nn.Linear):
+                    matrix = packer.matrix(child.weight, child.bias)
+                    setattr(parent, name, _Layer(partial(self._linear, matrix, child.out_features)))
 
     @contextmanager
     def spreading(self, check: Check) -> Iterator[None]:
         """Applies to this thread's torch calls, between which `check` can end the work."""
-        _use_one_thread()
-        self._inside.append(check)
-        try:
-            with _Spreading(self, check):
-                yield
-        finally:
-            self._inside.remove(check)
+        ours = {functional.gelu: self._gelu, functional.scaled_dot_product_attention: self._attention}
+        with self._crew.joined(), _Replacing(ours, check):
+            yield
 
-    def each(self, parts: Iterable[T], run: Callable[[T], None]) -> None:
-        left = deque(parts)
+    def _machine(self) -> Any:
+        """It serves one caller at a time, and with one thread costs nothing to make."""
+        return self._native.Machine(self._path, 1)
 
-        def work() -> None:
-            for part in _emptying(left):
-                run(part)
+    def _linear(self, matrix: Any, outputs: int, input: Tensor) -> Tensor:
+        def run(rows: Tensor, out: Tensor) -> None:
+            self._machine().linear(None, matrix, rows.numpy(), out.numpy())
 
-        count = min(len(left), self._threads // len(self._inside))
-        helpers = [self._helpers.submit(work) for _ in range(count - 1)]
-        work()
-        for helper in helpers:
-            if not helper.cancel():
-                helper.result()
+        return self._by_rows(input, outputs, _LINEAR_ROWS, run)
+
+    def _gelu(self, input: Tensor, **options: Any) -> Tensor:
+        def run(rows: Tensor, out: Tensor) -> None:
+            torch.ops.aten.gelu.out(rows, out=out, **options)
+
+        return self._by_rows(input, input.shape[-1], _GELU_ROWS, run)
+
+    def _by_rows(self, input: Tensor, outputs: int, rows: int, run: Callable[[Tensor, Tensor], None]) -> Tensor:
+        flat = input.reshape(-1, input.shape[-1])
+        out = flat.new_empty(len(flat), outputs)
+        self._crew.each(zip(flat.split(rows), out.split(rows), strict=True), lambda part: run(*part))
+        return out.view(*input.shape[:-1], outputs)
+
+    def _attention(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+        """Head by head, if every token sees every other. The tensors are [batch, heads, tokens, head size]."""
+        if options.get("attn_mask") is not None or options.get("is_causal") or query.shape != value.shape:
+            return functional.scaled_dot_product_attention(query, key, value, **options)
+        out, scale = torch.empty_like(query), options.get("scale")
+        factor = 1 if scale is None else scale * query.shape[-1] ** 0.5  # over the kernel's own
+
+        def run(head: tuple[int, ...]) -> None:
+            qkv = torch.cat([query[head] * factor, key[head], value[head]], dim=1)
+            out[head] = torch.from_numpy(self._machine().attend_all(qkv.numpy()))
+
+        self._crew.each(product(*map(range, query.shape[:2])), run)
+        return out
 
 
-def _use_one_thread() -> None:
-    """Asking is also what makes torch pass its setting on to this thread's BLAS."""
-    if torch.get_num_threads() != 1:
-        torch.set_num_threads(1)
+class _Layer(nn.Module):
+    def __init__(self, forward: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.forward = forward
 
 
-def _emptying(parts: deque[T]) -> Iterator[T]:
-    with suppress(IndexError):
-        while True:
-            yield parts.popleft()
-
-
-class _Spreading(TorchFunctionMode):
-    def __init__(self, crew: Crew, check: Check) -> None:
-        self._crew, self._check = crew, check
+class _Replacing(TorchFunctionMode):
+    def __init__(self, ours: Mapping[Any, Callable[..., Tensor]], check: Check) -> None:
+        self._ours, self._check = ours, check
 
     def __torch_function__(
         self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
-        if spread := _SPREAD.get(function):
+        if function in self._ours:
             self._check()
-            return spread(self._crew, *args, **kwargs or {})
-        return function(*args, **kwargs or {})
-
-
-def _cuts(length: int, step: int) -> list[slice]:
-    return [slice(start, start + step) for start in range(0, length, step)]
-
-
-def _linear(crew: Crew, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    flat = input.reshape(-1, input.shape[-1])
-    out = flat.new_empty(len(flat), len(weight))
-
-    def run(part: tuple[slice, slice]) -> None:
-        rows, columns = part
-        out[part] = functional.linear(flat[rows], weight[columns], None if bias is None else bias[columns])
-
-    crew.each(product(_cuts(len(flat), _ROWS), _cuts(len(weight), _COLUMNS)), run)
-    return out.view(*input.shape[:-1], -1)
-
-
-def _gelu(crew: Crew, input: Tensor, **options: Any) -> Tensor:
-    flat = input.reshape(-1, input.shape[-1])
-    out = torch.empty_like(flat)
-
-    def run(rows: slice) -> None:
-        out[rows] = functional.gelu(flat[rows], **options)
-
-    crew.each(_cuts(len(flat), _ROWS // 4), run)
-    return out.view(input.shape)
-
-
-def _attention(crew: Crew, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
-    """Head by head, if the heads have nothing in common."""
-    attend = functional.scaled_dot_product_attention
-    if options.get("attn_mask") is not None or query.shape != value.shape:
-        return attend(query, key, value, **options)
-    out = torch.empty_like(query)
-
-    def run(head: slice) -> None:
-        out[:, head] = attend(query[:, head], key[:, head], value[:, head], **options)
-
-    crew.each(_cuts(query.shape[1], 1), run)
-    return out
-
-
-_SPREAD: dict[Any, Callable[..., Tensor]] = {
-    functional.linear: _linear,
-    functional.gelu: _gelu,
-    functional.scaled_dot_product_attention: _attention,
-}
+        return self._ours.get(function, function)(*args, **kwargs or {})

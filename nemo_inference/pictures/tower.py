@@ -11,7 +11,8 @@ from torch import Tensor
 
 from nemo_inference.checkpoints.vision import Vision
 from nemo_inference.kernels.choice import Backend
-from nemo_inference.pictures.spreading import Crew
+from nemo_inference.kernels.cpu.built import native_module
+from nemo_inference.pictures.spreading import Spreader
 from nemo_inference.pictures.turns import Check
 
 _MOST_TILES = 8  # at once, on a CPU
@@ -26,22 +27,24 @@ class Tower:
     def __init__(self, vision: Vision, backend: Backend, threads: int) -> None:
         self._vision = vision
         self.device = torch.device("cuda", torch.cuda.current_device()) if backend.on_gpu else torch.device("cpu")
-        # Without instructions for it, torch's bfloat16 is several times slower than its float32.
-        self.dtype = backend.dtype if backend.on_gpu or backend.path == "avx512_bf16" else torch.float32
-        self._modules = vision.load(self.device, self.dtype)
-        self._crew = Crew(threads) if backend.path else None  # the torch back end uses torch's own threads
+        self._dtype = backend.dtype if backend.on_gpu else torch.float32  # torch's bfloat16 is slower on a CPU
+        self._modules = vision.load(self.device, self._dtype)
+        self._spreader = None  # the torch back end uses torch's own threads
+        if backend.path and (native := native_module()):
+            self._spreader = Spreader(native, backend.path, threads)
+            self._spreader.pack(self._modules, backend.dtype)
         self._stream = torch.cuda.Stream(self.device) if backend.on_gpu else None  # so that no step waits for it
         if self._stream:
             torch.cuda.synchronize(self.device)
-        self.places = min(threads, _MOST_TILES) if self._crew else 1  # how many threads may call `embed` at once
+        self.places = min(threads, _MOST_TILES) if self._spreader else 1  # callers of `embed` at once
 
     def embed(self, pixels: Tensor, check: Check) -> Tile:
         with self._running(check):
-            pixels = pixels.to(self.device, self.dtype, copy=True)  # BLAS may round by a buffer's alignment
+            pixels = pixels.to(self.device, self._dtype, copy=True)  # BLAS may round by a buffer's alignment
             embeddings = self._vision.embed(self._modules, pixels).to("cpu", torch.float32).contiguous().numpy()
         return Tile(embeddings, hashlib.sha256(embeddings.data).digest())
 
     def _running(self, check: Check) -> AbstractContextManager[object]:
         if self._stream:
             return torch.cuda.stream(self._stream)
-        return self._crew.spreading(check) if self._crew else nullcontext()
+        return self._spreader.spreading(check) if self._spreader else nullcontext()

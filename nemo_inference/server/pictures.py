@@ -38,7 +38,7 @@ class Pictures:
             return None
         threads = settings.threads or usable_cores()
         tower = Tower(vision, Backend(settings, checkpoint.dtype), threads)
-        log.info("loaded the vision tower: %s on %s", str(tower.dtype).removeprefix("torch."), tower.device.type)
+        log.info("loaded the vision tower on %s", tower.device.type)
         return cls(Encoder(vision, tower, threads))
 
     def place(

@@ -1,8 +1,10 @@
 """SmolVLM beside transformers, on a server of its own. Run by scripts/check_pictures, because it takes minutes."""
 
 import time
+from collections import defaultdict
 from enum import StrEnum
 from itertools import pairwise
+from statistics import median
 
 import torch
 import typer
@@ -49,30 +51,35 @@ def tokens():
 
 
 @app.command()
-def rate(callers: int = 16, tokens: int = 64, serial: int = 2, dtype: DType = DType.FLOAT32):
-    """Time callers with one tile each, beside `serial` of them through transformers. Both run in `dtype`."""
+def rate(callers: int = 16, tokens: int = 64, rounds: int = 3, dtype: DType = DType.FLOAT32):
+    """Time callers with one tile each, in turn with two of them through transformers. Both run in `dtype`."""
 
-    def ask(number):
-        message = user(drawing(number), QUESTION, detail="low")
-        return server.chat(message, max_tokens=tokens, min_tokens=tokens, temperature=0)
+    def ours(numbers, count=tokens):
+        def ask(number):
+            message = user(drawing(number), QUESTION, detail="low")
+            return server.chat(message, max_tokens=count, min_tokens=count, temperature=0)
 
-    def generate(number, count=tokens):
-        reference.greedy(reference.inputs(drawing(number), QUESTION, detail="low"), count, min_new_tokens=count)
+        return timed(lambda: together(ask, numbers)) / len(numbers)
 
+    def theirs(numbers, count=tokens):
+        def ask(number):
+            reference.greedy(reference.inputs(drawing(number), QUESTION, detail="low"), count, min_new_tokens=count)
+
+        return timed(lambda: list(map(ask, numbers))) / len(numbers)
+
+    reference, seconds = Reference(SMOLVLM, getattr(torch, dtype)), defaultdict(list)
     with command(SMOLVLM, "--dtype", dtype, "--no-prefix-cache") as server:
-        server.chat(user(drawing(callers), detail="low"), max_tokens=1)
-        ours, encoded = (timed(lambda: together(ask, range(callers))) / callers for _ in range(2))
-    reference = Reference(SMOLVLM, getattr(torch, dtype))
-    generate(callers, 2)
-    theirs = sum(timed(lambda: generate(number)) for number in range(serial)) / serial  # noqa: B023
-    inputs = reference.inputs(drawing(0), detail="low")
-    with torch.no_grad():
-        tower = min(timed(lambda: reference.model.get_image_features(inputs["pixel_values"])) for _ in range(2))
-    print(f"Seconds for each answer of {tokens} tokens, in {dtype}")
-    print(f"  transformers, one at a time   {theirs:6.2f}, of which the tower has {tower:.2f}")
-    print(f"  ours, {callers:3} callers             {ours:6.2f}, {theirs / ours:.1f} times the rate")
-    print(f"  ours, the same pictures again {encoded:6.2f}, {theirs / encoded:.1f} times")
-    print(f"With that tower and a language model that took no time, it would be {theirs / tower:.1f} times.")
+        ours([-1], 2), theirs([-1], 2)
+        for first in range(0, rounds * (callers + 4), callers + 4):
+            numbers = range(first, first + callers + 4)
+            seconds["transformers, one at a time"].append(theirs(numbers[:2]))
+            seconds[f"ours, {callers} callers"].append(ours(numbers[:callers]))
+            seconds["ours, the same pictures again"].append(ours(numbers[:callers]))
+            seconds["ours, new pictures and one token"].append(ours(numbers[callers:], 1))
+    print(f"Seconds for each answer of {tokens} tokens in {dtype}, and times transformers' rate")
+    for name, times in seconds.items():
+        gains = [base / time for base, time in zip(next(iter(seconds.values())), times, strict=True)]
+        print(f"  {name:34} {median(times):6.2f} {median(gains):6.1f} ({min(gains):.1f}-{max(gains):.1f})")
 
 
 @app.command()

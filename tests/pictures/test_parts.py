@@ -3,16 +3,20 @@
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from copy import deepcopy
 
 import numpy as np
 import pytest
 import torch
+from torch import nn
 from torch.nn import functional
 
 from nemo_inference.engine.call import Caller
 from nemo_inference.errors import CancelledError
+from nemo_inference.kernels.cpu.built import native_module, runnable_paths
 from nemo_inference.pictures.cache import Cache
-from nemo_inference.pictures.spreading import Crew
+from nemo_inference.pictures.crew import Crew
+from nemo_inference.pictures.spreading import Spreader
 from nemo_inference.pictures.tower import Tile
 from nemo_inference.pictures.turns import Turns
 from nemo_inference.query import Picture, Query, Ticket
@@ -63,28 +67,34 @@ def test_the_cache_keeps_what_was_used_last_and_what_a_request_still_holds():
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.1)])
-def test_spread_operations_are_right_and_have_the_same_bits_on_any_threads(dtype, tolerance):
+@pytest.mark.parametrize("path", runnable_paths())
+def test_spread_operations_are_right_and_have_the_same_bits_on_any_threads(path, dtype, tolerance):
     torch.manual_seed(0)
-    x, weight, bias = torch.randn(1, 270, 700).to(dtype), (torch.randn(390, 700) / 26).to(dtype), torch.randn(390)
+    x = torch.randn(1, 270, 701)
+    plain = nn.Sequential(nn.Linear(701, 99), nn.Sequential(nn.GELU(), nn.Linear(99, 390, bias=False)))
+    plain.requires_grad_(False)[0].weight.mul_(4)
 
-    def layer():
-        heads = functional.gelu(functional.linear(x, weight, bias.to(dtype))).view(1, 270, 3, -1).transpose(1, 2)
-        return functional.scaled_dot_product_attention(heads, heads, heads, scale=0.05)
+    def layer(module):
+        heads = module(x).view(1, 270, 3, -1).transpose(1, 2)
+        return functional.scaled_dot_product_attention(heads, heads, heads, scale=0.5)
 
-    def spread(crew):
-        with crew.spreading(stay):
-            return layer()
+    def spread(spreader, check=stay):
+        spreader.pack([module := deepcopy(plain)], dtype)
+        assert not list(module.parameters())
+        with spreader.spreading(check):
+            return layer(module)
 
-    first, *others = together(spread, [Crew(1), Crew(3), *[Crew(4)] * 2])
-    torch.testing.assert_close(first, layer(), atol=tolerance, rtol=0)
+    one, three, four = (Spreader(native_module(), path, threads) for threads in (1, 3, 4))
+    first, *others = together(spread, [one, three, four, four])
+    torch.testing.assert_close(first, layer(plain), atol=tolerance, rtol=0)
     assert all(torch.equal(first, other) for other in others)
-    with pytest.raises(CancelledError), Crew(2).spreading(leave):
-        layer()
+    with pytest.raises(CancelledError):
+        spread(three, leave)
 
 
 def test_a_lone_caller_gets_all_the_threads():
     crew, meeting, threads = Crew(3), threading.Barrier(3, timeout=PATIENCE), set()
-    with crew.spreading(stay):
+    with crew.joined():
         crew.each(range(6), lambda _: (meeting.wait(), threads.add(threading.get_ident())))
     assert len(threads) == 3
 

@@ -29,10 +29,8 @@ class CpuKernels(Kernels[object, object]):
         super().__init__(architecture, dtype, torch.device("cpu"))
         self.name = path
         self._native = native
-        stored = torch.int8 if int8 else dtype
-        self._storage = getattr(native.Storage, str(stored).removeprefix("torch."))
         self._machine = native.Machine(path, threads)
-        self._packer = Packer(self._machine.lanes, self._machine.panel_columns, stored)
+        self._packer = Packer(native, path, torch.int8 if int8 else dtype)
         self._heads = native.Heads(
             architecture.groups,
             architecture.heads // architecture.groups,
@@ -67,7 +65,7 @@ class CpuKernels(Kernels[object, object]):
         return lambda plan, hidden: run(packed, plan, hidden.numpy())
 
     def table(self, weight: Tensor) -> object:
-        return self._linear(Weights(weight))
+        return self._packer.matrix(weight)
 
     def lookup(self, table: object, ids: Tensor) -> Tensor:
         return torch.from_numpy(self._machine.lookup(table, ids.numpy()))
@@ -93,20 +91,11 @@ class CpuKernels(Kernels[object, object]):
     def _half(self, half: Half) -> Any:
         branch, shape = half.branch, self.architecture
         is_mlp = half.layer is None
-        first = self._linear(branch.first, is_mlp and shape.gated, shape.activation if is_mlp else "none")
+        first = self._packer.matrix(*branch.first, is_mlp and shape.gated, shape.activation if is_mlp else "none")
         norms = self._norm(branch.query_norm), self._norm(branch.key_norm)
-        held = self._native.Branch(
-            self._norm(branch.norm), first, self._linear(branch.second), branch.adds_residual, *norms
-        )
+        second = self._packer.matrix(*branch.second)
+        held = self._native.Branch(self._norm(branch.norm), first, second, branch.adds_residual, *norms)
         return self._native.Half(held, half.layer)
-
-    def _linear(self, weights: Weights, gated: bool = False, activation: str = "none") -> Any:
-        (rows, inputs), bias = weights.weight.shape, self._float_bias(weights)
-        bias = None if bias is None else self._packer.columns(bias, gated)
-        words, scales = self._packer.matrix(weights.weight, gated)
-        arrays = [None if it is None else it.numpy() for it in (words, bias, scales)]
-        outputs, function = rows // 2 if gated else rows, getattr(self._native.Activation, activation)
-        return self._native.Matrix(*arrays, inputs, outputs, self._storage, gated, function)
 
     def _norm(self, weights: Weights | None) -> Any:
         if weights is None:

@@ -3,7 +3,8 @@
 import math
 import mmap
 from contextlib import suppress
-from typing import NamedTuple
+from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,31 +23,36 @@ def lazy_words(count: int) -> Tensor:
     return torch.frombuffer(memory, dtype=torch.int32)
 
 
-class Packed(NamedTuple):
-    words: Tensor  # int32, [panels, depth, panel columns]
-    scales: Tensor | None  # of each packed column, for int8
-
-
 class Packer:
     """Matrices lie end to end in the order of packing, so fetching past one's end fetches the next."""
 
-    def __init__(self, lanes: int, panel_columns: int, dtype: torch.dtype) -> None:
-        self._lanes = lanes
-        self._panel_columns = panel_columns
-        self._dtype = dtype
+    def __init__(self, native: ModuleType, path: str, dtype: torch.dtype) -> None:
+        machine = native.Machine(path, 1)
+        self._native, self._dtype = native, dtype
+        self._lanes, self._panel_columns = machine.lanes, machine.panel_columns
         self._arena = torch.empty(0, dtype=torch.int32)
 
-    def matrix(self, weight: Tensor, gated: bool = False) -> Packed:
-        """`weight` is [outputs, inputs]."""
-        weight, scales = self.columns(_pad(weight, 1, 4 // self._dtype.itemsize), gated), None
+    def matrix(self, weight: Tensor, bias: Tensor | None = None, gated: bool = False, activation: str = "none") -> Any:
+        """The native `Matrix`. `weight` is [outputs, inputs]."""
+        native, (rows, inputs) = self._native, weight.shape
+        words, scales = self._words(weight, gated)
+        bias = None if bias is None else self._columns(bias.to(torch.float32, copy=True), gated)
+        arrays = [None if it is None else it.numpy() for it in (words, bias, scales)]
+        storage = getattr(native.Storage, str(self._dtype).removeprefix("torch."))
+        outputs, function = rows // 2 if gated else rows, getattr(native.Activation, activation)
+        return native.Matrix(*arrays, inputs, outputs, storage, gated, function)
+
+    def _words(self, weight: Tensor, gated: bool) -> tuple[Tensor, Tensor | None]:
+        """Int32, [panels, depth, panel columns], and for int8 the scale of each packed column."""
+        weight, scales = self._columns(_pad(weight, 1, 4 // self._dtype.itemsize), gated), None
         if self._dtype == torch.int8:
             weight, scales = to_int8(weight)
             weight = weight.unflatten(1, (-1, 2, 2)).transpose(2, 3).flatten(1)  # 0, 2, 1, 3
         weight = weight.to(self._dtype)
         panels = weight.contiguous().view(torch.int32).unflatten(0, (-1, self._panel_columns)).transpose(1, 2)
-        return Packed(self._allocate(panels.shape).copy_(panels), scales)
+        return self._allocate(panels.shape).copy_(panels), scales
 
-    def columns(self, values: Tensor, gated: bool) -> Tensor:
+    def _columns(self, values: Tensor, gated: bool) -> Tensor:
         """Put the first dimension in the order of the packed columns, and fill the last panel."""
         if gated:
             halves = [_pad(half, 0, self._lanes).unflatten(0, (-1, self._lanes)) for half in values.chunk(2)]

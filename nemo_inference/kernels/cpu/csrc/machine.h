@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <memory>
 #include <new>
+#include <numeric>
 #include <vector>
 
 #include "path.h"
@@ -90,6 +91,22 @@ class Machine {
       path.attend(a, plan.places.data(), plan.tiles[index], scratch + thread * each);
     });
     linear(branch.second, {}, a.out, rows, hidden, branch.add);
+  }
+
+  // One head over tokens that all see each other, as in a vision tower. `a` needs no cache.
+  void attend_all(Attention a, int rows) {
+    std::vector<int32_t> blocks(ceil_div(rows, kBlockTokens));
+    std::iota(blocks.begin(), blocks.end(), 0);
+    a.block_stride = kBlockTokens * (a.key_depth + a.value_words);
+    a.cache = reinterpret_cast<Word*>(inner_.reserve(blocks.size() * a.block_stride));
+    size_t each = round_up(attend_scratch(a.head_size, rows), 16);
+    float* scratch = per_thread_.reserve(each * pool_.threads());
+    pool_.run(rows, kRowGrain, [&](int token, int) { path.cache_token(a, token, {token, blocks.data()}); });
+    std::vector<Place> at_the_end(rows, {rows - 1, blocks.data()});
+    pool_.run(ceil_div(rows, kTileRows), 1, [&](int tile, int thread) {
+      int first = tile * kTileRows;
+      path.attend(a, at_the_end.data(), {0, first, std::min(kTileRows, rows - first)}, scratch + thread * each);
+    });
   }
 
   void log_softmax(const float* logits, int rows, int count, float* out) {

@@ -173,7 +173,8 @@ void apply(Machine& machine, const std::vector<const Half*>& halves, const Plan*
   for (auto& [branch, a] : work) a ? machine.attention(branch, *a, *plan, data) : machine.mlp(branch, data, rows);
 }
 
-void linear(Machine& machine, const HeldNorm& held_norm, const HeldMatrix& held, const Floats& x, Floats y) {
+void linear(Machine& machine, const std::optional<HeldNorm>& held_norm, const HeldMatrix& held, const Floats& x,
+            Floats y) {
   Matrix matrix = view(held, machine.path);
   Norm norm = view(held_norm, matrix.inputs);
   int rows = rows_of(x, matrix.inputs);
@@ -181,6 +182,20 @@ void linear(Machine& machine, const HeldNorm& held_norm, const HeldMatrix& held,
   float* out = y.mutable_data();
   py::gil_scoped_release released;
   machine.linear(matrix, norm, x.data(), rows, out, false);
+}
+
+// `qkv` is [tokens][query, key, value][head size].
+Floats attend_all(Machine& machine, const Floats& qkv) {
+  const int size = qkv.shape(1) / 3, rows = rows_of(qkv, 3 * size);
+  require(rows > 0 && size > 0, "there is nothing to attend to");
+  Floats out({rows, size});
+  Attention a = Heads{1, 1, size, 0, {}, false, false}.view(machine.path);
+  a.qkv = const_cast<float*>(qkv.data()), a.out = out.mutable_data();  // with no norm or rotation, it is only read
+  {
+    py::gil_scoped_release released;
+    machine.attend_all(a, rows);
+  }
+  return out;
 }
 
 // The weights of these outputs, as float32: a tied matrix is the embedding too.
@@ -285,6 +300,7 @@ PYBIND11_MODULE(_native, m) {
            py::keep_alive<0, 3>(), py::keep_alive<0, 6>())
       .def("apply", apply, "halves"_a, "plan"_a, "hidden"_a.noconvert())
       .def("linear", linear, "norm"_a, "matrix"_a, "x"_a, "y"_a.noconvert())
+      .def("attend_all", attend_all)
       .def("lookup", lookup)
       .def("log_softmax", log_softmax, "logits"_a, "out"_a.noconvert())
       .def("sample", sample)
