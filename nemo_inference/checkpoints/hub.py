@@ -3,8 +3,10 @@
 import os
 from glob import escape
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import list_repo_files, snapshot_download
+from huggingface_hub.utils import tqdm
 
 from nemo_inference.checkpoints.files import explained
 from nemo_inference.errors import StartupError
@@ -29,6 +31,13 @@ _NEMO_CONFIGS = ["model_config.yaml", "context/*"]
 _NEMO_FILES = ["model_weights*", "?p_rank_*", "weights/*", "*.model", "*.json", "*.txt", "*.vocab", "tokenizer/*"]
 
 
+class _LateBar(tqdm):
+    """Shows nothing for files that are in the cache."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, delay=1, **options)
+
+
 def is_local(name: str) -> bool:
     return name.startswith(("/", ".", "~")) or os.path.exists(name)
 
@@ -42,7 +51,7 @@ def folder(name: str, files: list[str]) -> Path:
     """A local folder, or one that holds these files of a repository."""
     if not is_local(name):
         with explained(f"{name} is not a folder, and cannot be fetched from the Hugging Face hub"):
-            return Path(snapshot_download(name, allow_patterns=files))
+            return Path(snapshot_download(name, allow_patterns=files, tqdm_class=_LateBar))
     if os.path.isdir(path := os.path.expanduser(name)):
         return Path(path)
     if os.path.exists(path):
