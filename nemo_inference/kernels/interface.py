@@ -83,6 +83,11 @@ class Kernels(ABC, Generic[Plan, Table]):
         self.device = device
 
     @property
+    def weight_size(self) -> int:
+        """The bytes of one weight of a loaded matrix."""
+        return self.dtype.itemsize
+
+    @property
     @abstractmethod
     def block_bytes(self) -> int:
         """The size of one block of the KV cache, over all layers."""

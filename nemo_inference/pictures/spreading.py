@@ -40,7 +40,7 @@ class Spreader:
     @contextmanager
     def spreading(self, check: Check) -> Iterator[None]:
         """Applies to this thread's torch calls, between which `check` can end the work."""
-        ours = {functional.gelu: self._gelu, functional.scaled_dot_product_attention: self._attention}
+        ours: dict[Any, Any] = {functional.gelu: self._gelu, functional.scaled_dot_product_attention: self._attention}
         with self._crew.joined(), _Replacing(ours, check):
             yield
 

@@ -3,14 +3,13 @@
 from nemo_inference.description import Description
 from nemo_inference.host import machine_id
 from nemo_inference.runner.runner import ModelRunner
-from nemo_inference.settings import Quantize, Settings
+from nemo_inference.settings import Settings
 
 
 def describe(settings: Settings, runner: ModelRunner) -> Description:
     ranks, kernels, shape = runner.ranks, runner.stage.model.kernels, runner.stage.model.shard.whole
     layer_weights = shape.layers * shape.layer_weights
     output_weights = shape.vocab_size * shape.width
-    value_bytes = 1 if settings.quantize == Quantize.INT8 else kernels.dtype.itemsize
     return Description(
         kernels=kernels.name,
         device=kernels.device.type,
@@ -24,7 +23,7 @@ def describe(settings: Settings, runner: ModelRunner) -> Description:
         vocab_size=shape.vocab_size,
         layer_weights=layer_weights,
         output_weights=output_weights,
-        weight_bytes=(layer_weights + output_weights) * value_bytes,
+        weight_bytes=(layer_weights + output_weights) * kernels.weight_size,
         attention_width=2 * shape.layers * shape.heads * shape.head_size,
         window=shape.window,
     )

@@ -49,6 +49,18 @@ def test_a_row_has_the_same_bits_in_any_batch_chunking_cache_and_thread_count(cp
         assert all(map(torch.equal, all_logits(crowded, prompts, rng), alone))
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_float32_has_the_same_bits_from_weights_that_stay_in_bfloat16(cpu_kernels, seed):
+    shape, logits = random_architecture(seed), {}
+    for saved in torch.bfloat16, torch.float32:
+        checkpoint, kernels = random_checkpoint(shape), cpu_kernels(shape, torch.float32)
+        for held in checkpoint.tensors.values():
+            held.tensor = held.tensor.bfloat16().to(saved)
+        logits[saved] = torch.cat(all_logits(build(kernels, checkpoint), random_prompts(shape, [1, 40])))
+        assert kernels.weight_size == saved.itemsize
+    assert torch.equal(*logits.values())
+
+
 def test_a_step_of_several_bands_of_rows_has_the_same_bits(cpu_kernels):
     shape = replace(random_architecture(1), mlp_width=1500)
     model, prompts = build(cpu_kernels(shape, torch.bfloat16)), random_prompts(shape, [40, 45, 46])

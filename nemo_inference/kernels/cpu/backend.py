@@ -42,6 +42,10 @@ class CpuKernels(Kernels[object, object]):
         )
 
     @property
+    def weight_size(self) -> int:
+        return self._packer.weight_size
+
+    @property
     def block_bytes(self) -> int:
         return 4 * self.architecture.layers * int(self._machine.layer_words(self._heads))
 

@@ -28,6 +28,7 @@ class Packer:
 
     def __init__(self, native: ModuleType, path: str, dtype: torch.dtype) -> None:
         machine = native.Machine(path, 1)
+        self.weight_size = 0  # in bytes, of the widest so far
         self._native, self._dtype = native, dtype
         self._lanes, self._panel_columns = machine.lanes, machine.panel_columns
         self._arena = torch.empty(0, dtype=torch.int32)
@@ -35,20 +36,24 @@ class Packer:
     def matrix(self, weight: Tensor, bias: Tensor | None = None, gated: bool = False, activation: str = "none") -> Any:
         """The native `Matrix`. `weight` is [outputs, inputs]."""
         native, (rows, inputs) = self._native, weight.shape
-        words, scales = self._words(weight, gated)
+        # Weights that were saved in bfloat16 stay so in a float32 model: the same bits, from half the bytes.
+        widened = self._dtype == torch.float32 and weight.dtype == torch.bfloat16
+        held = weight.dtype if widened else self._dtype
+        self.weight_size = max(self.weight_size, held.itemsize)
+        words, scales = self._words(weight, held, gated)
         bias = None if bias is None else self._columns(bias.to(torch.float32, copy=True), gated)
         arrays = [None if it is None else it.numpy() for it in (words, bias, scales)]
-        storage = getattr(native.Storage, str(self._dtype).removeprefix("torch."))
+        storage = getattr(native.Storage, "widened" if widened else str(held).removeprefix("torch."))
         outputs, function = rows // 2 if gated else rows, getattr(native.Activation, activation)
         return native.Matrix(*arrays, inputs, outputs, storage, gated, function)
 
-    def _words(self, weight: Tensor, gated: bool) -> tuple[Tensor, Tensor | None]:
+    def _words(self, weight: Tensor, dtype: torch.dtype, gated: bool) -> tuple[Tensor, Tensor | None]:
         """Int32, [panels, depth, panel columns], and for int8 the scale of each packed column."""
-        weight, scales = self._columns(_pad(weight, 1, 4 // self._dtype.itemsize), gated), None
-        if self._dtype == torch.int8:
+        weight, scales = self._columns(_pad(weight, 1, 4 // dtype.itemsize), gated), None
+        if dtype == torch.int8:
             weight, scales = to_int8(weight)
             weight = weight.unflatten(1, (-1, 2, 2)).transpose(2, 3).flatten(1)  # 0, 2, 1, 3
-        weight = weight.to(self._dtype)
+        weight = weight.to(dtype)
         panels = weight.contiguous().view(torch.int32).unflatten(0, (-1, self._panel_columns)).transpose(1, 2)
         return self._allocate(panels.shape).copy_(panels), scales
 

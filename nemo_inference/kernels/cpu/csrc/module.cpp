@@ -77,7 +77,7 @@ struct HeldMatrix {
 Matrix view(const HeldMatrix& m, const Path& path) {
   require(m.words.ndim() == 3 && m.words.shape(2) == path.panel_columns, "a matrix is packed for another path");
   int panels = m.words.shape(0), depth = m.words.shape(1), columns = panels * path.panel_columns;
-  require(depth == ceil_div(m.inputs, int(m.storage)) && columns >= m.outputs * (m.gated ? 2 : 1) &&
+  require(depth == ceil_div(m.inputs, inputs_in_word(m.storage)) && columns >= m.outputs * (m.gated ? 2 : 1) &&
               (!m.bias || m.bias->size() == columns) &&
               (m.storage == Storage::kInt8 ? m.scales && m.scales->size() == columns : !m.scales),
           "a packed matrix does not have the stated shape");
@@ -240,7 +240,7 @@ std::vector<int> sample(Machine& machine, const Floats& logits, const std::vecto
 }
 
 const std::map<std::string, Storage> kStorages = {
-    {"float32", Storage::kFloat32}, {"bfloat16", Storage::kBfloat16}, {"int8", Storage::kInt8}};
+    {"float32", Storage::kFloat32}, {"widened", Storage::kWidened}, {"bfloat16", Storage::kBfloat16}, {"int8", Storage::kInt8}};
 
 // Over memory that is like the weights': on huge pages, and far more than the caches hold.
 double bandwidth(Machine& machine) {

@@ -26,8 +26,10 @@ struct Norm {
   bool centered = false;  // LayerNorm; otherwise RMSNorm
 };
 
-// Each is the number of inputs in a word.
-enum class Storage { kFloat32 = 1, kBfloat16 = 2, kInt8 = 4 };
+// kWidened holds bfloat16, and on every path gives the bits of kFloat32.
+enum class Storage { kFloat32, kWidened, kBfloat16, kInt8 };
+
+constexpr int inputs_in_word(Storage storage) { return storage == Storage::kFloat32 ? 1 : storage == Storage::kInt8 ? 4 : 2; }
 
 // A linear layer. A word holds neighbouring inputs of one column; four int8 are in the order 0, 2, 1, 3.
 // In a gated matrix, a vector of gate columns and the matching vector of up columns alternate.

@@ -23,8 +23,9 @@ constexpr size_t kFetchDistance = 4096;
 // Calls `body` with the format of a matrix's words, as a compile-time constant.
 template <class Body>
 INLINE auto with_format(Storage storage, Body body) {
-  constexpr Format kBfloat16 = kHasPairDot ? Format::kPairDot : Format::kInputPairs;
-  if (storage == Storage::kBfloat16) return body(std::integral_constant<Format, kBfloat16>{});
+  if constexpr (kHasPairDot)
+    if (storage == Storage::kBfloat16) return body(std::integral_constant<Format, Format::kPairDot>{});
+  if (inputs_in_word(storage) == 2) return body(std::integral_constant<Format, Format::kInputPairs>{});
   if (storage == Storage::kFloat32) return body(std::integral_constant<Format, Format::kFloat32>{});
   if constexpr (kMayFuseShortDot)
     if (fuses_short_dot()) return body(std::integral_constant<Format, Format::kFusedBytes>{});
