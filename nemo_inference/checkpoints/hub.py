@@ -35,7 +35,7 @@ class _LateBar(tqdm):
     """Shows nothing for files that are in the cache."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, delay=1, **options)
+        super().__init__(*arguments, delay=1, **options)  # type: ignore[no-untyped-call]
 
 
 def is_local(name: str) -> bool:
