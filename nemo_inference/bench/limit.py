@@ -14,8 +14,8 @@ Lengths = Sequence[tuple[int, int]]  # of each prompt and its answer
 
 @dataclass(frozen=True)
 class Hardware:
-    bytes_per_s: float
-    multiply_adds_per_s: float
+    bytes_per_second: float
+    multiply_adds_per_second: float
 
 
 def obstacle(engine: Description) -> str | None:
@@ -64,8 +64,8 @@ def matrix_work(engine: Description, lengths: Lengths, callers: int, shared: int
 
 
 def least_seconds(engine: Description, hardware: Hardware, work: Sequence[int]) -> float:
-    reading = engine.weight_bytes / hardware.bytes_per_s
-    return sum(max(reading, step / hardware.multiply_adds_per_s) for step in work)
+    reading = engine.weight_bytes / hardware.bytes_per_second
+    return sum(max(reading, step / hardware.multiply_adds_per_second) for step in work)
 
 
 def attention_work(engine: Description, lengths: Lengths, shared: int) -> int:

@@ -33,10 +33,10 @@ class Spread(_Record):
 
 
 class Limit(_Record):
-    output_tokens_per_s: float
+    output_tokens_per_second: float
     share: float
-    bytes_per_s: float
-    multiply_adds_per_s: float
+    bytes_per_second: float
+    multiply_adds_per_second: float
     matrix_multiply_adds: int
     attention_multiply_adds: int
 
@@ -51,10 +51,10 @@ class Run(_Record):
     prompt_tokens: int
     cached_tokens: int | None
     output_tokens: int
-    output_tokens_per_s: PositiveFloat
-    first_token_s: Spread
-    next_token_s: Spread
-    latency_s: Spread
+    output_tokens_per_second: PositiveFloat
+    first_token_seconds: Spread
+    next_token_seconds: Spread
+    latency_seconds: Spread
     repeated_share: float | None
     limit: Limit | None
 

@@ -26,9 +26,9 @@ def table(runs: Iterable[Run]) -> str:
 
 
 def _row(server: str, load: Load, runs: Sequence[Run]) -> list[str]:
-    rates, limits = [run.output_tokens_per_s for run in runs], [run.limit for run in runs if run.limit]
+    rates, limits = [run.output_tokens_per_second for run in runs], [run.limit for run in runs if run.limit]
     share = (
-        limits and f"{median(it.share for it in limits):.0%} of {median(it.output_tokens_per_s for it in limits):.1f}"
+        limits and f"{median(it.share for it in limits):.0%} of {median(it.output_tokens_per_second for it in limits):.1f}"
     )
     return [
         server,
@@ -36,9 +36,9 @@ def _row(server: str, load: Load, runs: Sequence[Run]) -> list[str]:
         load.pressure,
         str(load.requests),
         f"{median(rates):.1f}" + f" ({min(rates):.1f}-{max(rates):.1f})" * (len(runs) > 1),
-        _percentiles([run.first_token_s for run in runs]),
-        _percentiles([run.next_token_s for run in runs], ("p50", "p99"), 1000),
-        _percentiles([run.latency_s for run in runs]),
+        _percentiles([run.first_token_seconds for run in runs]),
+        _percentiles([run.next_token_seconds for run in runs], ("p50", "p99"), 1000),
+        _percentiles([run.latency_seconds for run in runs]),
         share or "",
     ]
 
@@ -55,6 +55,6 @@ def _hardware(groups: dict[tuple[str, Load], list[Run]]) -> Iterator[str]:
         if (limits := [run.limit for run in runs if run.limit]) and (engine := runs[0].engine):
             yield (
                 f"{server}: {engine.threads * engine.ranks} thread(s) on the {engine.kernels} path "
-                f"read {median(it.bytes_per_s for it in limits) / 1e9:.1f} GB/s, "
-                f"and do {median(it.multiply_adds_per_s for it in limits) / 1e9:.0f} billion multiply-adds a second."
+                f"read {median(it.bytes_per_second for it in limits) / 1e9:.1f} GB/s, "
+                f"and do {median(it.multiply_adds_per_second for it in limits) / 1e9:.0f} billion multiply-adds a second."
             )

@@ -55,10 +55,10 @@ class Target:
             prompt_tokens=sum(answer.prompt_tokens for answer in answers),
             cached_tokens=sum(cached) if cached else None,
             output_tokens=output_tokens,
-            output_tokens_per_s=output_tokens / seconds,
-            first_token_s=Spread.of([answer.first_token for answer in answers]),
-            next_token_s=Spread.of([(it.latency - it.first_token) / (it.output_tokens - 1) for it in answers]),
-            latency_s=Spread.of([answer.latency for answer in answers]),
+            output_tokens_per_second=output_tokens / seconds,
+            first_token_seconds=Spread.of([answer.first_token for answer in answers]),
+            next_token_seconds=Spread.of([(it.latency - it.first_token) / (it.output_tokens - 1) for it in answers]),
+            latency_seconds=Spread.of([answer.latency for answer in answers]),
             repeated_share=self._repeated_share(requests, answers) if load.workload == Workload.REPEAT else None,
             limit=_limit(self._limited, hardware, load, driven) if self._limited and hardware else None,
         )
@@ -88,10 +88,10 @@ def _limit(engine: Description, hardware: limit.Hardware, load: Load, driven: Dr
     work = limit.matrix_work(engine, lengths, load.callers or 1, load.shared_tokens)
     seconds = limit.least_seconds(engine, hardware, work)
     return Limit(
-        output_tokens_per_s=sum(output for _, output in lengths) / seconds,
+        output_tokens_per_second=sum(output for _, output in lengths) / seconds,
         share=seconds / driven.seconds,
-        bytes_per_s=hardware.bytes_per_s,
-        multiply_adds_per_s=hardware.multiply_adds_per_s,
+        bytes_per_second=hardware.bytes_per_second,
+        multiply_adds_per_second=hardware.multiply_adds_per_second,
         matrix_multiply_adds=sum(work),
         attention_multiply_adds=limit.attention_work(engine, lengths, load.shared_tokens),
     )

@@ -129,5 +129,5 @@ def _measure(targets: Sequence[Target], loads: list[Load], rounds: int, reuse_pr
             title = f"{target.name}: {load.title} at {load.pressure}" + f", round {number}" * (rounds > 1)
             with tqdm(desc=title, total=load.requests, unit="request", leave=False, disable=None) as bar:
                 run = target.run(load, reuse_prompts, bar.update)
-            log.info("%s: %.1f tokens/s for %.1f s", title, run.output_tokens_per_s, run.seconds)
+            log.info("%s: %.1f tokens/s for %.1f s", title, run.output_tokens_per_second, run.seconds)
             yield run

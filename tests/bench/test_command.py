@@ -53,8 +53,8 @@ def test_the_figures_agree_with_the_servers_own_counts(tiny):
     [run] = measure(tiny.url + "/v1/", "--workload", "prefix", "--requests", 5, "--no-limit")
     assert (run["prompt_tokens"], run["output_tokens"]) == (5 * 528, 5 * 32)
     assert tiny.stats()["generation_tokens_total"] - before == 5 * 32 + 4  # with the warm-up
-    assert run["output_tokens_per_s"] == 160 / run["seconds"]
-    assert 0 < run["first_token_s"]["p50"] < run["latency_s"]["p50"] <= run["latency_s"]["max"] <= run["seconds"]
+    assert run["output_tokens_per_second"] == 160 / run["seconds"]
+    assert 0 < run["first_token_seconds"]["p50"] < run["latency_seconds"]["p50"] <= run["latency_seconds"]["max"] <= run["seconds"]
     assert run["engine"] == tiny.stats()["engine"]
 
 
@@ -63,11 +63,11 @@ def test_our_share_of_the_limit_follows_from_what_the_machine_was_measured_to_do
     limit, engine = run["limit"], run["engine"]
     assert limit["matrix_multiply_adds"] == (32 + 127) * engine["layer_weights"] + 128 * engine["output_weights"]
     costs = (
-        128 * engine["weight_bytes"] / limit["bytes_per_s"],
-        limit["matrix_multiply_adds"] / limit["multiply_adds_per_s"],
+        128 * engine["weight_bytes"] / limit["bytes_per_second"],
+        limit["matrix_multiply_adds"] / limit["multiply_adds_per_second"],
     )
-    assert 0.999 * max(costs) <= 128 / limit["output_tokens_per_s"] <= sum(costs)
-    assert limit["share"] == pytest.approx(run["output_tokens_per_s"] / limit["output_tokens_per_s"])
+    assert 0.999 * max(costs) <= 128 / limit["output_tokens_per_second"] <= sum(costs)
+    assert limit["share"] == pytest.approx(run["output_tokens_per_second"] / limit["output_tokens_per_second"])
 
 
 @pytest.mark.parametrize(("pace", "at_once"), [(("--callers", 3), 3), (("--rate", 500), 7)])
@@ -99,7 +99,7 @@ def test_the_default_model_really_repeats_its_prompt(smol):
 def test_servers_take_turns_and_saved_runs_become_medians(tiny, saved):
     runs = measure(f"a={tiny.url}", f"b={tiny.url}", *QUICK, "--rounds", 2)
     assert [run["server"] for run in runs] == ["a", "b", "a", "b"]
-    low, high = sorted(run.output_tokens_per_s for run in results.read(saved) if run.load.callers == 4)
+    low, high = sorted(run.output_tokens_per_second for run in results.read(saved) if run.load.callers == 4)
     rows = [line.split() for line in bench(saved).splitlines()[2:]]
     assert [row[3] for row in rows] == ["4", "1", "200/s"]
     assert rows[0][:7] == ["ours", "long", "40", "4", "12", f"{(low + high) / 2:.1f}", f"({low:.1f}-{high:.1f})"]
@@ -117,7 +117,7 @@ def test_the_chart_has_a_line_for_each_server_and_a_point_for_each_load(saved, t
     assert [texts.count(text) for text in ("ours", name, "200/s", "long 40, by number of callers")] == [1, 1, 2, 1]
     four, one = results.read(saved)[:2]
     [line] = chart.draw([four, one]).axes[0].lines
-    assert line.get_xydata().tolist() == [[run.latency_s.p50, run.output_tokens_per_s] for run in (one, four)]
+    assert line.get_xydata().tolist() == [[run.latency_seconds.p50, run.output_tokens_per_second] for run in (one, four)]
     bench(saved, "--chart", tmp_path / "chart.PNG")
     assert (tmp_path / "chart.PNG").read_bytes().startswith(b"\x89PNG")
 
