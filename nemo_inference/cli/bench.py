@@ -16,6 +16,7 @@ from nemo_inference.bench.endpoint import Endpoint
 from nemo_inference.bench.table import table
 from nemo_inference.bench.target import Target
 from nemo_inference.bench.workloads import LONG_PROMPT, Load, Workload, sized
+from nemo_inference.environment import warn_of_unread
 from nemo_inference.errors import StartupError
 from nemo_inference.server.startup import set_up_log
 from nemo_inference.settings import LONGEST_TIMEOUT
@@ -53,6 +54,7 @@ def bench(
 ) -> None:
     """Measure the throughput and latency of OpenAI-compatible servers, or show saved results."""
     set_up_log(True)
+    warn_of_unread((), "bench")
     loads = _loads(workload or [Workload.MIXED], callers or [], rate or [], requests, prompt_tokens or [], seed)
     runs, endpoints = _open(servers, api_key, timeout)
     if not endpoints:

@@ -30,13 +30,22 @@ def inspect(
     for label, text in _facts(checkpoint):
         typer.echo(f"{label:<12}{text}")
     name = _dtype_name(checkpoint) if dtype == DType.AUTO else dtype.value
-    typer.echo(f"\nMemory for each rank, in {name}{' (twice this on CPU)' * (name == 'float16')}:")
+    typer.echo(f"\nMemory for each rank, in {name}{_on_cpu(name, _dtype_name(checkpoint))}:")
     console.print(_memory(shape, 4 if name == "float32" else 2))
     typer.echo(f"\n--pipeline-parallel, up to {shape.layers}, divides these by about its number of stages.")
     if tensors:
         typer.echo()
         for slot in slots(shape):
             typer.echo(f"{slot.name:<60} {list(slot.shape)}")
+
+
+def _on_cpu(counted: str, stored: str) -> str:
+    """How a CPU's memory differs from the table's."""
+    if counted == "bfloat16" or (counted == "float32" and stored != "bfloat16"):
+        return ""
+    if stored != "bfloat16":
+        return " (twice this on CPU)"
+    return " (half the weights on CPU)" if counted == "float32" else " (twice the cache on CPU)"
 
 
 def _facts(checkpoint: "Checkpoint") -> Iterator[tuple[str, str]]:

@@ -41,10 +41,10 @@ def serve(
         float, option("batch_wait_ms", "How long an idle engine waits for more queries.")
     ] = Settings.batch_wait_ms,
     max_queue: Annotated[
-        int, option("max_queue", "The most queries that wait beyond a full batch.")
+        int, option("max_queue", "The most sequences that wait beyond a full batch.")
     ] = Settings.max_queue,
     max_per_client: Annotated[
-        int | None, option("max_per_client", "The most queries of one client's, running and waiting.")
+        int | None, option("max_per_client", "The most sequences of one client's, running and waiting.")
     ] = None,
     request_timeout: Annotated[
         float | None, option("request_timeout", "Seconds after which a request, queued or running, gets 504.")
@@ -59,7 +59,7 @@ def serve(
         list[str] | None, option("allow_origin", "An origin whose pages may call, or *. Repeat it for several.")
     ] = None,
     state_dir: Annotated[
-        Path | None, option("state_dir", "For the Batch API, if not ~/.local/state/nemo-inference.")
+        Path | None, option("state_dir", "For the Batch API, if not nemo-inference in $XDG_STATE_HOME or ~/.local/state.")
     ] = None,
 ) -> None:
     """Serve a model over HTTP."""

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from nemo_inference.environment import warn_of_unread
+
 if TYPE_CHECKING:
     from nemo_inference.checkpoints.checkpoint import Checkpoint
 
@@ -19,6 +21,7 @@ HparamsFile = Annotated[str | None, typer.Option(help="A Lightning checkpoint's 
 def open_model(model: str, tokenizer: str | None, hparams_file: str | None) -> "Checkpoint":
     logging.basicConfig(format="%(levelname)s %(message)s", level=logging.WARNING)
     logging.getLogger("nemo_inference").setLevel(logging.INFO)
+    warn_of_unread((), "convert or inspect")
     from nemo_inference.checkpoints.formats import open_checkpoint  # brings torch, which --help should not wait for
 
     return open_checkpoint(model, tokenizer, hparams_file=hparams_file)

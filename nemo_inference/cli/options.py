@@ -47,7 +47,7 @@ def _options(
         int, _option("rank_timeout", "Seconds for which a rank may be silent.")
     ] = Settings.rank_timeout,
     max_batch_size: Annotated[
-        int, _option("max_batch_size", "The most queries in a replica's step.")
+        int, _option("max_batch_size", "The most sequences in a replica's step.")
     ] = Settings.max_batch_size,
     kv_cache_tokens: Annotated[
         int | None, _option("kv_cache_tokens", "The size of the KV cache, if not from the memory at hand.")

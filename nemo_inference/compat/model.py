@@ -145,7 +145,7 @@ def generate(model: MegatronGPTModel, inputs: Any = None, **keywords: Any) -> Ou
 
 
 class MegatronServer:
-    """Serves all of `nemo-inference serve`'s routes."""
+    """Serves all of `nemo-inference serve`'s routes but the Batch API's."""
 
     def __init__(self, model: MegatronGPTModel, inference_strategy: None = None) -> None:
         if inference_strategy is not None:

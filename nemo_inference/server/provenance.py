@@ -34,7 +34,7 @@ def provenance(settings: Settings, checkpoint: Checkpoint, runner: ModelRunner, 
         "longest prompt": service.longest_prompt,
         "version": __version__,
     }
-    if checkpoint.vision:  # whose sums are torch's
+    if checkpoint.vision:  # whose norms, activations and convolution are torch's
         arithmetic["vision tower"] = f"torch {torch.__version__} on {processor_name()}"
     return Provenance(_model(settings, checkpoint), arithmetic)
 
