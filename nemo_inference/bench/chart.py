@@ -56,7 +56,10 @@ def draw(runs: Iterable[Run]) -> "Figure":
     panels: dict[str, dict[str, list[_Point]]] = {}
     for (server, load), group in rounds(runs).items():
         title = f"{load.title}, by {'requests a second' if load.rate else 'number of callers'}"
-        figures = median(run.latency_seconds.p50 for run in group), median(run.output_tokens_per_second for run in group)
+        figures = (
+            median(run.latency_seconds.p50 for run in group),
+            median(run.output_tokens_per_second for run in group),
+        )
         point = _Point(load.rate or load.callers or 0, load.pressure, *figures)
         panels.setdefault(title, {}).setdefault(server, []).append(point)
     servers = list(dict.fromkeys(server for lines in panels.values() for server in lines))

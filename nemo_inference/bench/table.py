@@ -28,7 +28,8 @@ def table(runs: Iterable[Run]) -> str:
 def _row(server: str, load: Load, runs: Sequence[Run]) -> list[str]:
     rates, limits = [run.output_tokens_per_second for run in runs], [run.limit for run in runs if run.limit]
     share = (
-        limits and f"{median(it.share for it in limits):.0%} of {median(it.output_tokens_per_second for it in limits):.1f}"
+        limits
+        and f"{median(it.share for it in limits):.0%} of {median(it.output_tokens_per_second for it in limits):.1f}"
     )
     return [
         server,
@@ -56,5 +57,6 @@ def _hardware(groups: dict[tuple[str, Load], list[Run]]) -> Iterator[str]:
             yield (
                 f"{server}: {engine.threads * engine.ranks} thread(s) on the {engine.kernels} path "
                 f"read {median(it.bytes_per_second for it in limits) / 1e9:.1f} GB/s, "
-                f"and do {median(it.multiply_adds_per_second for it in limits) / 1e9:.0f} billion multiply-adds a second."
+                f"and do {median(it.multiply_adds_per_second for it in limits) / 1e9:.0f} "
+                "billion multiply-adds a second."
             )

@@ -59,7 +59,8 @@ def serve(
         list[str] | None, option("allow_origin", "An origin whose pages may call, or *. Repeat it for several.")
     ] = None,
     state_dir: Annotated[
-        Path | None, option("state_dir", "For the Batch API, if not nemo-inference in $XDG_STATE_HOME or ~/.local/state.")
+        Path | None,
+        option("state_dir", "For the Batch API, if not nemo-inference in $XDG_STATE_HOME or ~/.local/state."),
     ] = None,
 ) -> None:
     """Serve a model over HTTP."""

@@ -54,7 +54,13 @@ def test_the_figures_agree_with_the_servers_own_counts(tiny):
     assert (run["prompt_tokens"], run["output_tokens"]) == (5 * 528, 5 * 32)
     assert tiny.stats()["generation_tokens_total"] - before == 5 * 32 + 4  # with the warm-up
     assert run["output_tokens_per_second"] == 160 / run["seconds"]
-    assert 0 < run["first_token_seconds"]["p50"] < run["latency_seconds"]["p50"] <= run["latency_seconds"]["max"] <= run["seconds"]
+    assert (
+        0
+        < run["first_token_seconds"]["p50"]
+        < run["latency_seconds"]["p50"]
+        <= run["latency_seconds"]["max"]
+        <= run["seconds"]
+    )
     assert run["engine"] == tiny.stats()["engine"]
 
 
@@ -117,7 +123,9 @@ def test_the_chart_has_a_line_for_each_server_and_a_point_for_each_load(saved, t
     assert [texts.count(text) for text in ("ours", name, "200/s", "long 40, by number of callers")] == [1, 1, 2, 1]
     four, one = results.read(saved)[:2]
     [line] = chart.draw([four, one]).axes[0].lines
-    assert line.get_xydata().tolist() == [[run.latency_seconds.p50, run.output_tokens_per_second] for run in (one, four)]
+    assert line.get_xydata().tolist() == [
+        [run.latency_seconds.p50, run.output_tokens_per_second] for run in (one, four)
+    ]
     bench(saved, "--chart", tmp_path / "chart.PNG")
     assert (tmp_path / "chart.PNG").read_bytes().startswith(b"\x89PNG")
 

@@ -26,7 +26,10 @@ def test_a_step_takes_its_reading_or_its_arithmetic_whichever_is_longer(engine):
     assert list(limit.steps(lengths, 2, 8)) == [(14, 2), (2, 2), (2, 2)]
     engine = replace(engine, layer_weights=100, output_weights=50, weight_bytes=40)
     work = limit.matrix_work(engine, lengths, 2, 8)
-    assert limit.least_seconds(engine, limit.Hardware(bytes_per_second=10, multiply_adds_per_second=100), work) == 15 + 4 + 4
+    assert (
+        limit.least_seconds(engine, limit.Hardware(bytes_per_second=10, multiply_adds_per_second=100), work)
+        == 15 + 4 + 4
+    )
 
 
 @pytest.mark.parametrize("seed", range(30))

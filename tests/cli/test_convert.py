@@ -171,7 +171,8 @@ def test_inspect_prints_the_model_the_sizes_that_fit_and_each_rank_s_memory(tmp_
     assert f"{count:,} in {len(weights)} tensors, bfloat16" in text
     assert re.search(r"decoder.layers.3.mlp.linear_fc1.weight +\[48, 16\]", text)
     widened = run("inspect", model, "--dtype", "float32")
-    assert "in bfloat16:" in text and "in float32 (half the weights on CPU):" in widened
+    assert "in bfloat16:" in text
+    assert "in float32 (half the weights on CPU):" in widened
     rows = re.findall(r"^ +(\d+) +([\d.]+) KiB +(\d+) B", widened, re.MULTILINE)
     assert [(ranks, cache) for ranks, _, cache in rows] == [("1", "512"), ("2", "256"), ("4", "128")]
     assert float(rows[0][1]) == round(4 * count / 1024, 1)

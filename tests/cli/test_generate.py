@@ -147,7 +147,9 @@ def test_a_variable_that_only_serve_reads_is_said_to_have_no_effect(tiny_model, 
 @pytest.mark.parametrize("command", [["bench", "absent.json"], ["inspect", "./absent"], ["convert", "./absent", "out"]])
 def test_a_command_that_reads_no_variable_says_so(command, tmp_path, monkeypatch):
     monkeypatch.setenv("NEMO_INFERENCE_DTYPE", "float32")
-    done = subprocess.run([sys.executable, "-m", "nemo_inference", *command], capture_output=True, text=True, cwd=tmp_path)
+    done = subprocess.run(
+        [sys.executable, "-m", "nemo_inference", *command], capture_output=True, text=True, cwd=tmp_path
+    )
     assert re.search(rf"NEMO_INFERENCE_DTYPE is not a setting of .*{command[0]}", done.stderr)
 
 
