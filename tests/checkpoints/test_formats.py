@@ -174,7 +174,7 @@ def repository(tmp_path, monkeypatch):
     def files(_):
         return [str(path.relative_to(remote)) for path in remote.rglob("*") if path.is_file()]
 
-    def download(name, allow_patterns):
+    def download(name, allow_patterns, tqdm_class):
         assert name == "team/model"
         for file in filter_repo_objects(files(name), allow_patterns=allow_patterns):
             (cache / file).parent.mkdir(parents=True, exist_ok=True)
