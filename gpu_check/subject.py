@@ -124,7 +124,7 @@ class _Unpaged:
 
     def __init__(self, runner: Runner) -> None:
         self.depth, self.stages = runner.depth, runner.stages
-        self.step_tokens, self.guess_tokens, self.cache_blocks = runner.step_tokens, 0, runner.cache_blocks
+        self.step_tokens, self.draft_budget, self.cache_blocks = runner.step_tokens, 0, runner.cache_blocks
         self._runner = runner
 
     def collect(self) -> list[Output]:

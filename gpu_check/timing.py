@@ -10,7 +10,7 @@ import torch
 from nemo_inference.architecture import Architecture
 from nemo_inference.checkpoints.layout import parameters
 from nemo_inference.runner.batch import to_batch
-from nemo_inference.runner.rehearsal import prompt_row
+from nemo_inference.runner.dummy_run import prompt_row
 from nemo_inference.runner.runner import ModelRunner
 from nemo_inference.step import BLOCK_TOKENS, blocks_for
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 RANK_ORDER = "tp-cp-ep-pp-dp"  # `Layout`'s, in Megatron's words
 
 
-class Seat(NamedTuple):
+class RankCoordinates(NamedTuple):
     replica: int
     stage: int
     part: int  # of each layer
@@ -24,8 +24,8 @@ class Layout:
     def size(self) -> int:
         return self.tensor * self.pipeline * self.data
 
-    def seat(self, rank: int) -> Seat:
-        return Seat(rank // (self.tensor * self.pipeline), rank // self.tensor % self.pipeline, rank % self.tensor)
+    def coordinates(self, rank: int) -> RankCoordinates:
+        return RankCoordinates(rank // (self.tensor * self.pipeline), rank // self.tensor % self.pipeline, rank % self.tensor)
 
     def replica(self, index: int) -> range:
         return range(index * self.tensor * self.pipeline, (index + 1) * self.tensor * self.pipeline)

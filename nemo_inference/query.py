@@ -55,7 +55,7 @@ class Owner(NamedTuple):
 _NOBODY = Owner("", 0)
 
 
-class Picture(NamedTuple):
+class PromptImage(NamedTuple):
     """Embeddings that stand in for a run of a prompt's tokens."""
 
     start: int
@@ -73,7 +73,7 @@ class Query:
     stop_ids: frozenset[int] = frozenset()  # end the query, and are barred before `min_tokens`
     stop_rules: Sequence[StopRule] = ()
     allowed: Callable[[], NDArray[np.bool_]] | None = None  # the ids that may come next; may raise a QueryError
-    pictures: Sequence[Picture] = ()  # in order
+    images: Sequence[PromptImage] = ()  # in order
     owner: Owner = field(default=_NOBODY, compare=False)  # the buffer fills it in
 
 

@@ -26,7 +26,7 @@ class Row:
     blocks: Sequence[int]
     logits: int  # how many of the positions before `stop` need logits
     samples: bool  # `stop` is the end of the sequence
-    guesses: int = 0  # so many of the last tokens are only guessed, and each is sampled after as if it were known
+    drafts: int = 0  # so many of the last tokens are only guessed, and each is sampled after as if it were known
 
     @property
     def awaits_token(self) -> bool:
@@ -35,7 +35,7 @@ class Row:
 
     def apart(self) -> list["Row"]:
         """The rows, with no guesses, that it stands for."""
-        if not self.guesses:
+        if not self.drafts:
             return [self]
         stops = range(self.start + 1, self.stop + 1)
         return [Row(self.ticket, self.query, self.tokens[:at], at - 1, at, self.blocks, 1, True) for at in stops]
@@ -53,7 +53,7 @@ class Runner(Protocol):
     depth: int  # the most steps in flight
     stages: int  # with one, a row may await its token from the step before
     step_tokens: int  # the most tokens in a step
-    guess_tokens: int  # a step of so many costs little more than a step of one; 0 if rows cannot have guesses
+    draft_budget: int  # a step of so many costs little more than a step of one; 0 if rows cannot have guesses
     cache_blocks: int
 
     def submit(self, step: Step) -> None:

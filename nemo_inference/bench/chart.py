@@ -40,12 +40,12 @@ def check(path: Path) -> None:
 def write(path: Path, runs: Iterable[Run]) -> None:
     import matplotlib
 
-    picture, kind = io.BytesIO(), path.suffix[1:].lower()
+    image, kind = io.BytesIO(), path.suffix[1:].lower()
     # Names stay text, and the same runs give the same file.
     with matplotlib.rc_context({"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "chart"}):
-        draw(runs).savefig(picture, format=kind, dpi=150, metadata={"Date": None})
+        draw(runs).savefig(image, format=kind, dpi=150, metadata={"Date": None})
     try:
-        path.write_bytes(picture.getvalue())
+        path.write_bytes(image.getvalue())
     except OSError as error:
         raise StartupError(f"cannot write {path}: {error.strerror}") from None
 

@@ -28,7 +28,7 @@ class Conversation:
 
 
 class ChatTemplate:
-    """A message's content is a string, or a list of parts if it has pictures. With `wants_parts`, always a list."""
+    """A message's content is a string, or a list of parts if it has images. With `wants_parts`, always a list."""
 
     def __init__(self, tokenizer: Tokenizer, override: str | None, wants_parts: bool = False) -> None:
         self._source = tokenizer.source

@@ -53,7 +53,7 @@ class Checkpoint:
     rope: Rope | None = None  # what the architecture's rotary frequencies were computed from
     format: str = ""  # how it is stored, in words
     show_progress: Callable[[range], None] = lambda layers: None  # of a first stage with these layers, from now on
-    vision: "Vision | None" = None  # if it takes pictures
+    vision: "Vision | None" = None  # if it takes images
 
     @property
     def nemo_chat_formats(self) -> dict[str, Any]:

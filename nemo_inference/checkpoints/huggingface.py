@@ -96,8 +96,8 @@ def _check_kind(kind: object, known: list[str]) -> None:
 def _open_vision(folder: Path, config: Any, tokenizer: Tokenizer) -> Vision | None:
     if (vision := VISIONS.get(config.model_type)) is None:
         return None
-    with explained(f"cannot use the picture processor in {folder}"):
-        if (path := folder / "chat_template.json").exists():  # the processor's, which knows of pictures
+    with explained(f"cannot use the image processor in {folder}"):
+        if (path := folder / "chat_template.json").exists():  # the processor's, which knows of images
             tokenizer.source.chat_template = json.loads(path.read_bytes())["chat_template"]
         return vision(folder, config, tokenizer)
 

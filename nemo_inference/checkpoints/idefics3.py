@@ -1,4 +1,4 @@
-"""Idefics3 and SmolVLM: a grid of square tiles, and then the whole picture as one more."""
+"""Idefics3 and SmolVLM: a grid of square tiles, and then the whole image as one more."""
 
 from copy import deepcopy
 from pathlib import Path

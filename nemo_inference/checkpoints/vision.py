@@ -1,4 +1,4 @@
-"""What a family of models that take pictures provides. Its language model is one of `families.py`'s."""
+"""What a family of models that take images provides. Its language model is one of `families.py`'s."""
 
 from abc import ABC, abstractmethod
 from pathlib import Path
@@ -15,10 +15,10 @@ from nemo_inference.errors import StartupError
 
 
 class Vision(ABC):
-    """The chat template writes one `placeholder` for each picture, which gives way to the picture's `spelling`.
+    """The chat template writes one `placeholder` for each image, which gives way to the image's `spelling`.
     There, each tile has a run of placeholders, one for each of its embeddings.
 
-    With `one_tile`, a picture is not cut up, whatever its size.
+    With `one_tile`, an image is not cut up, whatever its size.
     """
 
     text_base: ClassVar[str]  # in the weights, before every name of the language model's but the output layer's

@@ -33,7 +33,7 @@ def convert(
     with _drafted(output) as draft:
         checkpoint = open_model(model, tokenizer, hparams_file)
         if checkpoint.vision:
-            raise StartupError(f"{model} takes pictures, and convert cannot write its vision tower")
+            raise StartupError(f"{model} takes images, and convert cannot write its vision tower")
         checkpoint.show_progress(range(checkpoint.architecture.layers))
         from safetensors import SafetensorError
 

@@ -9,7 +9,7 @@ import typer
 from pydantic_core import from_json
 
 from nemo_inference.cli.options import SHARED, with_settings
-from nemo_inference.cluster import place
+from nemo_inference.cluster import launcher
 from nemo_inference.environment import warn_of_unread
 from nemo_inference.offline.task import InputFormat, Task
 from nemo_inference.server.startup import enter_rank
@@ -55,7 +55,7 @@ def generate(
         raise typer.BadParameter("give prompts as arguments or in a file, and not both", param_hint="--input")
     if leads and not (prompts or input) and os.isatty(0):
         raise typer.BadParameter("give some after MODEL, in --input, or on standard input", param_hint="PROMPTS")
-    place.check_size(settings.layout.size, str(settings.layout))
+    launcher.check_size(settings.layout.size, str(settings.layout))
     input, output = (None if path == Path("-") else path for path in (input, output))
     from nemo_inference.offline import run  # brings Flask and numpy, which --help should not wait for
 

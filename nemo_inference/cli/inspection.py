@@ -68,7 +68,7 @@ def _facts(checkpoint: "Checkpoint") -> Iterator[tuple[str, str]]:
     yield "Tokenizer", f"{library}, BOS {'none' if tokenizer.bos_id is None else tokenizer.bos_id}, EOS {ends}"
     yield "Chat", ", ".join(checkpoint.nemo_chat_formats) or ("Jinja" if tokenizer.source.chat_template else "none")
     if checkpoint.vision:
-        yield "Pictures", "taken in chat; the vision tower, which rank 0 holds, is not checked or counted here"
+        yield "Images", "taken in chat; the vision tower, which rank 0 holds, is not checked or counted here"
 
 
 def _positions(checkpoint: "Checkpoint") -> str:

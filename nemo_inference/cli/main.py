@@ -13,7 +13,7 @@ from nemo_inference.cli.convert import convert
 from nemo_inference.cli.generate import generate
 from nemo_inference.cli.inspection import inspect
 from nemo_inference.cli.options import option, with_settings
-from nemo_inference.cluster import place
+from nemo_inference.cluster import launcher
 from nemo_inference.environment import warn_of_unread
 from nemo_inference.server.batches.folder import StateFolder
 from nemo_inference.server.listener import Listener
@@ -70,7 +70,7 @@ def serve(
     policy = Policy(
         tuple(api_key or ()), tuple(allow_origin or ()), max_per_client, request_timeout, shutdown_grace
     ).for_serving()
-    place.check_size(settings.layout.size, str(settings.layout))
+    launcher.check_size(settings.layout.size, str(settings.layout))
     claims = (Listener(host, port), StateFolder(state_dir)) if leads else None
     log.info("loading %s", settings.model)
     with quick_start():

@@ -16,10 +16,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from nemo_inference.cluster import lifeline, network
-from nemo_inference.cluster.place import Place, assigned, check_size, meeting_point, node_rank
-from nemo_inference.cluster.store import Board, host_store, open_store
-from nemo_inference.cluster.watch import Member, Watch
+from nemo_inference.cluster import parent_watchdog, network
+from nemo_inference.cluster.launcher import LauncherEnvironment, assigned, check_size, meeting_point, node_rank
+from nemo_inference.cluster.store import JobStore, host_store, open_store
+from nemo_inference.cluster.watchdog import Member, Watchdog
 from nemo_inference.errors import StartupError
 from nemo_inference.host import allowed_cores
 
@@ -33,11 +33,11 @@ _job: "Job | None" = None
 
 class Job:
     def __init__(
-        self, place: Place, store: dist.Store, children: Mapping[int, subprocess.Popen[bytes]], patience: float
+        self, place: LauncherEnvironment, store: dist.Store, children: Mapping[int, subprocess.Popen[bytes]], patience: float
     ) -> None:
         self.place, self._store, self._children = place, store, children
         self._farewells: list[Callable[[], None]] = []
-        board = Board(store, place.rank, place.size)
+        board = JobStore(store, place.rank, place.size)
         self.exchange: Callable[[object], list[Any]]
         self.exchange = partial(board.exchange, patience=patience, others=children.values())
         self._cards = cards = self.exchange(_card(place))
@@ -51,7 +51,7 @@ class Job:
             Member(self.name(rank), card["pid"] if rank in self.neighbours else None) for rank, card in enumerate(cards)
         ]
         try:
-            self.watch = Watch(place.rank, members, self._connect(patience), children)
+            self.watch = Watchdog(place.rank, members, self._connect(patience), children)
         except OSError as error:
             raise StartupError(f"the ranks cannot reach rank 0 at {self._leader}: {error}") from error
         self.exchange = board.exchange  # from here on, the watch decides when waiting has no point
@@ -150,9 +150,9 @@ def _meet(size: int, nodes: int, patience: float) -> Job:
     if dist.is_initialized():
         world: Any = dist.group.WORLD
         rank, store = dist.get_rank(), world.get_group_store()
-        place = Place(rank, place.local_rank if place else rank, place.node if place else 0, size, False, "the group")
+        place = LauncherEnvironment(rank, place.local_rank if place else rank, place.node if place else 0, size, False, "the group")
     elif place is None:
-        from nemo_inference.cluster.launch import start_others  # Lightning's import takes seconds
+        from nemo_inference.cluster.spawn import start_others  # Lightning's import takes seconds
 
         if nodes == 1:
             store = host_store(network.LOOPBACK, 0)
@@ -164,9 +164,9 @@ def _meet(size: int, nodes: int, patience: float) -> Job:
             )
         meeting_point(one_host=nodes == 1)
         children = start_others(size, nodes)
-        place = Place(node_rank() * (size // nodes), 0, node_rank(), size, nodes == 1, "the layout")
+        place = LauncherEnvironment(node_rank() * (size // nodes), 0, node_rank(), size, nodes == 1, "the layout")
     elif place.local_rank:
-        lifeline.hold()
+        parent_watchdog.hold()
     try:
         job = Job(place, store or open_store(place, patience), dict(enumerate(children, place.rank + 1)), patience)
     except BaseException:
@@ -180,7 +180,7 @@ def _meet(size: int, nodes: int, patience: float) -> Job:
     return job
 
 
-def _card(place: Place) -> dict[str, object]:
+def _card(place: LauncherEnvironment) -> dict[str, object]:
     cores = sorted(allowed_cores())
     return {
         "host": socket.gethostname(),

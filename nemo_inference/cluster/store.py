@@ -14,9 +14,9 @@ from typing import Any
 import orjson
 import torch.distributed as dist
 
-from nemo_inference.cluster import lifeline
+from nemo_inference.cluster import parent_watchdog
 from nemo_inference.cluster.network import LOOPBACK
-from nemo_inference.cluster.place import Place, meeting_point
+from nemo_inference.cluster.launcher import LauncherEnvironment, meeting_point
 from nemo_inference.errors import StartupError
 
 log = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ def host_store(host: str, port: int) -> dist.TCPStore:
     return dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
 
 
-def open_store(place: Place, patience: float) -> dist.Store:
+def open_store(place: LauncherEnvironment, patience: float) -> dist.Store:
     agent_hosts = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"  # torchrun's
     host, port = meeting_point(place.one_host and not agent_hosts)
     if place.rank == 0 and not agent_hosts:
@@ -69,7 +69,7 @@ def _limit(seconds: float, problem: str) -> Iterator[None]:
 
     def end() -> None:
         log.error("ending the job: %s", problem)
-        lifeline.cut()
+        parent_watchdog.cut()
         os._exit(1)
 
     timer = threading.Timer(seconds, end)
@@ -81,7 +81,7 @@ def _limit(seconds: float, problem: str) -> Iterator[None]:
         timer.cancel()
 
 
-class Board:
+class JobStore:
     """Every rank calls `exchange` equally often."""
 
     def __init__(self, store: dist.Store, rank: int, size: int) -> None:

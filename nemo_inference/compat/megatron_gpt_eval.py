@@ -3,7 +3,7 @@
 import logging
 import sys
 
-from nemo_inference.cluster import place
+from nemo_inference.cluster import launcher
 from nemo_inference.compat import prompts, script_config, web_server
 from nemo_inference.server.listener import Listener
 from nemo_inference.server.policy import Policy
@@ -16,7 +16,7 @@ def main() -> None:
     with one_line_errors():
         enter_rank()
         config, web = script_config.read(sys.argv[1:])
-        set_up_log(leads := place.leads(config.trainer.num_nodes))
+        set_up_log(leads := launcher.leads(config.trainer.num_nodes))
         sentences = {} if config.server else prompts.gather(config)
         listener = Listener(config.host, config.port) if config.server and leads else None
         page = web_server.add_page(listener, web) if listener and web else None

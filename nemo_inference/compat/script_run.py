@@ -17,7 +17,7 @@ from pytorch_lightning import Trainer
 from torch.utils.data import DataLoader
 
 from nemo_inference.checkpoints.formats import open_checkpoint
-from nemo_inference.cluster import place
+from nemo_inference.cluster import launcher
 from nemo_inference.compat import calls
 from nemo_inference.compat.keys import DATA, PIPELINE, TENSOR, WORLD, dtype_of, layout_of
 from nemo_inference.compat.model import MegatronGPTModel
@@ -45,7 +45,7 @@ def load(config: ScriptConfig) -> tuple[Trainer, Runtime]:
     on_gpu, dtype = _choose_device(config.trainer)
     trainer = _trainer(config.trainer, on_gpu)
     if not dist.is_initialized():
-        place.check_size(trainer.num_devices * trainer.num_nodes, WORLD, trainer.num_nodes)
+        launcher.check_size(trainer.num_devices * trainer.num_nodes, WORLD, trainer.num_nodes)
     check_trainer(trainer)
     checkpoint = open_checkpoint(config.model, hparams_file=None if config.gpt_model_file else config.hparams_file)
     layout = _layout(config, checkpoint.nemo_config, trainer)

@@ -13,7 +13,7 @@ from pytorch_lightning import Trainer
 from pytorch_lightning.callbacks.progress.tqdm_progress import Tqdm, TQDMProgressBar
 from pytorch_lightning.strategies import DDPStrategy
 
-from nemo_inference.cluster import place
+from nemo_inference.cluster import launcher
 from nemo_inference.cluster.job import Job, join, start_lone_group
 from nemo_inference.compat.keys import WORLD, timeout
 from nemo_inference.errors import StartupError
@@ -26,13 +26,13 @@ class _Environment(LightningEnvironment):
 
     @property
     def creates_processes_externally(self) -> bool:
-        return place.assigned() is not None
+        return launcher.assigned() is not None
 
     def local_rank(self) -> int:
-        return mine.local_rank if (mine := place.assigned()) else 0
+        return mine.local_rank if (mine := launcher.assigned()) else 0
 
     def node_rank(self) -> int:
-        return mine.node if (mine := place.assigned()) else place.node_rank()
+        return mine.node if (mine := launcher.assigned()) else launcher.node_rank()
 
     def teardown(self) -> None:
         """WORLD_SIZE stays, for the next model."""
@@ -107,7 +107,7 @@ def check_trainer(trainer: Trainer) -> None:
     if (ranks := devices * trainer.num_nodes) > 1:
         if not isinstance(trainer.strategy, NLPDDPStrategy):
             raise StartupError(f"a Trainer with {ranks} devices needs strategy=NLPDDPStrategy()")
-        if place.assigned():
+        if launcher.assigned():
             _join(trainer.strategy)
 
 

@@ -153,7 +153,7 @@ class BatchBuffer:
         with self._lock:
             self._counts.batch_size.add(len(step))
             for row in step:
-                self._counts.guesses += row.guesses
+                self._counts.drafts += row.drafts
                 if row.start < len(row.query.prompt) and (slot := self._awaiting(row.ticket)) and not slot.has_started:
                     slot.has_started = True
                     slot.call.prompt_tokens += len(row.query.prompt)
@@ -251,7 +251,7 @@ class BatchBuffer:
                 counts.cached_tokens += output.cached_tokens
                 slot.call.cached_tokens[slot.index] = output.cached_tokens
             else:
-                counts.right_guesses += slot.token_at is now  # it came with the token before it
+                counts.accepted_drafts += slot.token_at is now  # it came with the token before it
                 counts.between_tokens.add(now - slot.token_at)
             slot.token_at = now
         if output.finish:

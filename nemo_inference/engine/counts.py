@@ -23,8 +23,8 @@ class Counts:
     prompt_tokens: int = 0
     new_tokens: int = 0
     cached_tokens: int = 0
-    guesses: int = 0
-    right_guesses: int = 0
+    drafts: int = 0
+    accepted_drafts: int = 0
     retries: int = 0
     stale_outputs: int = 0
     batch_size: Histogram = field(default_factory=lambda: Histogram([2**power for power in range(13)]))

@@ -31,7 +31,7 @@ _BACKGROUND_BESIDE = 1 / 32
 
 
 class Scheduler:
-    """Guesses fill a step up to `guess_tokens`."""
+    """Guesses fill a step up to `draft_budget`."""
 
     def __init__(
         self,
@@ -42,7 +42,7 @@ class Scheduler:
         stages: int = 1,
         *,
         prefix_cache: bool = True,
-        guess_tokens: int = 0,
+        draft_budget: int = 0,
     ) -> None:
         # One sequence alone always fits in the cache, so the oldest always makes progress.
         self.longest_prompt = min(context_length, cache_blocks * BLOCK_TOKENS)
@@ -52,7 +52,7 @@ class Scheduler:
         self._batch_size = batch_size
         self._stages = stages
         self._prefix_cache = prefix_cache
-        self._guess_tokens = guess_tokens
+        self._draft_budget = draft_budget
         self._sequences: dict[Ticket, TokenSequence] = {}
         self._queue: FairQueue[TokenSequence] = FairQueue()
         self._paused: dict[TokenSequence, None] = {}  # they wait again, and keep their blocks until another needs them
@@ -145,7 +145,7 @@ class Scheduler:
         return self._pool.accounts_for([block for sequence in self._sequences.values() for block in sequence.blocks])
 
     def _is_ready(self, sequence: TokenSequence) -> bool:
-        may_await = self._stages == 1 and not sequence.guesses
+        may_await = self._stages == 1 and not sequence.drafts
         return sequence.needs_step and (may_await or sequence.length == len(sequence.tokens))
 
     def _rows(self, ready: list[TokenSequence], budget: int, is_retry: bool = False) -> list[Row]:
@@ -155,10 +155,10 @@ class Scheduler:
             decoding, budget = self._share(decoding, prompts, budget)
         if len(decoding) >= budget:  # as when memory has run out
             decoding, prompts = [], decoding + prompts
-        if not prompts and not is_retry and (spare := min(budget, self._guess_tokens) - self.running) > 0:
+        if not prompts and not is_retry and (spare := min(budget, self._draft_budget) - self.running) > 0:
             for sequence in decoding:
                 sequence.guess(self._pool, spare)
-                spare -= len(sequence.guesses)
+                spare -= len(sequence.drafts)
         rows = [self._advance(sequence, 1) for sequence in decoding]
         budget -= len(rows)
         for sequence in self._queue.in_turn(prompts) if budget > 0 else ():

@@ -5,7 +5,7 @@ from array import array
 from dataclasses import dataclass, field
 
 from nemo_inference.engine.blocks import BlockPool
-from nemo_inference.engine.guesses import Guesser
+from nemo_inference.engine.ngram import NgramProposer
 from nemo_inference.query import Finish, Query, Ticket
 from nemo_inference.step import BLOCK_TOKENS, Row, blocks_for
 
@@ -23,7 +23,7 @@ class TokenSequence:
     borrowed: list[int] = field(default_factory=list)  # the indices of those that another computed
     may_borrow: bool = True
     guesses: list[int] = field(default_factory=list)  # that the step in flight checks
-    guesser: Guesser = field(default_factory=Guesser)
+    proposer: NgramProposer = field(default_factory=NgramProposer)
     _first_hits: int | None = None  # blocks borrowed before it was preempted; later ones may be its own work
     _names: list[bytes] = field(default_factory=list)
 
@@ -53,7 +53,7 @@ class TokenSequence:
         self.computed = stop = min(length, start + budget)
         logits = max(0, stop - self.next_logit)
         self.next_logit += logits
-        tokens, guesses = self.tokens + self.guesses if self.guesses else self.tokens, len(self.guesses)
+        tokens, guesses = self.tokens + self.drafts if self.drafts else self.tokens, len(self.drafts)
         return Row(
             self.ticket,
             self.query,
@@ -69,23 +69,23 @@ class TokenSequence:
     def rewind(self, row: Row) -> None:
         self.computed = min(self.computed, row.start)
         self.named = min(self.named, self.computed // BLOCK_TOKENS)
-        self.next_logit -= row.logits - row.guesses
-        self.guesses = []
+        self.next_logit -= row.logits - row.drafts
+        self.drafts = []
 
     def guess(self, pool: BlockPool, most: int) -> None:
         """For its next row, which is one token otherwise. A grammar's state cannot run ahead."""
         if self.query.allowed or self.length > len(self.tokens):
             return
         room = (len(self.blocks) + bool(pool.free)) * BLOCK_TOKENS
-        self.guesses = self.guesser.guess(self.tokens, min(most, min(room, self.last_length - 1) - self.length))
-        if blocks_for(self.length + len(self.guesses)) > len(self.blocks):
+        self.drafts = self.proposer.guess(self.tokens, min(most, min(room, self.last_length - 1) - self.length))
+        if blocks_for(self.length + len(self.drafts)) > len(self.blocks):
             self.blocks = self.blocks + pool.take(1)
 
     def accept(self, token: int) -> bool:
         """Returns whether it had been guessed, so that the step's next token for it is good too."""
         self.tokens.append(token)
-        was_guessed = self.guesses[:1] == [token]
-        self.guesses = self.guesses[1:] if was_guessed else []
+        was_guessed = self.drafts[:1] == [token]
+        self.drafts = self.drafts[1:] if was_guessed else []
         self.computed += was_guessed
         self.next_logit += was_guessed
         return was_guessed
@@ -120,7 +120,7 @@ class TokenSequence:
         if self._first_hits is None and self.computed > BLOCK_TOKENS * len(self.borrowed):
             self._first_hits = len(self.borrowed)
         pool.give_back(self.blocks)
-        self.blocks, self.borrowed, self.guesses, self.computed, self.named = [], [], [], 0, 0
+        self.blocks, self.borrowed, self.drafts, self.computed, self.named = [], [], [], 0, 0
 
     def _name(self, index: int) -> bytes:
         """A digest of all that a block's keys and values depend on, and of who may share it."""
@@ -128,8 +128,8 @@ class TokenSequence:
             start, stop = count * BLOCK_TOKENS, (count + 1) * BLOCK_TOKENS
             before = self._names[-1] if count else hashlib.sha256(self.query.owner.tenant.encode()).digest()
             digest = hashlib.sha256(before + array("i", self.tokens[start:stop]).tobytes())
-            for picture in self.query.pictures:
-                if start <= picture.start < stop:
-                    digest.update(b"%d,%d," % (picture.start, len(picture.digest)) + picture.digest)
+            for image in self.query.images:
+                if start <= image.start < stop:
+                    digest.update(b"%d,%d," % (image.start, len(image.digest)) + image.digest)
             self._names.append(digest.digest())
         return self._names[index]

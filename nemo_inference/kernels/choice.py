@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from nemo_inference.architecture import Architecture
-from nemo_inference.cluster.place import assigned
+from nemo_inference.cluster.launcher import assigned
 from nemo_inference.errors import StartupError
 from nemo_inference.kernels.cpu.backend import CpuKernels
 from nemo_inference.kernels.cpu.built import native_module, runnable_paths

@@ -74,8 +74,8 @@ class Kernels(ABC, Generic[Plan, Table]):
     """One rank's arithmetic. `architecture` is that rank's shard, and `dtype` that of weights and cache."""
 
     name: str
-    replayable = False  # takes a padded batch, and reads no tensor on the host
-    guess_tokens = 0  # the runner's, on this back end
+    supports_graphs = False  # takes a padded batch, and reads no tensor on the host
+    draft_budget = 0  # the runner's, on this back end
 
     def __init__(self, architecture: Architecture, dtype: torch.dtype, device: torch.device) -> None:
         self.architecture = architecture

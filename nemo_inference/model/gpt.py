@@ -12,7 +12,7 @@ from nemo_inference.checkpoints.checkpoint import Checkpoint
 from nemo_inference.kernels.interface import Batch, Kernels
 from nemo_inference.model.layers import Embedding, Layers, OutputLayer, StepInputs
 from nemo_inference.model.shard import Shard
-from nemo_inference.model.team import Team
+from nemo_inference.model.tensor_parallel import TensorParallelGroup
 from nemo_inference.parallel import RANK_ORDER, Layout
 
 with warnings.catch_warnings():
@@ -29,33 +29,33 @@ class Model:
     """One rank's part of some of the layers; by default, the whole model."""
 
     def __init__(
-        self, checkpoint: Checkpoint, kernels: Kernels[Any, Any], team: Team | None = None, layers: range | None = None
+        self, checkpoint: Checkpoint, kernels: Kernels[Any, Any], tp_group: TensorParallelGroup | None = None, layers: range | None = None
     ) -> None:
-        self.team = team = team or Team()
-        self.shard = shard = Shard(checkpoint, team.rank, team.size)
+        self.tp_group = tp_group = tp_group or TensorParallelGroup()
+        self.shard = shard = Shard(checkpoint, tp_group.rank, tp_group.size)
         self.kernels = kernels
         layers = layers or range(shard.whole.layers)
         self.is_first, self.is_last = layers.start == 0, layers.stop == shard.whole.layers
         self.gpt = _skeleton(self)
         # Megatron's own two ends need unpacked weights, which would hold a tied embedding twice.
-        self.gpt.embedding = Embedding(shard, kernels, team) if self.is_first else None
-        self.gpt.decoder.layers[0].load(shard, kernels, team, layers)
+        self.gpt.embedding = Embedding(shard, kernels, tp_group) if self.is_first else None
+        self.gpt.decoder.layers[0].load(shard, kernels, tp_group, layers)
         if self.is_last:
-            self.gpt.output_layer = OutputLayer(shard, kernels, team, self.gpt.embedding)
+            self.gpt.output_layer = OutputLayer(shard, kernels, tp_group, self.gpt.embedding)
         self.gpt.eval()
 
     def __call__(
-        self, batch: Batch, hidden: Tensor | None = None, pictures: tuple[Tensor, Tensor] | None = None
+        self, batch: Batch, hidden: Tensor | None = None, images: tuple[Tensor, Tensor] | None = None
     ) -> Tensor:
         """The last stage gives its first rank float32 logits, [wanted tokens, vocabulary].
         Any other gives the residual stream, which the next takes as `hidden`, and overwrites.
-        The first may take `pictures`: the indices of some tokens, and embeddings to use in place of theirs."""
+        The first may take `images`: the indices of some tokens, and embeddings to use in place of theirs."""
         inputs = StepInputs(self.kernels.plan(batch), batch.wanted)
         if not self.is_first:
             self.gpt.set_input_tensor(hidden)
         embedded = None
-        if pictures:
-            embedded = self.gpt.embedding(batch.tokens, batch.positions).index_copy_(0, *pictures)
+        if images:
+            embedded = self.gpt.embedding(batch.tokens, batch.positions).index_copy_(0, *images)
         out: Tensor = self.gpt(batch.tokens, batch.positions, None, decoder_input=embedded, packed_seq_params=inputs)
         return out[0] if self.is_last else out
 
@@ -96,5 +96,5 @@ def _skeleton(model: Model) -> Any:
             position_embedding_type="none",
             pre_process=model.is_first,
             post_process=model.is_last,
-            pg_collection=ProcessGroupCollection(tp=model.team.group, pp=None, cp=None, embd=None),
+            pg_collection=ProcessGroupCollection(tp=model.tp_group.group, pp=None, cp=None, embd=None),
         )

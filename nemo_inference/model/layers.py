@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from nemo_inference.checkpoints import checkpoint as names
 from nemo_inference.kernels.interface import Branch, Half, Kernels
 from nemo_inference.model.shard import Shard
-from nemo_inference.model.team import Team
+from nemo_inference.model.tensor_parallel import TensorParallelGroup
 
 
 class StepInputs(NamedTuple):
@@ -28,23 +28,23 @@ class Layers(nn.Module):
     def __init__(self, **_: object) -> None:
         super().__init__()
 
-    def load(self, shard: Shard, kernels: Kernels[Any, Any], team: Team, layers: range) -> None:
+    def load(self, shard: Shard, kernels: Kernels[Any, Any], tp_group: TensorParallelGroup, layers: range) -> None:
         """`layers` are numbered as in the whole model."""
         is_last = layers.stop == shard.architecture.layers
         halves = islice(_halves(shard, layers), 2 * len(layers) - is_last)
-        self._chains = [kernels.chain(halves)] if team.size == 1 else [kernels.chain([half]) for half in halves]
+        self._chains = [kernels.chain(halves)] if tp_group.size == 1 else [kernels.chain([half]) for half in halves]
         self._last_mlp = kernels.mlp(_mlp(shard, layers[-1])) if is_last else None
-        self._add_up, self._is_padded = team.add_up, kernels.replayable
+        self._all_reduce, self._is_padded = tp_group.all_reduce, kernels.supports_graphs
 
     def forward(self, hidden_states: Tensor, packed_seq_params: StepInputs, **_: object) -> tuple[Tensor, None]:
         for chain in self._chains:
             chain(packed_seq_params.plan, hidden_states)
-            self._add_up(hidden_states)
+            self._all_reduce(hidden_states)
         if self._last_mlp:  # the cache is complete, so only tokens that need logits go on
             if self._is_padded or len(packed_seq_params.wanted) < len(hidden_states):
                 hidden_states = hidden_states[packed_seq_params.wanted]
             self._last_mlp(hidden_states)
-            self._add_up(hidden_states)
+            self._all_reduce(hidden_states)
         return hidden_states, None
 
 
@@ -77,12 +77,12 @@ def _mlp(shard: Shard, index: int) -> Branch:
 
 
 class Embedding(nn.Module):
-    def __init__(self, shard: Shard, kernels: Kernels[Any, Any], team: Team) -> None:
+    def __init__(self, shard: Shard, kernels: Kernels[Any, Any], tp_group: TensorParallelGroup) -> None:
         super().__init__()
         self.table = kernels.table(shard.vocabulary(names.WORDS))
         self._shard = shard
         self._kernels = kernels
-        self._team = team
+        self._tp_group = tp_group
         self._positions = None
         if shard.architecture.learned_positions:
             self._positions = shard.copied(names.POSITIONS).weight.to(kernels.device, kernels.dtype, copy=True)
@@ -95,7 +95,7 @@ class Embedding(nn.Module):
             count = shard.architecture.vocab_size
             mine = (input_ids // count == shard.rank)[:, None]
             hidden = torch.where(mine, self._kernels.lookup(self.table, input_ids % count), 0.0)
-            self._team.add_up(hidden)
+            self._tp_group.all_reduce(hidden)
         if self._positions is not None:
             hidden += self._positions[position_ids]
         scale = shard.architecture.embedding_scale
@@ -105,13 +105,13 @@ class Embedding(nn.Module):
 class OutputLayer(nn.Module):
     """The final norm and the logits, in one kernel. A stage with no embedding reads a tied one for itself."""
 
-    def __init__(self, shard: Shard, kernels: Kernels[Any, Any], team: Team, embedding: Embedding | None) -> None:
+    def __init__(self, shard: Shard, kernels: Kernels[Any, Any], tp_group: TensorParallelGroup, embedding: Embedding | None) -> None:
         super().__init__()
         tied = shard.architecture.tied_embeddings
         name = names.WORDS if tied else names.OUTPUT
         table = embedding.table if tied and embedding else kernels.table(shard.vocabulary(name))
         self._head = kernels.head(shard.copied(names.FINAL_NORM), table)
-        self._gather = partial(team.gather, vocab_size=shard.whole.vocab_size)
+        self._gather = partial(tp_group.gather, vocab_size=shard.whole.vocab_size)
 
     def forward(self, hidden_states: Tensor, **_: object) -> tuple[Tensor, None]:
         return self._gather(self._head(hidden_states))[:, None], None  # Megatron's [sequence, batch, vocabulary]

@@ -10,7 +10,7 @@ from typing import Any, Self
 from pydantic import TypeAdapter
 from pydantic_core import PydanticSerializationError, from_json, to_json
 
-from nemo_inference.cluster import lifeline, place
+from nemo_inference.cluster import parent_watchdog, launcher
 from nemo_inference.errors import InvalidRequestError, as_value_errors
 from nemo_inference.offline.prompts import check_defaults, to_line, to_request, with_defaults
 from nemo_inference.offline.session import Session
@@ -31,8 +31,8 @@ class Generator:
     def __init__(self, model: str | os.PathLike[str] = Settings.model, **options: Any) -> None:
         with as_value_errors():
             settings = _settings(os.fspath(model), options)
-            place.check_size(settings.layout.size, str(settings.layout))
-            lifeline.hold()
+            launcher.check_size(settings.layout.size, str(settings.layout))
+            parent_watchdog.hold()
             checkpoint, runner = serving.load(settings)
             if runner.ranks.rank:
                 runner.follow()

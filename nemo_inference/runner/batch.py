@@ -69,11 +69,11 @@ def to_batch(step: Step, device: torch.device) -> Batch:
     return unpack(message, torch.from_numpy(message).to(device))
 
 
-def pictured(step: Step, rows: Sequence[Piece]) -> Arrays:
-    """The pictures' embeddings that the step computes, and which of its tokens they stand in for."""
+def imaged(step: Step, rows: Sequence[Piece]) -> Arrays:
+    """The images' embeddings that the step computes, and which of its tokens they stand in for."""
     parts, places, offset = [], [], 0
     for row, piece in zip(step, rows, strict=True):
-        for start, embeddings, _ in row.query.pictures if row.start < len(row.query.prompt) else ():
+        for start, embeddings, _ in row.query.images if row.start < len(row.query.prompt) else ():
             first, last = max(start, row.start), min(start + len(embeddings), row.stop)
             if first < last:
                 parts.append(embeddings[first - start : last - start])

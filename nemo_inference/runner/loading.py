@@ -12,12 +12,12 @@ from nemo_inference.errors import StartupError
 from nemo_inference.host import usable_memory
 from nemo_inference.kernels.interface import Kernels
 from nemo_inference.model.gpt import Model, start_group
-from nemo_inference.model.team import SharedTeam, Team
+from nemo_inference.model.tensor_parallel import ShmTensorParallelGroup, TensorParallelGroup
 from nemo_inference.runner.batch import to_batch
 from nemo_inference.runner.memory import HOST_CACHE_SHARE, GpuMemory, cache_blocks
 from nemo_inference.runner.ranks import Ranks
-from nemo_inference.runner.rehearsal import fullest_step, prompt_row, stream_for
-from nemo_inference.runner.replay import Replay
+from nemo_inference.runner.dummy_run import fullest_step, prompt_row, stream_for
+from nemo_inference.runner.cuda_graphs import CudaGraphRunner
 from nemo_inference.runner.sampler import Sampler, answer
 from nemo_inference.runner.stage import Pipe, Stage
 from nemo_inference.runner.transfer import upload
@@ -34,34 +34,34 @@ def load_stage(
     checkpoint: Checkpoint, settings: Settings, kernels: Kernels[Any, Any], ranks: Ranks, step_tokens: int
 ) -> tuple[Stage, int]:
     """Also gives the blocks that every rank's cache has."""
-    whole, team, pipe = checkpoint.architecture, *_connect(settings, ranks)
-    layers = whole.stages(settings.pipeline_parallel)[ranks.seat.stage]
+    whole, tp_group, pipe = checkpoint.architecture, *_connect(settings, ranks)
+    layers = whole.stages(settings.pipeline_parallel)[ranks.coordinates.stage]
     if ranks.rank == 0:
         checkpoint.show_progress(layers)
     memory = GpuMemory(settings, whole, kernels.dtype, kernels.device) if kernels.device.type == "cuda" else None
     with memory.explained() if memory else nullcontext():
-        model = Model(checkpoint, kernels, team, layers)
+        model = Model(checkpoint, kernels, tp_group, layers)
         if memory:
             ranks.meet()  # some take minutes longer to load, and a collective would time out
-            if kernels.replayable:
+            if kernels.supports_graphs:
                 log.info("compiling the GPU kernels, unless Triton has them in its cache")
             blocks = memory.cache_blocks(kernels.block_bytes, _profile(model, memory, settings, step_tokens))
         else:
             room = usable_memory() // ranks.on_this_machine
             blocks = cache_blocks(settings, whole, kernels.block_bytes, int(HOST_CACHE_SHARE * room), room)
         kernels.allocate_cache(blocks := ranks.minimum(blocks))
-        replay = _replay(model, settings, blocks, step_tokens) if kernels.replayable else None
+        replay = _replay(model, settings, blocks, step_tokens) if kernels.supports_graphs else None
     return Stage(model, replay, pipe), blocks
 
 
-def _connect(settings: Settings, ranks: Ranks) -> tuple[Team, Pipe]:
+def _connect(settings: Settings, ranks: Ranks) -> tuple[TensorParallelGroup, Pipe]:
     if ranks.size == 1:
-        return Team(), Pipe(ranks, None)
+        return TensorParallelGroup(), Pipe(ranks, None)
     ranks.meet()
     tensor = start_group(ranks.layout, "tp", settings.step_timeout)
     pipeline = start_group(ranks.layout, "pp", settings.step_timeout) if ranks.has_nccl else None
     (pipe := Pipe(ranks, pipeline)).open()
-    return SharedTeam(tensor, ranks.circle) if ranks.circle else Team(tensor), pipe
+    return ShmTensorParallelGroup(tensor, ranks.communicator) if ranks.communicator else TensorParallelGroup(tensor), pipe
 
 
 def _profile(model: Model, memory: GpuMemory, settings: Settings, step_tokens: int) -> int:
@@ -71,7 +71,7 @@ def _profile(model: Model, memory: GpuMemory, settings: Settings, step_tokens: i
     def run(step: Step) -> None:
         batch = to_batch(step, kernels.device)
         logits = model(batch, None if model.is_first else stream_for(batch, whole.width))
-        if model.is_last and model.team.rank == 0:
+        if model.is_last and model.tp_group.rank == 0:
             answer(kernels, logits, upload(Sampler(step, whole.vocab_size).questions, kernels.device))
 
     plain, scored = (fullest_step(whole, step_tokens, settings.max_batch_size, scored) for scored in (False, True))
@@ -82,16 +82,16 @@ def _profile(model: Model, memory: GpuMemory, settings: Settings, step_tokens: i
         raise
     except Exception as error:
         cause = " ".join(str(error).split())[-400:]
-        way_round = "; --kernels torch does without them" if kernels.replayable else ""
+        way_round = "; --kernels torch does without them" if kernels.supports_graphs else ""
         raise StartupError(f"the {kernels.name} kernels failed their first step: {cause}{way_round}") from error
     finally:
         kernels.allocate_cache(0)
 
 
-def _replay(model: Model, settings: Settings, blocks: int, step_tokens: int) -> Replay:
+def _replay(model: Model, settings: Settings, blocks: int, step_tokens: int) -> CudaGraphRunner:
     longest = min(model.shard.whole.context_length, blocks * BLOCK_TOKENS)
-    replay = Replay(model, step_tokens, settings.max_batch_size, blocks_for(longest))
-    if model.kernels.device.type == "cuda" and (model.team.size == 1 or "nccl" in dist.get_backend()):
+    replay = CudaGraphRunner(model, step_tokens, settings.max_batch_size, blocks_for(longest))
+    if model.kernels.device.type == "cuda" and (model.tp_group.size == 1 or "nccl" in dist.get_backend()):
         replay.capture()
         if sizes := differing_sizes(model, replay, min(longest, step_tokens, _PROBE_TOKENS)):
             message = "answers may depend on their batch: this GPU rounds otherwise in steps of %s tokens"
@@ -99,7 +99,7 @@ def _replay(model: Model, settings: Settings, blocks: int, step_tokens: int) -> 
     return replay
 
 
-def differing_sizes(model: Model, replay: Replay, length: int) -> list[int]:
+def differing_sizes(model: Model, replay: CudaGraphRunner, length: int) -> list[int]:
     """The sizes of step at which a decoded token has other logits than it had as a prompt's last.
 
     Tiles of different shapes use different tensor-core instructions. That these round alike is true

@@ -35,13 +35,13 @@ class Ranks:
             join(self.size, str(self.layout), settings.nodes, settings.join_timeout) if self.size > 1 else None
         )
         self.rank = job.place.rank if job else 0
-        self.seat = self.layout.seat(self.rank)
+        self.coordinates = self.layout.coordinates(self.rank)
         self.on_this_machine = len(job.neighbours) if job else 1
         self.threads = settings.threads or max(1, usable_cores() // (job.core_sharers if job else 1))
         self.device = _gpu(job) if on_gpu else torch.device("cpu")
         self.bind_thread()
         self.has_nccl = False
-        self.circle: Any = None
+        self.communicator: Any = None
         self.to_rank: dict[int, Link] = {}
         self.from_rank: dict[int, Link] = {}
 
@@ -124,7 +124,7 @@ class Ranks:
         pairs = [(_ORDERS, 0, rank) for rank in range(1, self.size)]
         pairs += [(_ANSWERS, rank, 0) for rank in map(layout.sampler, range(layout.data)) if rank]
         if not self.has_nccl:
-            pairs += [(_STREAM, rank - layout.tensor, rank) for rank in range(self.size) if layout.seat(rank).stage]
+            pairs += [(_STREAM, rank - layout.tensor, rank) for rank in range(self.size) if layout.coordinates(rank).stage]
         wanted: dict[tuple[int, ...], tuple[Any, int]] = {}
         if all(job.exchange(native is not None)):
             wanted = {pair: (pair[1:], native.RING_BYTES) for pair in pairs}
@@ -133,8 +133,8 @@ class Ranks:
         memory, group = shared.share(job, wanted), None
         if any(pair not in memory for pair in pairs):
             group = dist.new_group(backend="gloo", timeout=timedelta(seconds=self._settings.join_timeout))
-        if (seats := memory.get((_SUMS, me - self.seat.part))) is not None:
-            self.circle = native.Circle(seats, self.seat.part, layout.tensor)
+        if (seats := memory.get((_SUMS, me - self.coordinates.part))) is not None:
+            self.communicator = native.ShmCommunicator(seats, self.coordinates.part, layout.tensor)
         for kind, source, target in (pair for pair in pairs if me in pair[1:]):
             ring, peer = memory.get((kind, source, target)), source + target - me
             link = GlooLink(group, peer, kind, layout.pipeline + 3) if ring is None else SharedLink(native.Ring(ring))

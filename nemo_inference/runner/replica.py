@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from nemo_inference.query import Output
-from nemo_inference.runner.batch import awaited, pictured, pieces
+from nemo_inference.runner.batch import awaited, imaged, pieces
 from nemo_inference.runner.changes import Changes
 from nemo_inference.runner.ranks import Ranks
 from nemo_inference.runner.sampler import Sampler
@@ -32,7 +32,7 @@ class Replica:
 
     def __init__(self, index: int, ranks: Ranks, stage: Stage, step_tokens: int, cache_blocks: int) -> None:
         self.step_tokens, self.cache_blocks = step_tokens, cache_blocks
-        self.guess_tokens = stage.model.kernels.guess_tokens
+        self.draft_budget = stage.model.kernels.draft_budget
         self.stages = ranks.layout.pipeline
         self.depth = 2 if stage.looks_ahead else self.stages
         self._ranks, self._stage = ranks, stage
@@ -67,9 +67,9 @@ class Replica:
         with self._ranks.step():
             others = self._members[1:] if self._members.start == 0 else self._members
             message: Arrays = {CHANGES: self._changes.encode(rows)} if step and others else {}
-            pictures = pictured(step, rows)
+            images = imaged(step, rows)
             for rank in others:
-                its = message if self._ranks.layout.seat(rank).stage else message | pictures
+                its = message if self._ranks.layout.coordinates(rank).stage else message | images
                 if questions is not None and rank == self._sampler:
                     self._ranks.to_rank[rank].send({**its, **questions, ASKS: _MARK})
                 elif its:
@@ -78,6 +78,6 @@ class Replica:
             if self._members.start == 0:
                 self._ranks.bind_thread()
                 mine = questions if self._sampler == 0 else None
-                download = self._stage.run(rows, pictures | (mine or {}), asked=mine is not None)
+                download = self._stage.run(rows, images | (mine or {}), asked=mine is not None)
         if asked:
             asked.sampler, asked.download = sampler, download

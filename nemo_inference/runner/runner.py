@@ -29,7 +29,7 @@ class ModelRunner:
         self.ranks = ranks = Ranks(settings, backend.on_gpu)
         step_tokens = max(backend.step_tokens, settings.max_batch_size)
         with ranks.waiting():
-            kernels = backend.kernels(replace(shard, layers=len(stages[ranks.seat.stage])), ranks.device, ranks.threads)
+            kernels = backend.kernels(replace(shard, layers=len(stages[ranks.coordinates.stage])), ranks.device, ranks.threads)
             if ranks.size > 1:
                 device = torch.cuda.get_device_name(ranks.device) if backend.on_gpu else "CPU"
                 ranks.connect(_facts(checkpoint, settings, f"{kernels.name} on {device}", backend.dtype))

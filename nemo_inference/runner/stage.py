@@ -15,7 +15,7 @@ from nemo_inference.runner.transfer import Arrays, Download, upload
 
 if TYPE_CHECKING:  # they bring Megatron
     from nemo_inference.model.gpt import Model
-    from nemo_inference.runner.replay import Replay
+    from nemo_inference.runner.cuda_graphs import CudaGraphRunner
 
 
 class Pipe:
@@ -28,8 +28,8 @@ class Pipe:
         """NCCL connects two ranks at their first message. That may fail and takes memory, so no caller's is first."""
         ranks = self._ranks
         with ranks.step():
-            hidden = self.take(1, 1) if ranks.seat.stage else torch.zeros(1, 1, device=ranks.device)
-            if ranks.seat.stage < ranks.layout.pipeline - 1:
+            hidden = self.take(1, 1) if ranks.coordinates.stage else torch.zeros(1, 1, device=ranks.device)
+            if ranks.coordinates.stage < ranks.layout.pipeline - 1:
                 self.give(hidden)
             hidden.item()  # waits for the device
 
@@ -38,12 +38,12 @@ class Pipe:
         if not self._group:
             return upload(ranks.from_stage.receive(), ranks.device)["hidden"]
         hidden = torch.empty(tokens, width, device=ranks.device)
-        dist.recv(hidden, group=self._group, group_src=ranks.seat.stage - 1)
+        dist.recv(hidden, group=self._group, group_src=ranks.coordinates.stage - 1)
         return hidden
 
     def give(self, hidden: Tensor) -> None:
         if self._group:
-            dist.send(hidden, group=self._group, group_dst=self._ranks.seat.stage + 1)
+            dist.send(hidden, group=self._group, group_dst=self._ranks.coordinates.stage + 1)
         else:
             self._ranks.to_stage.send({"hidden": hidden.cpu().numpy()})
 
@@ -52,14 +52,14 @@ class Stage:
     """With `looks_ahead`, the questions that come with a step are about the step before. Its tokens then pass
     to this step on the device, so the host need not wait for them. Otherwise they are about this step."""
 
-    def __init__(self, model: "Model", replay: "Replay | None", pipe: Pipe) -> None:
+    def __init__(self, model: "Model", replay: "CudaGraphRunner | None", pipe: Pipe) -> None:
         self.model, self.replay = model, replay
         self.looks_ahead = replay is not None and model.is_first and model.is_last
         self._pipe = pipe
         self._logits = torch.empty(0)
 
     def run(self, step: Sequence[Piece], arrays: Arrays, asked: bool) -> Download | None:
-        """The step may be empty. `arrays` has its pictures and, if `asked`, questions, whose answers are returned."""
+        """The step may be empty. `arrays` has its images and, if `asked`, questions, whose answers are returned."""
         kernels, arrays = self.model.kernels, dict(arrays)
         if step:
             arrays["step"] = pack(step)
@@ -77,13 +77,13 @@ class Stage:
             return download
         return Download(answer(kernels, logits, sent)) if asked else None
 
-    def forward(self, batch: Batch, pictures: tuple[Tensor, Tensor] | None = None) -> Tensor:
+    def forward(self, batch: Batch, images: tuple[Tensor, Tensor] | None = None) -> Tensor:
         model = self.model
         if self.looks_ahead:
-            model.team.share(batch.tokens)
+            model.tp_group.share(batch.tokens)
         hidden = None if model.is_first else self._pipe.take(len(batch.tokens), model.shard.whole.width)
-        # No graph replays a step with pictures.
-        out = model(batch, pictures=pictures) if pictures else (self.replay or model)(batch, hidden)
+        # No graph replays a step with images.
+        out = model(batch, images=images) if images else (self.replay or model)(batch, hidden)
         if not model.is_last:
             self._pipe.give(out)
         return out

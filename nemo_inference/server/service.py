@@ -18,7 +18,7 @@ from nemo_inference.errors import InvalidRequestError, PromptTooLongError, Unkno
 from nemo_inference.query import Query, Sampling
 from nemo_inference.server import visits
 from nemo_inference.server.nemo.chat import Template
-from nemo_inference.server.pictures import Pictures
+from nemo_inference.server.images import Images
 from nemo_inference.server.policy import Policy
 
 Prompt = str | list[int]
@@ -40,7 +40,7 @@ class Service:
     engine: Engine
     policy: Policy
     description: Description | None = None
-    pictures: Pictures | None = None  # if the model takes them
+    images: Images | None = None  # if the model takes them
     for_nemo_clients: bool = False  # `/v1` then ignores unknown keys, and its choices have `tokens`
     takes_any_name: bool = False  # as NeMo's server did, whose clients had no way to learn one
     job: Caller | None = None  # who asks, if not the HTTP request that this thread is serving

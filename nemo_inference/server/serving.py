@@ -14,7 +14,7 @@ from nemo_inference.checkpoints.checkpoint import Checkpoint
 from nemo_inference.checkpoints.formats import open_checkpoint
 from nemo_inference.checkpoints.random_weights import random_checkpoint
 from nemo_inference.cluster.job import join
-from nemo_inference.cluster.place import assigned
+from nemo_inference.cluster.launcher import assigned
 from nemo_inference.engine.buffer import BatchBuffer
 from nemo_inference.engine.grammar import GrammarCompiler
 from nemo_inference.engine.loop import Engine
@@ -29,7 +29,7 @@ from nemo_inference.server.describing import describe
 from nemo_inference.server.listener import Listener
 from nemo_inference.server.metrics import Throughput
 from nemo_inference.server.nemo.chat import templates
-from nemo_inference.server.pictures import Pictures
+from nemo_inference.server.images import Images
 from nemo_inference.server.policy import Policy
 from nemo_inference.server.provenance import provenance
 from nemo_inference.server.service import Service
@@ -59,8 +59,8 @@ def start_engine(settings: Settings, checkpoint: Checkpoint, replicas: Sequence[
 
     def scheduler(runner: Runner) -> Scheduler:
         sizes = runner.cache_blocks, length, rows, runner.step_tokens, runner.stages
-        guess_tokens = runner.guess_tokens if settings.speculation else 0
-        return Scheduler(*sizes, prefix_cache=settings.prefix_cache, guess_tokens=guess_tokens)
+        draft_budget = runner.draft_budget if settings.speculation else 0
+        return Scheduler(*sizes, prefix_cache=settings.prefix_cache, draft_budget=draft_budget)
 
     return Engine(buffer, [(scheduler(runner), runner) for runner in replicas])
 
@@ -75,7 +75,7 @@ def start_service(settings: Settings, checkpoint: Checkpoint, replicas: Sequence
         chat_template=template,
         sentence_template=sentence_template,
         grammars=GrammarCompiler(checkpoint.tokenizer.to_json(), checkpoint.eos_ids),
-        pictures=Pictures.of(checkpoint, settings),
+        images=Images.of(checkpoint, settings),
         engine=start_engine(settings, checkpoint, replicas),
         policy=policy,
         for_nemo_clients=bool(checkpoint.nemo_config),

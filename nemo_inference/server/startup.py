@@ -8,14 +8,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from nemo_inference.cluster import lifeline, place
+from nemo_inference.cluster import parent_watchdog, launcher
 from nemo_inference.errors import FatalError, QueryError, StartupError, StorageError
 
 
 def enter_rank() -> bool:
     """Tie this process to rank 0 and set its log up. Returns whether it is rank 0."""
-    lifeline.hold()
-    set_up_log(leads := place.leads())
+    parent_watchdog.hold()
+    set_up_log(leads := launcher.leads())
     return leads
 
 

@@ -53,9 +53,9 @@ def test_a_circle_adds_in_rank_order_and_gathers_as_far_as_asked(size, shape):
     whole = np.empty((shape[0], size * shape[1] - 2), np.float32)
 
     def take_part(rank):
-        circle = native.Circle(memory, rank, size)
-        circle.add_up(total := parts[rank].copy())
-        circle.gather(parts[rank], None if rank else whole)
+        communicator = native.ShmCommunicator(memory, rank, size)
+        communicator.all_reduce(total := parts[rank].copy())
+        communicator.gather(parts[rank], None if rank else whole)
         return total.tobytes()
 
     assert together(take_part, range(size)) == [sum(parts[1:], parts[0]).tobytes()] * size

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from transformers import AutoTokenizer
 
-from nemo_inference.cluster import place
+from nemo_inference.cluster import launcher
 from nemo_inference.parallel import Layout
 from tests.compat.recordings import FIXTURES, recorded
 from tests.support.jobs import SCRIPT, SMALL, as_srun, as_torchrun, job, listening_addresses, until
@@ -43,7 +43,7 @@ def test_the_command_alone_starts_its_ranks_on_loopback_and_none_outlives_it():
 
 
 def test_a_rank_whose_leader_went_before_they_met_exits():
-    code = "from nemo_inference.cluster.lifeline import *; offer(); hold(); time.sleep(99)"
+    code = "from nemo_inference.cluster.parent_watchdog import *; offer(); hold(); time.sleep(99)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 1  # its leader is not its parent
 
 
@@ -63,7 +63,7 @@ def test_srun_s_ranks_meet_at_the_first_node_and_a_port_of_their_job_s_own(monke
     points = set()
     for number in range(4_000_000, 4_000_020):
         monkeypatch.setenv("SLURM_JOB_ID", str(number))
-        points.add(place.meeting_point(one_host=False))
+        points.add(launcher.meeting_point(one_host=False))
     assert len(points) == 20
     assert all(host == "gpu-007" and 1024 < port < 32768 for host, port in points)
 

@@ -6,7 +6,7 @@ import pytest
 from nemo_inference.engine.blocks import BlockPool
 from nemo_inference.engine.scheduler import Scheduler
 from nemo_inference.errors import StepError
-from nemo_inference.query import Output, Owner, Picture, Query, Scoring, Ticket
+from nemo_inference.query import Output, Owner, PromptImage, Query, Scoring, Ticket
 from tests.support.runners import HashRunner, continuation
 
 TEXT = random.Random(0).choices(range(50), k=300)
@@ -81,9 +81,9 @@ def test_tenants_share_nothing():
     assert hits == [[0], [0], [0], [96]]
 
 
-def test_the_same_words_with_another_picture_hit_only_before_it():
+def test_the_same_words_with_another_image_hit_only_before_it():
     rig, embeddings = Rig(), np.zeros((40, 1), np.float32)
-    queries = [Query(TEXT[:200], 1, pictures=[Picture(63, embeddings, digest)]) for digest in [b"a", b"b", b"a"]]
+    queries = [Query(TEXT[:200], 1, images=[PromptImage(63, embeddings, digest)]) for digest in [b"a", b"b", b"a"]]
     assert [rig.run(query)[1] for query in [*queries, Query(TEXT[:200], 1)]] == [[0], [32], [192], [32]]
 
 

@@ -27,7 +27,7 @@ def simulate(seed, depth, stages):
     rng = random.Random(seed)
     batch_size, step_tokens = rng.randint(1, 8), rng.choice([3, 8, 50, 512])
     limits = rng.randint(1, 10), rng.choice([60, 150]), batch_size, step_tokens, stages
-    scheduler = Scheduler(*limits, guess_tokens=rng.choice([0, 12]))
+    scheduler = Scheduler(*limits, draft_budget=rng.choice([0, 12]))
     runner = HashRunner(depth)
     queries, received, live, dropped, waited = {}, {}, [], set(), 0
     while len(queries) < 25 or not scheduler.idle:

@@ -76,7 +76,7 @@ def simulate(monkeypatch, seed):
     rng = random.Random(seed)
     depth, stages = rng.choice([(1, 1), (2, 1), (3, 3)])
     limits = rng.randint(1, 8), rng.randint(3, 12), rng.choice([8, 20, 200]), rng.randint(1, 3)
-    world = World(monkeypatch, rng, *limits, depth, stages, faults=0.03, guess_tokens=rng.choice([0, 12]))
+    world = World(monkeypatch, rng, *limits, depth, stages, faults=0.03, draft_budget=rng.choice([0, 12]))
     for scheduler in world.schedulers:
         spoil_loans(scheduler, rng)
     calls, cancelled, openings = {}, set(), [[], *(rng.choices(range(50), k=70) for _ in range(2))]
@@ -107,7 +107,7 @@ def simulate(monkeypatch, seed):
     assert all(scheduler.cache_use == 0 for scheduler in world.schedulers)
     counts = world.buffer.counts()
     seen = Counter(preemptions=sum(it.preemptions for it in world.schedulers), retries=counts.retries)
-    seen.update(hits=counts.cached_tokens, right=counts.right_guesses, wrong=counts.guesses - counts.right_guesses)
+    seen.update(hits=counts.cached_tokens, right=counts.accepted_drafts, wrong=counts.drafts - counts.accepted_drafts)
     for call, queries in calls.items():
         for query, outputs in zip(queries, received(call, len(queries)), strict=True):
             assert [output.is_last for output in outputs] == [False] * (len(outputs) - 1) + [True]

@@ -14,7 +14,7 @@ from nemo_inference.architecture import Architecture
 from nemo_inference.kernels.cuda.backend import TritonKernels
 from nemo_inference.kernels.cuda.gpu import Gpu
 from nemo_inference.kernels.interface import Batch, Branch, Weights
-from nemo_inference.runner.replay import padded_sizes
+from nemo_inference.runner.cuda_graphs import padded_sizes
 
 LLAMA = Architecture(
     1, 4096, 32, 8, 128, 14336, 128_256, 8192, "rms", 1e-5, "silu", True, False, rotary_frequencies=(1.0,) * 64

@@ -12,7 +12,7 @@ from nemo_inference.errors import StartupError
 from nemo_inference.kernels.reference import TorchKernels
 from nemo_inference.model.layers import Embedding, Layers
 from nemo_inference.model.shard import Shard
-from nemo_inference.model.team import Team
+from nemo_inference.model.tensor_parallel import TensorParallelGroup
 from tests.support.models import DISTILGPT2
 from tests.support.servers import together
 
@@ -30,8 +30,8 @@ def test_each_rank_reads_only_its_own_shard(tiny_model, monkeypatch):
         counts.append(0)
         shard = Shard(checkpoint, rank, size)
         kernels = TorchKernels(shard.architecture, torch.float32, torch.device("cpu"))
-        Embedding(shard, kernels, Team())
-        Layers().load(shard, kernels, Team(), range(1))
+        Embedding(shard, kernels, TensorParallelGroup())
+        Layers().load(shard, kernels, TensorParallelGroup(), range(1))
     whole, first, second = counts
     assert first + second == whole
     assert first - second == 48  # the odd row of the vocabulary
@@ -56,12 +56,12 @@ def test_a_sum_across_ranks_is_in_rank_order_whatever_its_size(rows, monkeypatch
     store = dist.HashStore()
     parts = torch.randn(4, rows, 48, generator=torch.Generator().manual_seed(0))
 
-    def add_up(rank):
+    def all_reduce(rank):
         group, gloo = dist.ProcessGroup(store, rank, 4), dist.ProcessGroupGloo(store, rank, 4)
         group._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, gloo)
-        Team(group).add_up(mine := parts[rank].clone())
+        TensorParallelGroup(group).all_reduce(mine := parts[rank].clone())
         return mine
 
     expected = parts[0] + parts[1] + parts[2] + parts[3]
     assert not torch.equal(expected, parts[3] + parts[2] + parts[1] + parts[0])
-    assert all(torch.equal(total, expected) for total in together(add_up, range(4)))
+    assert all(torch.equal(total, expected) for total in together(all_reduce, range(4)))

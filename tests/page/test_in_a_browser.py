@@ -59,7 +59,7 @@ def test_a_chat_sends_its_settings_and_history_and_shows_what_the_api_answers(vi
     tab.button("Clear").click()
     tab.say("stone")
     assert [message["content"] for message in tab.posted[-1]["messages"]] == ["be quick", "stone"]
-    expect(tab.page.get_by_text("Add a picture")).to_be_hidden()
+    expect(tab.page.get_by_text("Add an image")).to_be_hidden()
 
 
 def test_a_model_with_no_template_opens_on_completion_whose_tokens_are_shaded_by_probability(visit, distilgpt2):
@@ -235,7 +235,7 @@ def test_behind_a_key_it_asks_once_and_its_curl_line_gets_the_same_answer(visit,
 
 
 def seeing(app, bodies):
-    """Says that the model takes pictures, and hands it their lengths instead."""
+    """Says that the model takes images, and hands it their lengths instead."""
 
     @Request.application
     def wrapper(request):
@@ -252,7 +252,7 @@ def seeing(app, bodies):
     return wrapper
 
 
-def test_pictures_go_as_data_urls_where_the_model_takes_them_even_under_a_prefix(visit, tiny, tmp_path):
+def test_images_go_as_data_urls_where_the_model_takes_them_even_under_a_prefix(visit, tiny, tmp_path):
     bodies, files = [], {"<b>.GIF": GIF, "gone.gif": GIF, "long.gif": GIF + bytes(200_000), "notes.txt": b"a"}
     for name, data in files.items():
         (tmp_path / name).write_bytes(data)
@@ -262,9 +262,9 @@ def test_pictures_go_as_data_urls_where_the_model_takes_them_even_under_a_prefix
     with listening(Listener("127.0.0.1", 0), proxy) as url:
         tab = visit(f"{url}/a/prefix/")
         with tab.page.expect_file_chooser() as chooser:
-            tab.button("Add a picture").click()
+            tab.button("Add an image").click()
         chooser.value.set_files([tmp_path / name for name in files])
-        expect(tab.problem).to_have_text("notes.txt is not a PNG, JPEG, WebP or GIF picture.")
+        expect(tab.problem).to_have_text("notes.txt is not a PNG, JPEG, WebP or GIF image.")
         tab.page.set_input_files("#files", tmp_path / "huge.png")
         expect(tab.problem).to_have_text("huge.png is too large; the limit is 24 MiB.")
         tab.button("Remove gone.gif").click()
@@ -287,7 +287,7 @@ def test_pictures_go_as_data_urls_where_the_model_takes_them_even_under_a_prefix
         assert run_curl(tab.copy_curl(), tmp_path) == tab.answer()  # too long for one argument
         assert bodies[2] == bodies[1]
         tab.choose("Completion")
-        expect(tab.page.get_by_text("Add a picture")).to_be_hidden()
+        expect(tab.page.get_by_text("Add an image")).to_be_hidden()
 
 
 @pytest.mark.parametrize("keys", [(), ("sesame",)], ids=["no key", "a key"])

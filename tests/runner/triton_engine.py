@@ -14,7 +14,7 @@ from tests.support.backends import HAS_GPU, TritonBackend
 
 # isort: split
 from nemo_inference.checkpoints.random_weights import random_checkpoint
-from nemo_inference.query import LogitBias, Picture, Query, Sampling, Scoring
+from nemo_inference.query import LogitBias, PromptImage, Query, Sampling, Scoring
 from nemo_inference.runner.runner import ModelRunner
 from nemo_inference.server.serving import start_engine
 from nemo_inference.settings import DType, KernelChoice, Settings
@@ -32,7 +32,7 @@ QUERIES = [
         3,
         Sampling(temperature=0),
         Scoring(prompt=True, top=2),
-        pictures=[Picture(2, _EMBEDDINGS, b"1")],
+        images=[PromptImage(2, _EMBEDDINGS, b"1")],
     ),
     Query([11], 4, Sampling(_BIAS, 1.5, 0.5, 0.5, temperature=0.7, top_k=20, top_p=0.9, seed=3), Scoring()),
     Query([12, 13], 9, Sampling(_BIAS, temperature=0), Scoring(), min_tokens=1, stop_ids=frozenset({7, 9})),

@@ -33,8 +33,8 @@ def test_running_out_of_memory_shrinks_the_step_and_changes_no_bit(tiny, tiny_mo
     with in_process(tiny_model, batch_wait_ms=50) as server:
         stage = server.runner._stage
 
-        def forward(batch, pictures, real=stage.forward):
-            return real(batch, pictures) if len(batch.tokens) <= 7 else torch.empty(1 << 60, dtype=torch.uint8)
+        def forward(batch, images, real=stage.forward):
+            return real(batch, images) if len(batch.tokens) <= 7 else torch.empty(1 << 60, dtype=torch.uint8)
 
         stage.forward = forward
         assert replies_together(server, REQUESTS) == replies_alone(tiny, REQUESTS)

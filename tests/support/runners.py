@@ -25,7 +25,7 @@ class HashRunner:
     """A model whose next token is a hash of all before it, as read back from a paged cache.
     A position's log-probability is its number."""
 
-    guess_tokens = 0
+    draft_budget = 0
 
     def __init__(self, depth=1):
         self.depth = depth
@@ -111,7 +111,7 @@ class Faulty(Wrapper):
 class Scripted(Wrapper):
     """Makes the model say `script`, a list of ids, and then EOS, as far as a grammar lets it."""
 
-    guess_tokens = 0
+    draft_budget = 0
 
     def __init__(self, runner):
         self._runner = runner

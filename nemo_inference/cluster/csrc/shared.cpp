@@ -93,22 +93,22 @@ class Ring {
 };
 
 // The ranks that share a layer. In a round, each lays out a run of its numbers and then reads everyone's.
-class Circle {
+class ShmCommunicator {
  public:
   static constexpr size_t kRun = 1 << 16;
-  struct Seat {
+  struct RankCoordinates {
     Counter round;
     float runs[2][kRun];  // a rank is at most one round ahead of another
   };
 
-  Circle(Bytes memory, int rank, int size)
-      : held_(memory), seats_(reinterpret_cast<Seat*>(memory.mutable_data())), rank_(rank), size_(size) {
-    if (rank < 0 || rank >= size || size < 2 || size_t(memory.size()) < size * sizeof(Seat))
-      throw py::value_error("a circle has the wrong size");
+  ShmCommunicator(Bytes memory, int rank, int size)
+      : held_(memory), seats_(reinterpret_cast<RankCoordinates*>(memory.mutable_data())), rank_(rank), size_(size) {
+    if (rank < 0 || rank >= size || size < 2 || size_t(memory.size()) < size * sizeof(RankCoordinates))
+      throw py::value_error("a communicator has the wrong size");
   }
 
   // In rank order.
-  void add_up(Floats partial) {
+  void all_reduce(Floats partial) {
     float* data = partial.mutable_data();
     in_rounds(data, partial.size(), [&](int rank, const float* run, size_t start, size_t count) {
       if (rank == 0) return void(std::memcpy(data + start, run, count * sizeof(float)));
@@ -149,7 +149,7 @@ class Circle {
   }
 
   Bytes held_;
-  Seat* seats_;
+  RankCoordinates* seats_;
   int rank_, size_;
 };
 
@@ -157,15 +157,15 @@ class Circle {
 
 PYBIND11_MODULE(_shared, m) {
   m.attr("RING_BYTES") = sizeof(Ring::Memory);
-  m.attr("SEAT_BYTES") = sizeof(Circle::Seat);
+  m.attr("SEAT_BYTES") = sizeof(ShmCommunicator::RankCoordinates);
   // An array that is written must not be converted: that would copy it.
   py::class_<Ring>(m, "Ring")
       .def(py::init<Bytes>(), "memory"_a.noconvert())
       .def("room", &Ring::room)
       .def("write", &Ring::write)
       .def("read", &Ring::read, "bytes"_a.noconvert());
-  py::class_<Circle>(m, "Circle")
+  py::class_<ShmCommunicator>(m, "ShmCommunicator")
       .def(py::init<Bytes, int, int>(), "memory"_a.noconvert(), "rank"_a, "size"_a)
-      .def("add_up", &Circle::add_up, "partial"_a.noconvert())
-      .def("gather", &Circle::gather, "part"_a, "whole"_a.noconvert());
+      .def("all_reduce", &ShmCommunicator::all_reduce, "partial"_a.noconvert())
+      .def("gather", &ShmCommunicator::gather, "part"_a, "whole"_a.noconvert());
 }

@@ -15,7 +15,7 @@ from nemo_inference.kernels.interface import Batch, Branch, Half, Kernels, Weigh
 
 
 class CpuKernels(Kernels[object, object]):
-    guess_tokens = 12
+    draft_budget = 12
 
     def __init__(
         self,

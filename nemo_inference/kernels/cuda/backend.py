@@ -18,7 +18,7 @@ from nemo_inference.step import BLOCK_TOKENS
 
 class TritonKernels(Kernels[Work, Tensor]):
     name = "triton"
-    replayable = True
+    supports_graphs = True
 
     def __init__(self, architecture: Architecture, dtype: torch.dtype, device: torch.device, gpu: Gpu) -> None:
         super().__init__(architecture, dtype, device)

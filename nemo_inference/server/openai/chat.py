@@ -12,7 +12,7 @@ from nemo_inference.server.openai.choices import Token, alternative_text
 from nemo_inference.server.openai.constraints import output_constraint
 from nemo_inference.server.openai.conversations import Conversations, characters
 from nemo_inference.server.openai.generation import Generation, Json
-from nemo_inference.server.openai.image_parts import uploads_in, with_pictures
+from nemo_inference.server.openai.image_parts import uploads_in, with_images
 from nemo_inference.server.openai.schemas import ChatBody
 from nemo_inference.server.openai.tool_calls import CallPart, CallReader
 from nemo_inference.server.openai.tool_grammars import callable_functions, with_tools
@@ -32,7 +32,7 @@ def read(service: Service, conversations: Conversations, body: ChatBody) -> Gene
     service.check_conversation("messages", service.chat_template, conversation, characters(conversation))
     turns = service.chat_template if isinstance(service.chat_template, TurnFormat) else None
     starts_a_text = not (turns or answer or body.continue_final_message)  # NeMo decoded a turn with its prompt
-    ids, pictures = with_pictures(service, conversations.encode(conversation), uploads)
+    ids, images = with_images(service, conversations.encode(conversation), uploads)
     return Generation(
         id_prefix="chatcmpl-",
         object="chat.completion.chunk" if body.stream else "chat.completion",
@@ -44,7 +44,7 @@ def read(service: Service, conversations: Conversations, body: ChatBody) -> Gene
         constraint=with_tools(body, functions, answer, service.tokenizer),
         drops_leading_space=service.tokenizer.adds_leading_space and starts_a_text,
         answer_ends=turns.answer_ends if turns and not body.ignore_eos else (),
-        pictures=pictures,
+        images=images,
     )
 
 

@@ -81,7 +81,7 @@ def _part(part: TextPart | ImagePart) -> Content:
 
 
 def _joined(separator: str, contents: Iterable[Content]) -> Content:
-    """The separator goes between two texts. With no pictures, the result is a string."""
+    """The separator goes between two texts. With no images, the result is a string."""
     parts: list[dict[str, str]] = []
     for kind, run in groupby((part for it in contents for part in as_parts(it)), lambda part: part["type"]):
         alike = list(run)

@@ -20,7 +20,7 @@ from nemo_inference.server.nemo.generation import split_end_strings
 from nemo_inference.server.openai.choices import Choice, Token
 from nemo_inference.server.openai.constraints import Constraint
 from nemo_inference.server.openai.schemas import MAX_BIASES, GenerationBody
-from nemo_inference.server.pictures import Embed
+from nemo_inference.server.images import Embed
 from nemo_inference.server.service import Service, seeded
 from nemo_inference.server.visits import Visit, current
 from nemo_inference.server.wire import describe, event, reply
@@ -50,7 +50,7 @@ class Generation:
     candidates: int  # for each prompt; if more than `n`, the likeliest are kept
     scoring: Scoring | None
     constraint: Constraint | None
-    pictures: Embed = tuple  # of the one prompt; slow, so it is called after every check
+    images: Embed = tuple  # of the one prompt; slow, so it is called after every check
     echoes: Sequence[Sequence[str]] | None = None
     drops_leading_space: bool = False
     answer_ends: Sequence[str] = ()  # stop strings that the chat format brings
@@ -140,7 +140,7 @@ def _choices(service: Service, body: GenerationBody, generation: Generation) -> 
     token_bytes = _showing(service.tokenizer, generation.answer_ends)
     rules = TextRules(token_bytes, stops, body.min_tokens, stop_ids, generation.drops_leading_space)
     endings = split_end_strings(service.tokenizer, body.end_strings)
-    pictures = generation.pictures()
+    images = generation.images()
 
     def query(prompt: Sequence[int], sampling: Sampling, grammar: Grammar | None) -> Query:
         stop_rules: list[StopRule] = [grammar.is_complete] if grammar else []
@@ -148,7 +148,7 @@ def _choices(service: Service, body: GenerationBody, generation: Generation) -> 
         stop_rules += [EndStrings(service.tokenizer.token_bytes, *endings)] if any(endings) else []
         allowed, max_tokens = grammar.allowed if grammar else None, max(1, generation.max_tokens)
         return Query(
-            prompt, max_tokens, sampling, generation.scoring, body.min_tokens, stop_ids, stop_rules, allowed, pictures
+            prompt, max_tokens, sampling, generation.scoring, body.min_tokens, stop_ids, stop_rules, allowed, images
         )
 
     owners = [n for n in range(len(generation.prompts)) for _ in range(generation.candidates)]

@@ -9,7 +9,7 @@ from nemo_inference.errors import InvalidRequestError
 from nemo_inference.server.openai import chat, completions
 from nemo_inference.server.openai.conversations import Conversations, characters
 from nemo_inference.server.openai.generation import respond
-from nemo_inference.server.openai.image_parts import uploads_in, with_pictures
+from nemo_inference.server.openai.image_parts import uploads_in, with_images
 from nemo_inference.server.openai.schemas import (
     ChatBody,
     CompletionBody,
@@ -36,7 +36,7 @@ def blueprint(service: Service) -> Blueprint:
         "created": int(time.time()),
         "owned_by": "nemo-inference",
         "max_model_len": service.longest_prompt,
-        "input_modalities": ["text", "image"] if service.pictures else ["text"],
+        "input_modalities": ["text", "image"] if service.images else ["text"],
     }
 
     @routes.get("/v1/models")
@@ -101,7 +101,7 @@ def _tokenize(service: Service, conversations: Conversations, body: TokenizeBody
         raise InvalidRequestError("add_special_tokens", "with messages, the chat template writes the special tokens")
     uploads, conversation = uploads_in(service, body), conversations.translate(body)
     _check_size(service, "messages", characters(conversation))
-    return with_pictures(service, conversations.encode(conversation), uploads)[0]
+    return with_images(service, conversations.encode(conversation), uploads)[0]
 
 
 def _check_size(service: Service, field: str, size: int) -> None:

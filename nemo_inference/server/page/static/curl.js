@@ -18,7 +18,7 @@ export function showCurl(request) {
   byId("curl-note").textContent = [
     "It has the seed, so it gets the same answer.",
     hasKey() ? "Set API_KEY first." : "",
-    shown === line ? "" : "Pictures are cut short here; Copy takes them whole.",
+    shown === line ? "" : "Images are cut short here; Copy takes them whole.",
   ].join(" ");
   byId("curl-dialog").showModal();
 }

@@ -4,7 +4,7 @@ import { get } from "./api.js";
 import { watchBatch } from "./batch.js";
 import { logInAs } from "./curl.js";
 import { byId } from "./dom.js";
-import { addFile, attach, attached } from "./pictures.js";
+import { addFile, attach, attached } from "./images.js";
 import { areValid, presetSystem } from "./settings.js";
 import { Chat, Completions } from "./transcripts.js";
 
@@ -26,10 +26,10 @@ for (const form of document.querySelectorAll("body > :not(dialog) form")) {
 const [preset, model] = await connect();
 const actions = { receive, again: () => mayStart() && transcripts[mode.value].again() };
 const transcripts = { chat: new Chat(actions, preset), completion: new Completions(actions) };
-const takesPictures = model.input_modalities?.includes("image") ?? false;
+const takesImages = model.input_modalities?.includes("image") ?? false;
 introduce();
 listen();
-listenForPictures();
+listenForImages();
 watchBatch();
 
 async function connect() {
@@ -48,7 +48,7 @@ function introduce() {
   byId("model").textContent = `${model.id} · ${model.max_model_len.toLocaleString("en")} tokens of context`;
   byId("chat-problem").textContent = `Chat will not work: ${preset.chatProblem}.`;
   byId("chat-problem").hidden = !preset.chatProblem;
-  for (const control of document.querySelectorAll(".for-pictures")) control.hidden = !takesPictures;
+  for (const control of document.querySelectorAll(".for-images")) control.hidden = !takesImages;
   presetSystem(preset.system);
   logInAs(preset.login);
   mode.value = preset.mode ?? (preset.chatProblem ? "completion" : "chat");
@@ -98,10 +98,10 @@ function listen() {
   for (const part of [scroller, byId("chat"), byId("completion")]) growth.observe(part);
 }
 
-function listenForPictures() {
+function listenForImages() {
   const add = async (files) => {
-    if (!takesPictures) return complain("This model takes no pictures.");
-    if (mode.value !== "chat") return complain("Pictures go in a chat.");
+    if (!takesImages) return complain("This model takes no images.");
+    if (mode.value !== "chat") return complain("Images go in a chat.");
     complain("");
     for (const file of files) await addFile(file, preset.mostBytes).catch((error) => complain(error.message));
   };
@@ -110,12 +110,12 @@ function listenForPictures() {
     event.preventDefault();
     add([...files]);
   };
-  byId("add-picture").addEventListener("click", () => byId("files").click());
+  byId("add-image").addEventListener("click", () => byId("files").click());
   byId("files").addEventListener("change", ({ target }) => {
     add([...target.files]);
     target.value = "";
   });
-  // A spreadsheet's cells come both as text and as a picture.
+  // A spreadsheet's cells come both as text and as an image.
   text.addEventListener("paste", (event) => event.clipboardData.getData("text") || take(event, event.clipboardData));
   addEventListener("dragover", (event) => event.dataTransfer.types.includes("Files") && event.preventDefault());
   addEventListener("drop", (event) => take(event, event.dataTransfer));
@@ -127,15 +127,15 @@ function mayStart() {
 
 /** A prompt stays in the box, to be changed and tried again. A message comes back to it if it got no reply. */
 async function send() {
-  const [words, pictures] = [text.value, attached()];
+  const [words, images] = [text.value, attached()];
   if (!mayStart()) return;
   if (mode.value === "completion") return words && transcripts.completion.send(words);
-  if (!words.trim() && !pictures.length) return;
+  if (!words.trim() && !images.length) return;
   text.value = "";
   attach([]);
-  if (await transcripts.chat.send(words, pictures)) return;
+  if (await transcripts.chat.send(words, images)) return;
   text.value = [words, text.value].filter(Boolean).join("\n");
-  attach([...pictures, ...attached()]);
+  attach([...images, ...attached()]);
 }
 
 /** Returns whether the reply stays, which it does unless it was stopped or failed before it had any text. */

@@ -12,7 +12,7 @@ export function presetSystem(text) {
   fields.system.defaultValue = text;
 }
 
-/** Each turn has a `role`, a `text` and perhaps `pictures`. */
+/** Each turn has a `role`, a `text` and perhaps `images`. */
 export function chatRequest(turns) {
   const system = fields.system.value.trim() ? [{ role: "system", content: fields.system.value }] : [];
   const messages = [...system, ...turns.map((turn) => ({ role: turn.role, content: content(turn) }))];
@@ -25,10 +25,10 @@ export function completionRequest(prompt) {
   return { path: "v1/completions", body: { prompt, ...sampling(), ...scoring } };
 }
 
-function content({ text, pictures = [] }) {
-  if (!pictures.length) return text;
+function content({ text, images = [] }) {
+  if (!images.length) return text;
   const detail = fields.low_detail.checked && { detail: "low" };
-  const parts = pictures.map(({ url }) => ({ type: "image_url", image_url: { url, ...detail } }));
+  const parts = images.map(({ url }) => ({ type: "image_url", image_url: { url, ...detail } }));
   return text ? [...parts, { type: "text", text }] : parts;
 }
 

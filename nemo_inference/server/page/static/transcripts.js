@@ -1,7 +1,7 @@
 // What each mode keeps and shows. Both have `send`, which returns whether a reply was kept, `again` and `clear`.
 
 import { byId, element } from "./dom.js";
-import { thumbnail } from "./pictures.js";
+import { thumbnail } from "./images.js";
 import { Reply } from "./reply.js";
 import { chatRequest, completionRequest } from "./settings.js";
 
@@ -14,11 +14,11 @@ export class Chat {
     Object.assign(this, { receive, names, onAgain: again });
   }
 
-  async send(text, pictures) {
-    const parts = [...pictures.map(thumbnail), element("div", { className: "words" }, text)];
+  async send(text, images) {
+    const parts = [...images.map(thumbnail), element("div", { className: "words" }, text)];
     const message = element("article", { className: "message" }, element("h2", {}, this.names.user), ...parts);
     this.#log.append(message);
-    const kept = await this.#answer([...this.#turns, { role: "user", text, pictures }]);
+    const kept = await this.#answer([...this.#turns, { role: "user", text, images }]);
     if (!kept) message.remove();
     return kept;
   }

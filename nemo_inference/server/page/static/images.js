@@ -1,4 +1,4 @@
-// The pictures that wait to go with the next message, each a `name` and a data `url`.
+// The images that wait to go with the next message, each a `name` and a data `url`.
 
 import { byId, element } from "./dom.js";
 
@@ -9,16 +9,16 @@ export const attached = () => waiting;
 
 export const thumbnail = ({ name, url }) => element("img", { src: url, alt: name });
 
-export function attach(pictures) {
-  waiting = pictures;
-  byId("pictures").replaceChildren(...waiting.map(item));
+export function attach(images) {
+  waiting = images;
+  byId("images").replaceChildren(...waiting.map(item));
 }
 
-/** `mostBytes` is the limit of a request, in which a picture takes a third more than in its file. */
+/** `mostBytes` is the limit of a request, in which an image takes a third more than in its file. */
 export async function addFile(file, mostBytes) {
   const { name } = file;
   const most = (mostBytes * 3) / 4;
-  if (!TYPES.includes(file.type)) throw new Error(`${name} is not a PNG, JPEG, WebP or GIF picture.`);
+  if (!TYPES.includes(file.type)) throw new Error(`${name} is not a PNG, JPEG, WebP or GIF image.`);
   if (file.size > most) throw new Error(`${name} is too large; the limit is ${most / 2 ** 20} MiB.`);
   const url = await new Promise((resolve, reject) => {
     const reader = new FileReader();
@@ -29,11 +29,11 @@ export async function addFile(file, mostBytes) {
   attach([...waiting, { name, url }]);
 }
 
-function item(picture) {
+function item(image) {
   const onclick = () => {
-    attach(waiting.filter((other) => other !== picture));
+    attach(waiting.filter((other) => other !== image));
     byId("text").focus();
   };
-  const remove = element("button", { type: "button", ariaLabel: `Remove ${picture.name}`, onclick }, "×");
-  return element("li", {}, thumbnail(picture), remove);
+  const remove = element("button", { type: "button", ariaLabel: `Remove ${image.name}`, onclick }, "×");
+  return element("li", {}, thumbnail(image), remove);
 }

@@ -11,12 +11,12 @@ import torch
 T = TypeVar("T")
 
 
-class Crew:
+class ThreadPool:
     """The threads that have `joined`, and helpers to bring their number up to `threads`."""
 
     def __init__(self, threads: int) -> None:
         self._threads = threads
-        self._helpers = ThreadPoolExecutor(threads, "pictures", _use_one_thread)
+        self._helpers = ThreadPoolExecutor(threads, "images", _use_one_thread)
         self._inside: list[None] = []  # one for each; a list counts without a lock
 
     @contextmanager

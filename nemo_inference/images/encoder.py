@@ -1,4 +1,4 @@
-"""A request's pictures, from their files to their places in its prompt. The work is done in the caller's thread.
+"""A request's images, from their files to their places in its prompt. The work is done in the caller's thread.
 
 Reading them is quick, and gives the prompt's tokens, so a bad request is refused before the tower sees any of it.
 """
@@ -11,13 +11,13 @@ from typing import NamedTuple
 from nemo_inference.checkpoints.vision import Vision
 from nemo_inference.engine.call import Caller
 from nemo_inference.errors import InvalidRequestError
-from nemo_inference.pictures.cache import Cache, Entry
-from nemo_inference.pictures.decoding import decode
-from nemo_inference.pictures.tower import Tower
-from nemo_inference.pictures.turns import Check, Turns
-from nemo_inference.query import Picture
+from nemo_inference.images.cache import Cache, Entry
+from nemo_inference.images.decoding import decode
+from nemo_inference.images.tower import Tower
+from nemo_inference.images.turns import Check, Turns
+from nemo_inference.query import PromptImage
 
-_MOST_READERS = 4  # the largest picture takes most of a gigabyte while it is read
+_MOST_READERS = 4  # the largest image takes most of a gigabyte while it is read
 
 
 class Upload(NamedTuple):
@@ -37,7 +37,7 @@ class Encoder:
     def __init__(self, vision: Vision, tower: Tower, threads: int) -> None:
         self._vision, self._tower, self._cache = vision, tower, Cache()
         self._reading, self._embedding = Turns(min(threads, _MOST_READERS)), Turns(tower.places)
-        # A picture's pixels stay in memory until its last tile, so few are open. Each kind has its own places,
+        # An image's pixels stay in memory until its last tile, so few are open. Each kind has its own places,
         # by whether it is in the background and has one tile, so that none waits for the whole of a slower one.
         kinds = [(background, one_tile) for background in (False, True) for one_tile in (False, True)]
         self._open = {kind: Turns(tower.places + 1) for kind in kinds}
@@ -45,9 +45,9 @@ class Encoder:
     def place(
         self, ids: Sequence[int], uploads: Sequence[Upload], caller: Caller, check: Check
     ) -> tuple[list[int], list[Placed]]:
-        """The prompt, with each picture's tokens in place of its placeholder."""
+        """The prompt, with each image's tokens in place of its placeholder."""
         if (count := ids.count(self._vision.placeholder)) != len(uploads):
-            raise InvalidRequestError("messages", f"they have {len(uploads)} pictures; the chat template shows {count}")
+            raise InvalidRequestError("messages", f"they have {len(uploads)} images; the chat template shows {count}")
         prompt: list[int] = []
         placed: list[Placed] = []
         for id in ids:
@@ -59,13 +59,13 @@ class Encoder:
                 prompt.append(id)
         return prompt, placed
 
-    def embed(self, placed: Sequence[Placed], caller: Caller, check: Check) -> list[Picture]:
-        for picture in placed:
-            self._complete(picture.upload, picture.entry, caller, check)
+    def embed(self, placed: Sequence[Placed], caller: Caller, check: Check) -> list[PromptImage]:
+        for image in placed:
+            self._complete(image.upload, image.entry, caller, check)
         return [
-            Picture(picture.start + run.start, *tile)
-            for picture in placed
-            for run, tile in zip(picture.entry.runs, picture.entry.tiles, strict=True)
+            PromptImage(image.start + run.start, *tile)
+            for image in placed
+            for run, tile in zip(image.entry.runs, image.entry.tiles, strict=True)
         ]
 
     def _read(self, upload: Upload, caller: Caller, check: Check) -> Entry:

@@ -1,4 +1,4 @@
-"""A tiny random model that takes pictures, pictures to send it, and transformers' answers."""
+"""A tiny random model that takes images, images to send it, and transformers' answers."""
 
 import base64
 import io
@@ -23,7 +23,7 @@ _TOWER = {"hidden_size": 24, "intermediate_size": 400, "num_attention_heads": 3,
 
 
 def save_tiny_vision(folder):
-    """A picture has up to three by three tiles and the whole. The tower's products need several parts each way."""
+    """An image has up to three by three tiles and the whole. The tower's products need several parts each way."""
     tokenizer = byte_level_tokenizer()
     marks = [f"<row_{row}_col_{column}>" for row in (1, 2, 3) for column in (1, 2, 3)]
     tokenizer.add_tokens(["<global-img>", *marks], special_tokens=True)

@@ -53,7 +53,7 @@ class _Failure(NamedTuple):
     told: bool = False  # by another rank
 
 
-class Watch:
+class Watchdog:
     """The other ranks may end or fall silent while nothing here is `needing` them, as at the end of a script."""
 
     def __init__(

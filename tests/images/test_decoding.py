@@ -10,8 +10,8 @@ from PIL import ExifTags, Image, ImageOps
 from transformers.image_transforms import convert_to_rgb
 
 from nemo_inference.errors import InvalidRequestError
-from nemo_inference.pictures.decoding import decode, file_in
-from tests.support.pictures import noise, saved
+from nemo_inference.images.decoding import decode, file_in
+from tests.support.images import noise, saved
 
 FORMATS = ["PNG", "JPEG", "WEBP", "GIF"]
 RED, GREY, WHITE = (200, 30, 40), (128, 128, 128), (255, 255, 255)
@@ -55,7 +55,7 @@ def test_a_file_gives_the_colour_that_a_viewer_shows(name):
     np.testing.assert_allclose(np.array(decode("", file), int), np.full((8, 16, 3), colour), atol=3)
 
 
-def test_a_large_transparent_picture_is_what_transformers_makes_of_it():
+def test_a_large_transparent_image_is_what_transformers_makes_of_it():
     (image := noise(0, 700, 800)).putalpha(noise(1, 700, 800).convert("L"))
     assert np.array_equal(decode("", saved(image, compress_level=0)), convert_to_rgb(image, return_numpy=True))
 
@@ -89,7 +89,7 @@ def test_a_bad_file_is_refused_with_the_cause(name):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_a_damaged_file_is_a_picture_or_is_refused():
+def test_a_damaged_file_is_an_image_or_is_refused():
     rng, outcomes = random.Random(0), set()
     (exif := Image.Exif())[ExifTags.Base.Orientation] = 6
     for format in FORMATS * 100:

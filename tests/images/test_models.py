@@ -1,4 +1,4 @@
-"""Opening a model that takes pictures: its files, the commands, and several ranks."""
+"""Opening a model that takes images: its files, the commands, and several ranks."""
 
 import json
 import random
@@ -17,7 +17,7 @@ from nemo_inference.errors import StartupError
 from nemo_inference.parallel import Layout
 from tests.support.jobs import serving
 from tests.support.models import edit_json
-from tests.support.pictures import TEMPLATE, TILE_TOKENS, noise, user
+from tests.support.images import TEMPLATE, TILE_TOKENS, noise, user
 from tests.support.servers import in_process, together
 
 
@@ -26,7 +26,7 @@ def folder(vision_model, tmp_path):
     return Path(shutil.copytree(vision_model, tmp_path / "copy"))
 
 
-def test_a_picture_of_any_shape_has_as_many_tiles_as_its_tokens_say(vision_model):
+def test_an_image_of_any_shape_has_as_many_tiles_as_its_tokens_say(vision_model):
     vision, rng = open_checkpoint(vision_model).vision, random.Random(0)
     sides = [1, 2, 3, 4, 39, 40, 41, 80, 81, 120, 121]
     sizes = [(1, 9000), (9000, 1), *(rng.choices([*sides, rng.randint(1, 300)], k=2) for _ in range(150))]
@@ -63,7 +63,7 @@ def test_a_missing_part_of_the_tower_or_processor_is_named(folder):
     with pytest.raises(StartupError, match=f"the weights lack {name}"):
         open_checkpoint(str(folder)).vision.load(torch.device("cpu"), torch.float32)
     (folder / "processor_config.json").unlink()
-    with pytest.raises(StartupError, match="cannot use the picture processor"):
+    with pytest.raises(StartupError, match="cannot use the image processor"):
         open_checkpoint(str(folder))
 
 
@@ -83,14 +83,14 @@ def test_a_job_knows_a_model_by_its_tower_too(folder, vision_model):
 def test_inspect_describes_it_and_convert_refuses_to_lose_the_tower(vision_model, tmp_path):
     output = CliRunner().invoke(app, ["inspect", vision_model]).stdout
     assert "Hugging Face idefics3" in output
-    assert "Pictures" in output
+    assert "Images" in output
     assert read_config(vision_model)["hidden_size"] == 48
     with pytest.raises(StartupError, match="cannot write its vision tower"):
         CliRunner().invoke(app, ["convert", vision_model, str(tmp_path / "a.nemo")], catch_exceptions=False)
     assert not list(tmp_path.iterdir())
 
 
-def test_pictures_reach_every_part_of_the_first_stage(vision_model, seeing):
+def test_images_reach_every_part_of_the_first_stage(vision_model, seeing):
     def logprobs(server, seed):
         reply = server.chat(user(*[noise(seed)] * seed, "the fox"), max_tokens=4, temperature=0, logprobs=True)
         return [token["logprob"] for token in reply["choices"][0]["logprobs"]["content"]]

@@ -16,8 +16,8 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from nemo_inference.kernels.cpu.packing import Packer
-from nemo_inference.pictures.crew import Crew
-from nemo_inference.pictures.turns import Check
+from nemo_inference.images.thread_pool import ThreadPool
+from nemo_inference.images.turns import Check
 
 _LINEAR_ROWS, _GELU_ROWS = 256, 64  # in a part
 
@@ -26,7 +26,7 @@ class Spreader:
     """Its modules take and give float32."""
 
     def __init__(self, native: ModuleType, path: str, threads: int) -> None:
-        self._native, self._path, self._crew = native, path, Crew(threads)
+        self._native, self._path, self._pool = native, path, ThreadPool(threads)
 
     def pack(self, modules: Sequence[nn.Module], dtype: torch.dtype) -> None:
         """Replace their linear layers by ones that hold the weights packed, in `dtype`."""
@@ -41,7 +41,7 @@ class Spreader:
     def spreading(self, check: Check) -> Iterator[None]:
         """Applies to this thread's torch calls, between which `check` can end the work."""
         ours: dict[Any, Any] = {functional.gelu: self._gelu, functional.scaled_dot_product_attention: self._attention}
-        with self._crew.joined(), _Replacing(ours, check):
+        with self._pool.joined(), _Replacing(ours, check):
             yield
 
     def _machine(self) -> Any:
@@ -63,7 +63,7 @@ class Spreader:
     def _by_rows(self, input: Tensor, outputs: int, rows: int, run: Callable[[Tensor, Tensor], None]) -> Tensor:
         flat = input.reshape(-1, input.shape[-1])
         out = flat.new_empty(len(flat), outputs)
-        self._crew.each(zip(flat.split(rows), out.split(rows), strict=True), lambda part: run(*part))
+        self._pool.each(zip(flat.split(rows), out.split(rows), strict=True), lambda part: run(*part))
         return out.view(*input.shape[:-1], outputs)
 
     def _attention(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
@@ -77,7 +77,7 @@ class Spreader:
             qkv = torch.cat([query[head] * factor, key[head], value[head]], dim=1)
             out[head] = torch.from_numpy(self._machine().attend_all(qkv.numpy()))
 
-        self._crew.each(product(*map(range, query.shape[:2])), run)
+        self._pool.each(product(*map(range, query.shape[:2])), run)
         return out
 
 

@@ -7,7 +7,7 @@ _MATCHES = (12, 11), (6, 5), (3, 2)  # so many equal tokens earn so many guesses
 _LONGEST_REST = 32
 
 
-class Guesser:
+class NgramProposer:
     """After guesses that were all wrong it rests, for twice as many tokens each time."""
 
     def __init__(self) -> None:

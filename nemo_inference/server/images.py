@@ -1,4 +1,4 @@
-"""A model's picture encoder, as requests use it."""
+"""A model's image encoder, as requests use it."""
 
 import logging
 import time
@@ -13,9 +13,9 @@ from nemo_inference.engine.loop import Engine
 from nemo_inference.errors import EngineStoppedError
 from nemo_inference.host import usable_cores
 from nemo_inference.kernels.choice import Backend
-from nemo_inference.pictures.encoder import Encoder, Upload
-from nemo_inference.pictures.tower import Tower
-from nemo_inference.query import Picture
+from nemo_inference.images.encoder import Encoder, Upload
+from nemo_inference.images.tower import Tower
+from nemo_inference.query import PromptImage
 from nemo_inference.server.allowance import Allowance
 from nemo_inference.settings import Settings
 
@@ -23,16 +23,16 @@ log = logging.getLogger(__name__)
 
 MOST_WAITING_BYTES = 1 << 30
 
-Embed = Callable[[], Sequence[Picture]]
+Embed = Callable[[], Sequence[PromptImage]]
 
 
-class Pictures:
+class Images:
     def __init__(self, encoder: Encoder) -> None:
         self._encoder = encoder
-        self._waiting = Allowance(MOST_WAITING_BYTES, "bytes of pictures")
+        self._waiting = Allowance(MOST_WAITING_BYTES, "bytes of images")
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint, settings: Settings) -> "Pictures | None":
+    def of(cls, checkpoint: Checkpoint, settings: Settings) -> "Images | None":
         """None for a text model, and on a rank that only follows."""
         if not (vision := checkpoint.vision) or (settings.layout.size > 1 and dist.get_rank()):
             return None
@@ -52,7 +52,7 @@ class Pictures:
             if not engine.healthy:
                 raise EngineStoppedError("the server is shutting down")
 
-        def embed() -> list[Picture]:
+        def embed() -> list[PromptImage]:
             with self._holding(uploads, caller):
                 return self._encoder.embed(placed, caller, check)
 

@@ -3,13 +3,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from nemo_inference.pictures.tower import Tower
-from nemo_inference.server import pictures
+from nemo_inference.images.tower import Tower
+from nemo_inference.server import images
 from nemo_inference.server.policy import Policy
 from nemo_inference.settings import KernelChoice
 from tests.support import batches
 from tests.support.models import TEMPLATE
-from tests.support.pictures import Reference, assert_answers_as, image_part, noise, saved, user
+from tests.support.images import Reference, assert_answers_as, image_part, noise, saved, user
 from tests.support.servers import PATIENCE, in_process, read_reply, together, until
 
 CHAT = "/v1/chat/completions"
@@ -76,7 +76,7 @@ def test_greedy_answers_are_those_of_transformers(reference, seeing, parts, deta
     assert_answers_as(reference, seeing, *parts, detail=detail)
 
 
-def test_the_torch_back_end_takes_pictures_too(reference, vision_model):
+def test_the_torch_back_end_takes_images_too(reference, vision_model):
     with in_process(vision_model, kernels=KernelChoice.TORCH, threads=1) as server:
         assert_answers_as(reference, server, noise(5), "the fox")
 
@@ -90,7 +90,7 @@ def test_no_bit_depends_on_company_preemption_threads_or_caches(seeing, vision_m
             assert choices(server, messages[4], n=3)[:1] == expected[4]
 
 
-def test_the_same_words_with_another_picture_get_another_answer(seeing):
+def test_the_same_words_with_another_image_get_another_answer(seeing):
     first, other, again = (choices(seeing, user(noise(seed), "the fox " * 30)) for seed in (10, 11, 10))
     assert first == again != other
 
@@ -104,7 +104,7 @@ def test_the_openai_package_streams_an_answer_and_the_model_says_that_it_sees(se
     assert tiny.openai().models.list().data[0].input_modalities == ["text"]
 
 
-def test_a_picture_is_encoded_once_for_callers_together_and_for_a_follow_up(seeing, watch):
+def test_an_image_is_encoded_once_for_callers_together_and_for_a_follow_up(seeing, watch):
     question = user(noise(20), "the fox")
     answer = together(lambda _: choices(seeing, question), range(4))[0][0]["message"]
     assert watch.tiles == 7
@@ -121,7 +121,7 @@ def test_api_keys_share_no_embeddings(vision_model, watch):
     assert counts == [1, 1, 2]
 
 
-def test_text_and_a_small_picture_do_not_wait_for_a_large_one(seeing, watch):
+def test_text_and_a_small_image_do_not_wait_for_a_large_one(seeing, watch):
     watch.free = 2
     with ThreadPoolExecutor() as pool:
         large = pool.submit(choices, seeing, user(noise(23)))
@@ -151,7 +151,7 @@ def test_encoding_stops_with_its_caller_and_the_next_goes_on_from_there(seeing, 
 
 
 def test_too_many_waiting_bytes_are_a_429_and_shutting_down_ends_the_wait(vision_model, watch, monkeypatch):
-    monkeypatch.setattr(pictures, "MOST_WAITING_BYTES", len(saved(noise(27))) + 100)
+    monkeypatch.setattr(images, "MOST_WAITING_BYTES", len(saved(noise(27))) + 100)
     watch.free = 0
     with in_process(vision_model) as server:
         waiting = server.send("POST", CHAT, {"messages": [user(noise(27))]})
@@ -174,7 +174,7 @@ def test_a_string_is_content_even_for_a_template_that_reads_only_parts(seeing):
     assert choices(seeing, "the fox") == choices(seeing, user("the fox"))
 
 
-def test_tools_may_be_offered_with_pictures_and_return_them(seeing):
+def test_tools_may_be_offered_with_images_and_return_them(seeing):
     call = {"id": "1", "function": {"name": "look", "arguments": "{}"}}
     result = {"role": "tool", "tool_call_id": "1", "content": [image_part(noise(32), "low")]}
     messages = [user(noise(31), "the fox", detail="low"), {"role": "assistant", "tool_calls": [call]}, result]
@@ -190,7 +190,7 @@ def test_a_bad_request_is_refused_before_the_tower_sees_any_of_it(seeing, watch)
     error = refusal(seeing, user(noise(40), "and", saved(noise(41))[:900]))
     assert (error["param"], "broken" in error["message"]) == ("messages[0].content[2].image_url.url", True)
     assert refusal(seeing, user(*[noise(42)] * 8))["code"] == "context_length_exceeded"
-    assert "129 pictures; the limit is 128" in refusal(seeing, user(*[noise(43, 1, 1)] * 129))["message"]
+    assert "129 images; the limit is 128" in refusal(seeing, user(*[noise(43, 1, 1)] * 129))["message"]
     assert refusal(seeing, user(noise(44)), guided_regex="(")["param"] == "guided_regex"
     assert refusal(seeing, user(noise(45), detail="tiny"))["param"] == "messages[0].content[0].image_url.detail"
     assert watch.tiles == 0
@@ -203,20 +203,20 @@ def test_only_data_urls_are_taken(seeing, tmp_path):
         assert "the server fetches nothing and reads no path" in error["message"]
 
 
-def test_a_text_model_refuses_a_picture(tiny):
-    assert refusal(tiny, user("a", noise(47)))["message"].startswith("messages[0].content[1]: it is a picture")
+def test_a_text_model_refuses_an_image(tiny):
+    assert refusal(tiny, user("a", noise(47)))["message"].startswith("messages[0].content[1]: it is an image")
     assert tiny.request("POST", "/tokenize", {"messages": [user(noise(47))]}).status == 400
 
 
-def test_a_template_that_would_drop_a_picture_is_refused(vision_model):
+def test_a_template_that_would_drop_an_image_is_refused(vision_model):
     with in_process(vision_model, chat_template=TEMPLATE) as server:
         assert "the chat template shows 0" in refusal(server, user(noise(48)))["message"]
         assert choices(server, "the fox")
 
 
-def test_a_batch_file_s_pictures_get_the_live_answers_and_a_broken_one_spoils_no_other(vision_model, tmp_path):
+def test_a_batch_file_s_images_get_the_live_answers_and_a_broken_one_spoils_no_other(vision_model, tmp_path):
     good = [{"messages": [user(noise(n), "the fox")], **SEEDED} for n in range(3)]
-    broken = {"messages": [user(b"not a picture")]}
+    broken = {"messages": [user(b"not an image")]}
     with in_process(vision_model, state_dir=tmp_path) as server:
         api = server.openai()
         batch = batches.ended(api, batches.submit(api, batches.batch_file([*good, broken], CHAT), CHAT))
@@ -224,7 +224,7 @@ def test_a_batch_file_s_pictures_get_the_live_answers_and_a_broken_one_spoils_no
         assert [line["response"]["status_code"] for line in batches.lines(api, batch.error_file_id)] == [400]
 
 
-def test_the_prefix_cache_knows_a_picture_by_its_content(vision_model):
+def test_the_prefix_cache_knows_an_image_by_its_content(vision_model):
     with in_process(vision_model) as server:
         usages = [server.chat(user(noise(n), "the fox " * 30), max_tokens=1)["usage"] for n in (1, 2, 1)]
     whole_blocks = (usages[0]["prompt_tokens"] - 1) // 32 * 32

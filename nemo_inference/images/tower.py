@@ -12,8 +12,8 @@ from torch import Tensor
 from nemo_inference.checkpoints.vision import Vision
 from nemo_inference.kernels.choice import Backend
 from nemo_inference.kernels.cpu.built import native_module
-from nemo_inference.pictures.spreading import Spreader
-from nemo_inference.pictures.turns import Check
+from nemo_inference.images.spreading import Spreader
+from nemo_inference.images.turns import Check
 
 _MOST_TILES = 8  # at once, on a CPU
 

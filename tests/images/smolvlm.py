@@ -1,4 +1,4 @@
-"""SmolVLM beside transformers, on a server of its own. Run by scripts/check_pictures, because it takes minutes."""
+"""SmolVLM beside transformers, on a server of its own. Run by scripts/check_images, because it takes minutes."""
 
 import time
 from collections import defaultdict
@@ -10,11 +10,11 @@ import torch
 import typer
 from PIL import Image, ImageDraw
 
-from tests.support.pictures import SMOLVLM, Reference, assert_answers_as, user
+from tests.support.images import SMOLVLM, Reference, assert_answers_as, user
 from tests.support.servers import command, together
 
 COLOURS = ["red", "green", "blue", "orange", "purple", "black", "yellow", "brown"]
-QUESTION = "Describe this picture in detail."
+QUESTION = "Describe this image in detail."
 
 app = typer.Typer(add_completion=False)
 
@@ -74,8 +74,8 @@ def rate(callers: int = 16, tokens: int = 64, rounds: int = 3, dtype: DType = DT
             numbers = range(first, first + callers + 4)
             seconds["transformers, one at a time"].append(theirs(numbers[:2]))
             seconds[f"ours, {callers} callers"].append(ours(numbers[:callers]))
-            seconds["ours, the same pictures again"].append(ours(numbers[:callers]))
-            seconds["ours, new pictures and one token"].append(ours(numbers[callers:], 1))
+            seconds["ours, the same images again"].append(ours(numbers[:callers]))
+            seconds["ours, new images and one token"].append(ours(numbers[callers:], 1))
     print(f"Seconds for each answer of {tokens} tokens in {dtype}, and times transformers' rate")
     for name, times in seconds.items():
         gains = [base / time for base, time in zip(next(iter(seconds.values())), times, strict=True)]
@@ -95,7 +95,7 @@ def streams():
     with command(SMOLVLM, "--no-speculation") as server:
         print("alone:", gaps(200))
         other = server.send("POST", "/v1/chat/completions", {"messages": [user(drawing(0, (4032, 3024)))]})
-        print("beside a picture of 13 tiles:", gaps(200))
+        print("beside an image of 13 tiles:", gaps(200))
         other.close()
 
 

@@ -16,7 +16,7 @@ def padded_sizes(step_tokens: int) -> list[int]:
     return [size for size in sizes if size < step_tokens] + [step_tokens]
 
 
-class Replay:
+class CudaGraphRunner:
     """A step's result lasts until the next step. One that wants more logits than it can have rows is not padded."""
 
     def __init__(self, model: Model, step_tokens: int, rows: int, blocks: int) -> None:

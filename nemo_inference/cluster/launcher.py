@@ -7,7 +7,7 @@ from nemo_inference.errors import StartupError
 
 
 @dataclass(frozen=True)
-class Place:
+class LauncherEnvironment:
     rank: int
     local_rank: int
     node: int
@@ -16,18 +16,18 @@ class Place:
     source: str  # of the size, for messages
 
 
-def assigned(nodes: int = 1) -> Place | None:
+def assigned(nodes: int = 1) -> LauncherEnvironment | None:
     """None if this process has to start its node's other ranks itself. Lightning's ranks need `nodes`."""
     if "LOCAL_RANK" in os.environ:  # first, because srun may have started torchrun
         size, local, node = _number("WORLD_SIZE", 1), _number("LOCAL_RANK"), node_rank()
         if "RANK" not in os.environ:
-            return Place(node * (size // nodes) + local, local, node, size, nodes == 1, "WORLD_SIZE")
-        return Place(_number("RANK"), local, node, size, _number("LOCAL_WORLD_SIZE") == size, "WORLD_SIZE")
+            return LauncherEnvironment(node * (size // nodes) + local, local, node, size, nodes == 1, "WORLD_SIZE")
+        return LauncherEnvironment(_number("RANK"), local, node, size, _number("LOCAL_WORLD_SIZE") == size, "WORLD_SIZE")
     if (size := _number("SLURM_STEP_NUM_TASKS")) > 1:  # a batch script's own shell is in no step
         rank, local, node, hosts = (
             _number(f"SLURM_{name}") for name in ("PROCID", "LOCALID", "NODEID", "STEP_NUM_NODES")
         )
-        return Place(rank, local, node, size, hosts == 1, "srun's number of tasks")
+        return LauncherEnvironment(rank, local, node, size, hosts == 1, "srun's number of tasks")
     return None
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.pictures import save_tiny_vision
+from tests.support.images import save_tiny_vision
 from tests.support.servers import in_process
 
 

@@ -14,13 +14,13 @@ from torch.nn import functional
 from nemo_inference.engine.call import Caller
 from nemo_inference.errors import CancelledError
 from nemo_inference.kernels.cpu.built import native_module, runnable_paths
-from nemo_inference.pictures.cache import Cache
-from nemo_inference.pictures.crew import Crew
-from nemo_inference.pictures.spreading import Spreader
-from nemo_inference.pictures.tower import Tile
-from nemo_inference.pictures.turns import Turns
-from nemo_inference.query import Picture, Query, Ticket
-from nemo_inference.runner.batch import EMBEDDED_AT, EMBEDDINGS, pictured, pieces
+from nemo_inference.images.cache import Cache
+from nemo_inference.images.thread_pool import ThreadPool
+from nemo_inference.images.spreading import Spreader
+from nemo_inference.images.tower import Tile
+from nemo_inference.images.turns import Turns
+from nemo_inference.query import PromptImage, Query, Ticket
+from nemo_inference.runner.batch import EMBEDDED_AT, EMBEDDINGS, imaged, pieces
 from nemo_inference.step import Row
 from tests.support.servers import PATIENCE, together
 
@@ -93,9 +93,9 @@ def test_spread_operations_are_right_and_have_the_same_bits_on_any_threads(path,
 
 
 def test_a_lone_caller_gets_all_the_threads():
-    crew, meeting, threads = Crew(3), threading.Barrier(3, timeout=PATIENCE), set()
-    with crew.joined():
-        crew.each(range(6), lambda _: (meeting.wait(), threads.add(threading.get_ident())))
+    pool, meeting, threads = ThreadPool(3), threading.Barrier(3, timeout=PATIENCE), set()
+    with pool.joined():
+        pool.each(range(6), lambda _: (meeting.wait(), threads.add(threading.get_ident())))
     assert len(threads) == 3
 
 
@@ -106,11 +106,11 @@ def test_rows_that_start_and_stop_anywhere_get_their_own_embeddings():
         for id in range(rng.randint(1, 4)):
             values, ends = np.float32(100 * id + 1 + np.arange(24))[:, None], sorted(rng.sample(range(21), 4))
             runs = [range(*ends[:2]), range(*ends[2:])]
-            query = Query([0] * 20, 9, pictures=[Picture(run.start, values[run], b"") for run in runs])
+            query = Query([0] * 20, 9, images=[PromptImage(run.start, values[run], b"") for run in runs])
             start, stop = sorted(rng.sample(range(25), 2))
             step.append(Row(Ticket(0, id), query, [0] * 24, start, stop, [0], 0, False))
             expected += [values[at, 0] * any(at in run for run in runs) for at in range(start, stop)]
         placed = np.zeros((len(expected), 1))
-        if arrays := pictured(step, pieces(step)):
+        if arrays := imaged(step, pieces(step)):
             placed[arrays[EMBEDDED_AT]] = arrays[EMBEDDINGS]
         assert placed[:, 0].tolist() == expected

@@ -1,4 +1,4 @@
-"""The pictures that requests are using, and the embeddings of those used last."""
+"""The images that requests are using, and the embeddings of those used last."""
 
 import hashlib
 import threading
@@ -6,8 +6,8 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 from weakref import WeakValueDictionary
 
-from nemo_inference.pictures.tower import Tile
-from nemo_inference.pictures.turns import Turns
+from nemo_inference.images.tower import Tile
+from nemo_inference.images.turns import Turns
 
 CACHE_BYTES = 256 << 20
 
@@ -16,7 +16,7 @@ CACHE_BYTES = 256 << 20
 class Entry:
     """Whoever has the `turn` adds what is missing, so work that one caller leaves is not lost to the next."""
 
-    ids: list[int] = field(default_factory=list)  # the picture's tokens; none until it has been read
+    ids: list[int] = field(default_factory=list)  # the image's tokens; none until it has been read
     runs: list[range] = field(default_factory=list)  # of placeholders in those, one for each tile
     tiles: list[Tile] = field(default_factory=list)
     turn: Turns = field(default_factory=lambda: Turns(1))

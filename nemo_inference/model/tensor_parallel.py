@@ -11,7 +11,7 @@ _SCATTER_BYTES = 1 << 19
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # its name in older torch
 
 
-class Team:
+class TensorParallelGroup:
     """Over Megatron's tensor-parallel group. With no group, a rank that has the whole layer."""
 
     def __init__(self, group: dist.ProcessGroup | None = None) -> None:
@@ -23,7 +23,7 @@ class Team:
         if self.size > 1:
             dist.broadcast(tensor, group=self.group, group_src=0)
 
-    def add_up(self, partial: Tensor) -> None:
+    def all_reduce(self, partial: Tensor) -> None:
         """Replace each rank's tensor by the sum of all, in rank order.
 
         Collectives only move data here. NCCL chooses an all-reduce's algorithm, and cuts its ring's
@@ -52,19 +52,19 @@ class Team:
         return logits if parts is None else torch.cat(parts, dim=1)[:, :vocab_size].contiguous()
 
 
-class SharedTeam(Team):
-    """The same bits, for CPU ranks that have a `Circle` in shared memory."""
+class ShmTensorParallelGroup(TensorParallelGroup):
+    """The same bits, for CPU ranks that have a `ShmCommunicator` in shared memory."""
 
-    def __init__(self, group: dist.ProcessGroup, circle: Any) -> None:
+    def __init__(self, group: dist.ProcessGroup, communicator: Any) -> None:
         super().__init__(group)
-        self._circle = circle
+        self._communicator = communicator
 
-    def add_up(self, partial: Tensor) -> None:
-        self._circle.add_up(partial.numpy())
+    def all_reduce(self, partial: Tensor) -> None:
+        self._communicator.all_reduce(partial.numpy())
 
     def gather(self, logits: Tensor, vocab_size: int) -> Tensor:
         whole = logits if self.rank else logits.new_empty(len(logits), vocab_size)
-        self._circle.gather(logits.numpy(), None if self.rank else whole.numpy())
+        self._communicator.gather(logits.numpy(), None if self.rank else whole.numpy())
         return whole
 
 

@@ -8,7 +8,7 @@ from lightning_fabric import Fabric
 from lightning_fabric.plugins.environments import LightningEnvironment
 from lightning_fabric.strategies import DDPStrategy
 
-from nemo_inference.cluster import lifeline
+from nemo_inference.cluster import parent_watchdog
 
 
 class _StartOnly(DDPStrategy):
@@ -18,7 +18,7 @@ class _StartOnly(DDPStrategy):
 
 def start_others(ranks: int, nodes: int) -> list[subprocess.Popen[bytes]]:
     logging.getLogger("lightning_fabric").setLevel(logging.WARNING)
-    lifeline.offer()
+    parent_watchdog.offer()
     for name in "RANK", "GROUP_RANK":  # a container's, which every new rank would take for its own
         os.environ.pop(name, None)
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"  # for the new ranks, which find the files in the cache

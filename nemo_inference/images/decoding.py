@@ -1,4 +1,4 @@
-"""A `data:` URL as the upright RGB picture that a viewer shows. No other kind of URL is ever opened."""
+"""A `data:` URL as the upright RGB image that a viewer shows. No other kind of URL is ever opened."""
 
 import base64
 import io
@@ -70,18 +70,18 @@ def decode(field: str, file: bytes) -> Image.Image:
     except (InvalidRequestError, MemoryError):
         raise
     except Image.DecompressionBombError:
-        raise InvalidRequestError(field, f"the picture has more than the limit of {MOST_PIXELS} pixels") from None
+        raise InvalidRequestError(field, f"the image has more than the limit of {MOST_PIXELS} pixels") from None
     except Image.UnidentifiedImageError:
         raise InvalidRequestError(field, "it is not a PNG, JPEG, WebP or GIF file, or its header is broken") from None
     except Exception as error:  # each of Pillow's readers has its own
-        raise InvalidRequestError(field, f"the picture is broken: {str(error)[:200]}") from None
+        raise InvalidRequestError(field, f"the image is broken: {str(error)[:200]}") from None
 
 
 def _excess(image: Image.Image, file: bytes) -> str | None:
     """From the header alone."""
     width, height = image.size
     if width * height > MOST_PIXELS or max(width, height) > LONGEST_SIDE:
-        return f"the picture is {width} by {height}; the limit is {MOST_PIXELS} pixels, and {LONGEST_SIDE} on a side"
+        return f"the image is {width} by {height}; the limit is {MOST_PIXELS} pixels, and {LONGEST_SIDE} on a side"
     if image.format in ("JPEG", "MPO") and (scans := file.count(b"\xff\xda")) > MOST_SCANS:
         return f"the JPEG has {scans} scans; the limit is {MOST_SCANS}"
     return None
