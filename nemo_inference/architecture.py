@@ -36,6 +36,10 @@ class Architecture:
     window: int = 0  # how many positions a token sees, its own included; 0 is all
 
     @property
+    def num_layers(self) -> int:
+        return self.layers
+
+    @property
     def layer_weights(self) -> int:
         """In the matrices of one layer."""
         return self.width * (2 * (self.heads + self.groups) * self.head_size + (2 + self.gated) * self.mlp_width)

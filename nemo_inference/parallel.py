@@ -25,7 +25,9 @@ class Layout:
         return self.tensor * self.pipeline * self.data
 
     def coordinates(self, rank: int) -> RankCoordinates:
-        return RankCoordinates(rank // (self.tensor * self.pipeline), rank // self.tensor % self.pipeline, rank % self.tensor)
+        return RankCoordinates(
+            rank // (self.tensor * self.pipeline), rank // self.tensor % self.pipeline, rank % self.tensor
+        )
 
     def replica(self, index: int) -> range:
         return range(index * self.tensor * self.pipeline, (index + 1) * self.tensor * self.pipeline)

@@ -6,17 +6,18 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from nemo_inference.checkpoints import hub, huggingface
 from nemo_inference.checkpoints.checkpoint import Checkpoint
-from nemo_inference.checkpoints.files import Folder, Tree, open_archive
+from nemo_inference.checkpoints.huggingface import hub
+from nemo_inference.checkpoints.huggingface import reader as huggingface
 from nemo_inference.checkpoints.layout import slots
-from nemo_inference.checkpoints.loading import watched
 from nemo_inference.checkpoints.nemo import lightning, nemo2
 from nemo_inference.checkpoints.nemo.config import describe, model_section
 from nemo_inference.checkpoints.nemo.export import config_for
 from nemo_inference.checkpoints.nemo.rank_files import RANK_FOLDER
 from nemo_inference.checkpoints.nemo.saved import CONFIG, RANK_FILE, Saved, from_archive
+from nemo_inference.checkpoints.progress import watched
 from nemo_inference.errors import StartupError
+from nemo_inference.storage.files import Folder, Tree, open_archive
 
 
 def open_checkpoint(

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from nemo_inference.architecture import Architecture
-from nemo_inference.checkpoints import checkpoint as names
+from nemo_inference.checkpoints import names
 
 
 class Slot(NamedTuple):

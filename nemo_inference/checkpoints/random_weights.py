@@ -13,12 +13,13 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerFast
 
 from nemo_inference.architecture import Architecture
-from nemo_inference.checkpoints.chat import ChatTemplate
-from nemo_inference.checkpoints.checkpoint import ALL, Checkpoint
+from nemo_inference.checkpoints.checkpoint import Checkpoint
 from nemo_inference.checkpoints.layout import slots
 from nemo_inference.checkpoints.rope import Rope
-from nemo_inference.checkpoints.tokenizer import Tokenizer
 from nemo_inference.errors import StartupError
+from nemo_inference.storage.tensor import ALL
+from nemo_inference.tokenization.chat import ChatTemplate
+from nemo_inference.tokenization.tokenizer import Tokenizer
 
 ROTARY_BASE = 500_000.0
 

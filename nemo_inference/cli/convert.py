@@ -34,10 +34,10 @@ def convert(
         checkpoint = open_model(model, tokenizer, hparams_file)
         if checkpoint.vision:
             raise StartupError(f"{model} takes images, and convert cannot write its vision tower")
-        checkpoint.show_progress(range(checkpoint.architecture.layers))
+        checkpoint.show_progress(range(checkpoint.architecture.num_layers))
         from safetensors import SafetensorError
 
-        from nemo_inference.checkpoints.hf_writer import write_huggingface
+        from nemo_inference.checkpoints.huggingface.writer import write_huggingface
         from nemo_inference.checkpoints.nemo.writer import write_nemo
 
         try:

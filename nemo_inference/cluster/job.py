@@ -16,7 +16,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from nemo_inference.cluster import parent_watchdog, network
+from nemo_inference.cluster import network, parent_watchdog
 from nemo_inference.cluster.launcher import LauncherEnvironment, assigned, check_size, meeting_point, node_rank
 from nemo_inference.cluster.store import JobStore, host_store, open_store
 from nemo_inference.cluster.watchdog import Member, Watchdog
@@ -33,7 +33,11 @@ _job: "Job | None" = None
 
 class Job:
     def __init__(
-        self, place: LauncherEnvironment, store: dist.Store, children: Mapping[int, subprocess.Popen[bytes]], patience: float
+        self,
+        place: LauncherEnvironment,
+        store: dist.Store,
+        children: Mapping[int, subprocess.Popen[bytes]],
+        patience: float,
     ) -> None:
         self.place, self._store, self._children = place, store, children
         self._farewells: list[Callable[[], None]] = []
@@ -150,7 +154,9 @@ def _meet(size: int, nodes: int, patience: float) -> Job:
     if dist.is_initialized():
         world: Any = dist.group.WORLD
         rank, store = dist.get_rank(), world.get_group_store()
-        place = LauncherEnvironment(rank, place.local_rank if place else rank, place.node if place else 0, size, False, "the group")
+        place = LauncherEnvironment(
+            rank, place.local_rank if place else rank, place.node if place else 0, size, False, "the group"
+        )
     elif place is None:
         from nemo_inference.cluster.spawn import start_others  # Lightning's import takes seconds
 

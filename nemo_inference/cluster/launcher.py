@@ -22,7 +22,9 @@ def assigned(nodes: int = 1) -> LauncherEnvironment | None:
         size, local, node = _number("WORLD_SIZE", 1), _number("LOCAL_RANK"), node_rank()
         if "RANK" not in os.environ:
             return LauncherEnvironment(node * (size // nodes) + local, local, node, size, nodes == 1, "WORLD_SIZE")
-        return LauncherEnvironment(_number("RANK"), local, node, size, _number("LOCAL_WORLD_SIZE") == size, "WORLD_SIZE")
+        return LauncherEnvironment(
+            _number("RANK"), local, node, size, _number("LOCAL_WORLD_SIZE") == size, "WORLD_SIZE"
+        )
     if (size := _number("SLURM_STEP_NUM_TASKS")) > 1:  # a batch script's own shell is in no step
         rank, local, node, hosts = (
             _number(f"SLURM_{name}") for name in ("PROCID", "LOCALID", "NODEID", "STEP_NUM_NODES")

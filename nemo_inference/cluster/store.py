@@ -15,8 +15,8 @@ import orjson
 import torch.distributed as dist
 
 from nemo_inference.cluster import parent_watchdog
-from nemo_inference.cluster.network import LOOPBACK
 from nemo_inference.cluster.launcher import LauncherEnvironment, meeting_point
+from nemo_inference.cluster.network import LOOPBACK
 from nemo_inference.errors import StartupError
 
 log = logging.getLogger(__name__)

@@ -8,7 +8,6 @@ from pydantic import TypeAdapter, ValidationError
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from nemo_inference.checkpoints.tokenizer import Tokenizer
 from nemo_inference.compat.keys import KERNEL_KEYWORDS
 from nemo_inference.errors import InvalidRequestError
 from nemo_inference.query import Query
@@ -16,6 +15,7 @@ from nemo_inference.server.nemo import generation
 from nemo_inference.server.nemo.schemas import EOS, GenerateOptions, Sentences
 from nemo_inference.server.service import Service
 from nemo_inference.server.wire import first_problem
+from nemo_inference.tokenization.tokenizer import Tokenizer
 
 
 class LengthParam(TypedDict):

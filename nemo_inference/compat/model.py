@@ -12,7 +12,6 @@ from omegaconf import DictConfig, OmegaConf
 from pytorch_lightning import LightningModule, Trainer
 
 from nemo_inference.checkpoints.formats import read_config
-from nemo_inference.checkpoints.tokenizer import Tokenizer
 from nemo_inference.compat import calls
 from nemo_inference.compat.calls import LengthParam, OutputType, SamplingParam
 from nemo_inference.compat.restoring import Override, read_override, restore
@@ -20,6 +19,7 @@ from nemo_inference.compat.runtime import Runtime
 from nemo_inference.errors import as_value_errors
 from nemo_inference.server.listener import Listener
 from nemo_inference.server.startup import set_up_log
+from nemo_inference.tokenization.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 

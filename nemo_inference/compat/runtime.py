@@ -26,10 +26,10 @@ from nemo_inference.engine.loop import Engine
 from nemo_inference.environment import warn_of_unread
 from nemo_inference.errors import FatalError, InvalidRequestError, StartupError, StepError
 from nemo_inference.query import Output, Query
+from nemo_inference.runner.describing import describe
 from nemo_inference.runner.runner import ModelRunner
 from nemo_inference.server import serving
 from nemo_inference.server.app import create_app
-from nemo_inference.server.describing import describe
 from nemo_inference.server.listener import Listener
 from nemo_inference.server.nemo import generation
 from nemo_inference.server.policy import Policy
@@ -52,8 +52,10 @@ class Runtime:
         shape, layout = checkpoint.architecture, settings.layout
         if layout.tensor not in (sizes := shape.tensor_parallel_sizes()):
             raise StartupError(f"{TENSOR}={layout.tensor} cannot split this model; those that can: {str(sizes)[1:-1]}")
-        if layout.pipeline > shape.layers:
-            raise StartupError(f"{PIPELINE}={layout.pipeline} needs as many layers, and the model has {shape.layers}")
+        if layout.pipeline > shape.num_layers:
+            raise StartupError(
+                f"{PIPELINE}={layout.pipeline} needs as many layers, and the model has {shape.num_layers}"
+            )
         warn_of_unread([*Policy.__annotations__, "join_timeout", "rank_timeout"], "NeMo's script and classes")
         policy = Policy.from_environment()
         self._runner = ModelRunner(checkpoint, settings)

@@ -22,7 +22,7 @@ class TokenSequence:
     named: int = 0  # leading blocks that have been offered for sharing, or borrowed
     borrowed: list[int] = field(default_factory=list)  # the indices of those that another computed
     may_borrow: bool = True
-    guesses: list[int] = field(default_factory=list)  # that the step in flight checks
+    drafts: list[int] = field(default_factory=list)  # that the step in flight checks
     proposer: NgramProposer = field(default_factory=NgramProposer)
     _first_hits: int | None = None  # blocks borrowed before it was preempted; later ones may be its own work
     _names: list[bytes] = field(default_factory=list)
@@ -53,17 +53,17 @@ class TokenSequence:
         self.computed = stop = min(length, start + budget)
         logits = max(0, stop - self.next_logit)
         self.next_logit += logits
-        tokens, guesses = self.tokens + self.drafts if self.drafts else self.tokens, len(self.drafts)
+        tokens, drafts = self.tokens + self.drafts if self.drafts else self.tokens, len(self.drafts)
         return Row(
             self.ticket,
             self.query,
             tokens,
             start,
-            stop + guesses,
+            stop + drafts,
             self.blocks,
-            logits + guesses,
+            logits + drafts,
             stop == length,
-            guesses,
+            drafts,
         )
 
     def rewind(self, row: Row) -> None:

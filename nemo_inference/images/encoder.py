@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
 
-from nemo_inference.checkpoints.vision import Vision
+from nemo_inference.checkpoints.vision.family import Vision
 from nemo_inference.engine.call import Caller
 from nemo_inference.errors import InvalidRequestError
 from nemo_inference.images.cache import Cache, Entry

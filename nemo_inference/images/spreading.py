@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from nemo_inference.kernels.cpu.packing import Packer
 from nemo_inference.images.thread_pool import ThreadPool
 from nemo_inference.images.turns import Check
+from nemo_inference.kernels.cpu.packing import Packer
 
 _LINEAR_ROWS, _GELU_ROWS = 256, 64  # in a part
 

@@ -9,11 +9,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from nemo_inference.checkpoints.vision import Vision
-from nemo_inference.kernels.choice import Backend
-from nemo_inference.kernels.cpu.built import native_module
+from nemo_inference.checkpoints.vision.family import Vision
 from nemo_inference.images.spreading import Spreader
 from nemo_inference.images.turns import Check
+from nemo_inference.kernels.choice import Backend
+from nemo_inference.kernels.cpu.built import native_module
 
 _MOST_TILES = 8  # at once, on a CPU
 

@@ -29,7 +29,11 @@ class Model:
     """One rank's part of some of the layers; by default, the whole model."""
 
     def __init__(
-        self, checkpoint: Checkpoint, kernels: Kernels[Any, Any], tp_group: TensorParallelGroup | None = None, layers: range | None = None
+        self,
+        checkpoint: Checkpoint,
+        kernels: Kernels[Any, Any],
+        tp_group: TensorParallelGroup | None = None,
+        layers: range | None = None,
     ) -> None:
         self.tp_group = tp_group = tp_group or TensorParallelGroup()
         self.shard = shard = Shard(checkpoint, tp_group.rank, tp_group.size)

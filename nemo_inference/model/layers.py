@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from nemo_inference.checkpoints import checkpoint as names
+from nemo_inference.checkpoints import names
 from nemo_inference.kernels.interface import Branch, Half, Kernels
 from nemo_inference.model.shard import Shard
 from nemo_inference.model.tensor_parallel import TensorParallelGroup
@@ -105,7 +105,9 @@ class Embedding(nn.Module):
 class OutputLayer(nn.Module):
     """The final norm and the logits, in one kernel. A stage with no embedding reads a tied one for itself."""
 
-    def __init__(self, shard: Shard, kernels: Kernels[Any, Any], tp_group: TensorParallelGroup, embedding: Embedding | None) -> None:
+    def __init__(
+        self, shard: Shard, kernels: Kernels[Any, Any], tp_group: TensorParallelGroup, embedding: Embedding | None
+    ) -> None:
         super().__init__()
         tied = shard.architecture.tied_embeddings
         name = names.WORDS if tied else names.OUTPUT

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from nemo_inference.checkpoints.checkpoint import ALL, Checkpoint
+from nemo_inference.checkpoints.checkpoint import Checkpoint
 from nemo_inference.kernels.interface import Weights
+from nemo_inference.storage.tensor import ALL
 
 
 class Shard:

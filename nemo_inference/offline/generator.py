@@ -10,7 +10,7 @@ from typing import Any, Self
 from pydantic import TypeAdapter
 from pydantic_core import PydanticSerializationError, from_json, to_json
 
-from nemo_inference.cluster import parent_watchdog, launcher
+from nemo_inference.cluster import launcher, parent_watchdog
 from nemo_inference.errors import InvalidRequestError, as_value_errors
 from nemo_inference.offline.prompts import check_defaults, to_line, to_request, with_defaults
 from nemo_inference.offline.session import Session

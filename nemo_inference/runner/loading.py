@@ -14,10 +14,10 @@ from nemo_inference.kernels.interface import Kernels
 from nemo_inference.model.gpt import Model, start_group
 from nemo_inference.model.tensor_parallel import ShmTensorParallelGroup, TensorParallelGroup
 from nemo_inference.runner.batch import to_batch
+from nemo_inference.runner.cuda_graphs import CudaGraphRunner
+from nemo_inference.runner.dummy_run import fullest_step, prompt_row, stream_for
 from nemo_inference.runner.memory import HOST_CACHE_SHARE, GpuMemory, cache_blocks
 from nemo_inference.runner.ranks import Ranks
-from nemo_inference.runner.dummy_run import fullest_step, prompt_row, stream_for
-from nemo_inference.runner.cuda_graphs import CudaGraphRunner
 from nemo_inference.runner.sampler import Sampler, answer
 from nemo_inference.runner.stage import Pipe, Stage
 from nemo_inference.runner.transfer import upload
@@ -61,7 +61,9 @@ def _connect(settings: Settings, ranks: Ranks) -> tuple[TensorParallelGroup, Pip
     tensor = start_group(ranks.layout, "tp", settings.step_timeout)
     pipeline = start_group(ranks.layout, "pp", settings.step_timeout) if ranks.has_nccl else None
     (pipe := Pipe(ranks, pipeline)).open()
-    return ShmTensorParallelGroup(tensor, ranks.communicator) if ranks.communicator else TensorParallelGroup(tensor), pipe
+    return ShmTensorParallelGroup(tensor, ranks.communicator) if ranks.communicator else TensorParallelGroup(
+        tensor
+    ), pipe
 
 
 def _profile(model: Model, memory: GpuMemory, settings: Settings, step_tokens: int) -> int:

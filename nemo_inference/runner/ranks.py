@@ -124,7 +124,9 @@ class Ranks:
         pairs = [(_ORDERS, 0, rank) for rank in range(1, self.size)]
         pairs += [(_ANSWERS, rank, 0) for rank in map(layout.sampler, range(layout.data)) if rank]
         if not self.has_nccl:
-            pairs += [(_STREAM, rank - layout.tensor, rank) for rank in range(self.size) if layout.coordinates(rank).stage]
+            pairs += [
+                (_STREAM, rank - layout.tensor, rank) for rank in range(self.size) if layout.coordinates(rank).stage
+            ]
         wanted: dict[tuple[int, ...], tuple[Any, int]] = {}
         if all(job.exchange(native is not None)):
             wanted = {pair: (pair[1:], native.RING_BYTES) for pair in pairs}

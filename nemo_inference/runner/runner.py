@@ -1,14 +1,13 @@
 """A model, loaded on every rank."""
 
 import logging
-import zlib
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 import torch
 
 from nemo_inference import __version__
-from nemo_inference.checkpoints import checkpoint as names
 from nemo_inference.checkpoints.checkpoint import Checkpoint
+from nemo_inference.checkpoints.fingerprint import weights_fingerprint
 from nemo_inference.kernels.choice import Backend
 from nemo_inference.runner.changes import Changes
 from nemo_inference.runner.ranks import Ranks
@@ -29,7 +28,9 @@ class ModelRunner:
         self.ranks = ranks = Ranks(settings, backend.on_gpu)
         step_tokens = max(backend.step_tokens, settings.max_batch_size)
         with ranks.waiting():
-            kernels = backend.kernels(replace(shard, layers=len(stages[ranks.coordinates.stage])), ranks.device, ranks.threads)
+            kernels = backend.kernels(
+                replace(shard, layers=len(stages[ranks.coordinates.stage])), ranks.device, ranks.threads
+            )
             if ranks.size > 1:
                 device = torch.cuda.get_device_name(ranks.device) if backend.on_gpu else "CPU"
                 ranks.connect(_facts(checkpoint, settings, f"{kernels.name} on {device}", backend.dtype))
@@ -66,16 +67,10 @@ class ModelRunner:
 
 def _facts(checkpoint: Checkpoint, settings: Settings, kernels: str, dtype: torch.dtype) -> dict[str, object]:
     """What every rank must have alike. A model's path is not among them, since nodes may mount it differently."""
-    shape = asdict(checkpoint.architecture)
-    shape["rotary_frequencies"] = _checksum(torch.tensor(shape["rotary_frequencies"]))
-    ends = (names.layer_prefix(layer) for layer in (0, shape["layers"] - 1))
-    modules = [names.FINAL_NORM, *(prefix + module for prefix in ends for module in (names.QKV, names.FC2))]
-    sample = torch.cat([checkpoint.tensors[module + ".weight"].read(slice(0, 4)).flatten() for module in modules])
     return {
         "the version of nemo-inference": __version__,
         "the layout": str(settings.layout),
-        **{f"the model's {name.replace('_', ' ')}": value for name, value in shape.items()},
-        "the model's weights": _checksum(sample),
+        **{f"the model's {name}": value for name, value in weights_fingerprint(checkpoint).items()},
         "the dtype": str(dtype).removeprefix("torch."),
         "--quantize": str(settings.quantize),
         "the kernels (--kernels can choose a path that all have)": kernels,
@@ -83,7 +78,3 @@ def _facts(checkpoint: Checkpoint, settings: Settings, kernels: str, dtype: torc
         "--kv-cache-tokens": settings.kv_cache_tokens,
         "--rank-timeout": settings.rank_timeout,
     }
-
-
-def _checksum(values: torch.Tensor) -> str:
-    return f"the checksum {zlib.crc32(values.float().numpy().tobytes()):08x}"

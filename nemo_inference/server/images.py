@@ -12,9 +12,9 @@ from nemo_inference.engine.call import Caller
 from nemo_inference.engine.loop import Engine
 from nemo_inference.errors import EngineStoppedError
 from nemo_inference.host import usable_cores
-from nemo_inference.kernels.choice import Backend
 from nemo_inference.images.encoder import Encoder, Upload
 from nemo_inference.images.tower import Tower
+from nemo_inference.kernels.choice import Backend
 from nemo_inference.query import PromptImage
 from nemo_inference.server.allowance import Allowance
 from nemo_inference.settings import Settings

@@ -8,8 +8,6 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from nemo_inference.architecture import Architecture
-from nemo_inference.checkpoints.chat import Conversation
-from nemo_inference.checkpoints.tokenizer import Tokenizer
 from nemo_inference.description import Description
 from nemo_inference.engine.call import Call, Caller
 from nemo_inference.engine.grammar import GrammarCompiler
@@ -17,9 +15,11 @@ from nemo_inference.engine.loop import Engine
 from nemo_inference.errors import InvalidRequestError, PromptTooLongError, UnknownModelError
 from nemo_inference.query import Query, Sampling
 from nemo_inference.server import visits
-from nemo_inference.server.nemo.chat import Template
 from nemo_inference.server.images import Images
+from nemo_inference.server.nemo.chat import Template
 from nemo_inference.server.policy import Policy
+from nemo_inference.tokenization.chat import Conversation
+from nemo_inference.tokenization.tokenizer import Tokenizer
 
 Prompt = str | list[int]
 T = TypeVar("T")

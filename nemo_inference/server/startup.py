@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from nemo_inference.cluster import parent_watchdog, launcher
+from nemo_inference.cluster import launcher, parent_watchdog
 from nemo_inference.errors import FatalError, QueryError, StartupError, StorageError
 
 

@@ -12,8 +12,8 @@ import pytest
 import torch
 
 from nemo_inference.checkpoints.formats import open_checkpoint
-from nemo_inference.checkpoints.tiles import Tile, TiledTensor
 from nemo_inference.errors import StartupError
+from nemo_inference.storage.chunks import Tile, TiledTensor
 from tests.checkpoints import builders as build
 from tests.checkpoints.builders import assert_holds, random_weights, read_all, refusal
 from tests.checkpoints.recordings import fixture, unpack

@@ -12,9 +12,10 @@ import yaml
 from huggingface_hub.utils import filter_repo_objects
 from omegaconf import OmegaConf
 
-from nemo_inference.checkpoints import hub, tiles
-from nemo_inference.checkpoints.files import Span
 from nemo_inference.checkpoints.formats import open_checkpoint, read_config
+from nemo_inference.checkpoints.huggingface import hub
+from nemo_inference.storage import chunks as tiles
+from nemo_inference.storage.files import Span
 from tests.checkpoints import builders as build
 from tests.checkpoints.builders import CONFIG, assert_holds, random_weights, read_all, refusal
 from tests.checkpoints.recordings import fixture

@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from nemo_inference.checkpoints.huggingface import open_checkpoint
+from nemo_inference.checkpoints.huggingface.reader import open_checkpoint
 from nemo_inference.errors import StartupError
 from tests.support.models import DISTILGPT2, assert_matches_transformers, edit_json
 from tests.support.servers import in_process

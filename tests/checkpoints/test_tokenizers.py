@@ -6,11 +6,11 @@ import shutil
 import pytest
 import sentencepiece
 
-from nemo_inference.checkpoints.chat import ChatTemplate, Conversation
-from nemo_inference.checkpoints.files import Span
 from nemo_inference.checkpoints.formats import open_checkpoint
 from nemo_inference.checkpoints.nemo import toolkit
-from nemo_inference.checkpoints.sentence_piece import SentencePieceTokenizer
+from nemo_inference.storage.files import Span
+from nemo_inference.tokenization.chat import ChatTemplate, Conversation
+from nemo_inference.tokenization.sentence_piece import SentencePieceTokenizer
 from tests.checkpoints import builders as build
 from tests.checkpoints.builders import refusal
 from tests.checkpoints.recordings import fixture, unpack

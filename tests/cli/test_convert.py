@@ -12,9 +12,9 @@ from safetensors.torch import load_file
 from transformers import AutoTokenizer
 from typer.testing import CliRunner
 
-from nemo_inference.checkpoints import hf_writer
 from nemo_inference.checkpoints.formats import open_checkpoint
-from nemo_inference.checkpoints.hub import SAFETENSORS, folder
+from nemo_inference.checkpoints.huggingface import writer as hf_writer
+from nemo_inference.checkpoints.huggingface.hub import SAFETENSORS, folder
 from nemo_inference.checkpoints.nemo import writer
 from nemo_inference.cli.main import app
 from nemo_inference.errors import StartupError

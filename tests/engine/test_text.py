@@ -4,8 +4,8 @@ from itertools import accumulate
 
 import pytest
 
-from nemo_inference.checkpoints.tokenizer import Tokenizer
 from nemo_inference.engine.text import EndStrings, TextRules, TextStream
+from nemo_inference.tokenization.tokenizer import Tokenizer
 from tests.support.models import WORDS, byte_level_tokenizer, sentencepiece_tokenizer
 
 

@@ -8,8 +8,8 @@ from nemo_inference.server import images
 from nemo_inference.server.policy import Policy
 from nemo_inference.settings import KernelChoice
 from tests.support import batches
-from tests.support.models import TEMPLATE
 from tests.support.images import Reference, assert_answers_as, image_part, noise, saved, user
+from tests.support.models import TEMPLATE
 from tests.support.servers import PATIENCE, in_process, read_reply, together, until
 
 CHAT = "/v1/chat/completions"

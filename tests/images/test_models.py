@@ -10,14 +10,14 @@ import torch
 from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
 
-from nemo_inference.checkpoints.chat import Conversation
 from nemo_inference.checkpoints.formats import open_checkpoint, read_config
 from nemo_inference.cli.main import app
 from nemo_inference.errors import StartupError
 from nemo_inference.parallel import Layout
+from nemo_inference.tokenization.chat import Conversation
+from tests.support.images import TEMPLATE, TILE_TOKENS, noise, user
 from tests.support.jobs import serving
 from tests.support.models import edit_json
-from tests.support.images import TEMPLATE, TILE_TOKENS, noise, user
 from tests.support.servers import in_process, together
 
 

@@ -13,12 +13,12 @@ from torch.nn import functional
 
 from nemo_inference.engine.call import Caller
 from nemo_inference.errors import CancelledError
-from nemo_inference.kernels.cpu.built import native_module, runnable_paths
 from nemo_inference.images.cache import Cache
-from nemo_inference.images.thread_pool import ThreadPool
 from nemo_inference.images.spreading import Spreader
+from nemo_inference.images.thread_pool import ThreadPool
 from nemo_inference.images.tower import Tile
 from nemo_inference.images.turns import Turns
+from nemo_inference.kernels.cpu.built import native_module, runnable_paths
 from nemo_inference.query import PromptImage, Query, Ticket
 from nemo_inference.runner.batch import EMBEDDED_AT, EMBEDDINGS, imaged, pieces
 from nemo_inference.step import Row

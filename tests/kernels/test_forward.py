@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from nemo_inference.checkpoints import checkpoint as names
+from nemo_inference.checkpoints import names
 from nemo_inference.kernels.cpu.built import native_module
 from nemo_inference.kernels.reference import TorchKernels
 from tests.support.shapes import all_logits, build, random_architecture, random_checkpoint, random_prompts

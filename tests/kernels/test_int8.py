@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from nemo_inference.checkpoints import checkpoint as names
+from nemo_inference.checkpoints import names
 from nemo_inference.kernels.cpu.packing import to_int8
 from nemo_inference.kernels.interface import Weights
 from nemo_inference.kernels.reference import TorchKernels

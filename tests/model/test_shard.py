@@ -5,9 +5,9 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
 
-from nemo_inference.checkpoints.checkpoint import QKV, layer_prefix
-from nemo_inference.checkpoints.hf_weights import JoinedTensor
-from nemo_inference.checkpoints.huggingface import open_checkpoint
+from nemo_inference.checkpoints.huggingface.reader import open_checkpoint
+from nemo_inference.checkpoints.huggingface.weights import JoinedTensor
+from nemo_inference.checkpoints.names import QKV, layer_prefix
 from nemo_inference.errors import StartupError
 from nemo_inference.kernels.reference import TorchKernels
 from nemo_inference.model.layers import Embedding, Layers

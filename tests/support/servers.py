@@ -15,10 +15,10 @@ from http.client import HTTPConnection
 
 from openai import OpenAI
 
+from nemo_inference.runner.describing import describe
 from nemo_inference.server.access import has_key
 from nemo_inference.server.app import create_app
 from nemo_inference.server.batches.folder import StateFolder
-from nemo_inference.server.describing import describe
 from nemo_inference.server.listener import Listener
 from nemo_inference.server.policy import Policy
 from nemo_inference.server.provenance import provenance

@@ -5,12 +5,13 @@ import random
 import torch
 
 from nemo_inference.architecture import Architecture
-from nemo_inference.checkpoints import checkpoint as names
-from nemo_inference.checkpoints.checkpoint import ALL, Checkpoint
+from nemo_inference.checkpoints import names
+from nemo_inference.checkpoints.checkpoint import Checkpoint
 from nemo_inference.model.gpt import Model
 from nemo_inference.query import Query, Ticket
 from nemo_inference.runner.batch import to_batch
 from nemo_inference.step import Row, blocks_for
+from nemo_inference.storage.tensor import ALL
 
 ACTIVATIONS = ["gelu", "gelu_tanh", "relu", "squared_relu", "silu", "gelu_sigmoid"]
 

@@ -8,9 +8,9 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
 from nemo_inference.architecture import Activation, Architecture
-from nemo_inference.checkpoints.documents import plain, resolve_references
 from nemo_inference.checkpoints.rope import Llama3Scaling, Rope
 from nemo_inference.errors import StartupError
+from nemo_inference.storage.documents import plain, resolve_references
 
 OWN_SECTION = "nemo_inference"
 GATED: dict[str, Activation] = {"swiglu": "silu", "geglu": "gelu", "reglu": "relu"}

@@ -8,13 +8,13 @@ from math import prod
 from typing import Any
 
 from nemo_inference.architecture import Architecture
-from nemo_inference.checkpoints.documents import read_json
-from nemo_inference.checkpoints.files import Span, Tree, explained, require
 from nemo_inference.checkpoints.nemo import names
 from nemo_inference.checkpoints.nemo.weights import Weights, unstacked
-from nemo_inference.checkpoints.pickles import SavedTensor, load_pickle, load_torch, sizes
-from nemo_inference.checkpoints.tiles import DTYPES, Block, Shape, Tile, TiledTensor
 from nemo_inference.errors import StartupError
+from nemo_inference.storage.chunks import DTYPES, Block, Shape, Tile, TiledTensor
+from nemo_inference.storage.documents import read_json
+from nemo_inference.storage.files import Span, Tree, explained, require
+from nemo_inference.storage.pickles import SavedTensor, load_pickle, load_torch, sizes
 
 _ZARR_DTYPES = {"<f4": "float32", "<f2": "float16", "bfloat16": "bfloat16"}
 

@@ -6,9 +6,9 @@ That file is a Fiddle graph with only the arguments that were set, so the classe
 import re
 from typing import Any
 
-from nemo_inference.checkpoints.documents import plain, read_json
-from nemo_inference.checkpoints.files import Span, explained
 from nemo_inference.errors import StartupError
+from nemo_inference.storage.documents import plain, read_json
+from nemo_inference.storage.files import Span, explained
 
 _ATTRIBUTE = re.compile(r"Attr\(name='(\w+)'\)")
 

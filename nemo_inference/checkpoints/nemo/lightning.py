@@ -5,14 +5,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from nemo_inference.checkpoints.documents import plain, read_yaml
-from nemo_inference.checkpoints.files import Folder, Span, explained
 from nemo_inference.checkpoints.nemo import distributed, nemo2
 from nemo_inference.checkpoints.nemo.config import model_section
 from nemo_inference.checkpoints.nemo.rank_files import RANK_FOLDER, find_files
 from nemo_inference.checkpoints.nemo.saved import CONFIG, Saved, read_ranks
-from nemo_inference.checkpoints.pickles import load_torch, unwrap
 from nemo_inference.errors import StartupError
+from nemo_inference.storage.documents import plain, read_yaml
+from nemo_inference.storage.files import Folder, Span, explained
+from nemo_inference.storage.pickles import load_torch, unwrap
 
 _KIND = "Lightning checkpoint"
 _HPARAMS = "hparams.yaml"

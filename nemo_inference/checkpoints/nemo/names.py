@@ -2,7 +2,7 @@
 
 import re
 
-from nemo_inference.checkpoints import checkpoint as ours
+from nemo_inference.checkpoints import names as ours
 
 UP = "mlp.linear_fc1_up"  # legacy models without `fast-` keep the up half of a gated MLP apart
 FUSED_NORMS = {ours.ATTENTION_NORM + ".": ours.QKV + ".layer_norm_", ours.MLP_NORM + ".": ours.FC1 + ".layer_norm_"}

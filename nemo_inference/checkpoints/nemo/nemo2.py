@@ -4,14 +4,14 @@ import re
 from functools import partial
 from typing import Any
 
-from nemo_inference.checkpoints.documents import read_yaml
-from nemo_inference.checkpoints.files import Tree, require
 from nemo_inference.checkpoints.nemo import distributed, fiddle
 from nemo_inference.checkpoints.nemo.config import OWN_SECTION
 from nemo_inference.checkpoints.nemo.export import running_keys
 from nemo_inference.checkpoints.nemo.saved import Saved
-from nemo_inference.checkpoints.tiles import DTYPES
 from nemo_inference.errors import StartupError
+from nemo_inference.storage.chunks import DTYPES
+from nemo_inference.storage.documents import read_yaml
+from nemo_inference.storage.files import Tree, require
 
 # Classes whose arithmetic is all in their fields. Gemma's and others' is partly in their code.
 _FAMILIES = "GPT|Llama|CodeLlama|Mistral|MistralNeMo|Nemotron|Qwen|Starcoder|Phi|ChatGLM"

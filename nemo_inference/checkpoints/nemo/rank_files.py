@@ -3,13 +3,13 @@
 import re
 
 from nemo_inference.architecture import Architecture
-from nemo_inference.checkpoints import checkpoint as ours
-from nemo_inference.checkpoints.files import Span, Tree, explained, require
+from nemo_inference.checkpoints import names as ours
 from nemo_inference.checkpoints.nemo import names
 from nemo_inference.checkpoints.nemo.weights import Weights, by_name
-from nemo_inference.checkpoints.pickles import SavedTensor, load_torch
-from nemo_inference.checkpoints.tiles import TiledTensor, concatenate, describe
 from nemo_inference.errors import StartupError
+from nemo_inference.storage.chunks import TiledTensor, concatenate, describe
+from nemo_inference.storage.files import Span, Tree, explained, require
+from nemo_inference.storage.pickles import SavedTensor, load_torch
 
 RANK_FOLDER = re.compile(r"mp_rank_(\d+)|tp_rank_(\d+)_pp_rank_(\d+)")
 _CUT_BY_ROWS = (ours.WORDS, ours.OUTPUT, ours.QKV, ours.FC1, names.UP)

@@ -7,17 +7,18 @@ from functools import partial
 from typing import Any
 
 from nemo_inference.architecture import Architecture
-from nemo_inference.checkpoints.chat import ChatTemplate
-from nemo_inference.checkpoints.checkpoint import WORDS, Checkpoint
-from nemo_inference.checkpoints.documents import read_yaml
-from nemo_inference.checkpoints.files import Tree, require
-from nemo_inference.checkpoints.huggingface import MOST_PADDING
+from nemo_inference.checkpoints.checkpoint import Checkpoint
+from nemo_inference.checkpoints.huggingface.reader import MOST_PADDING
+from nemo_inference.checkpoints.names import WORDS
 from nemo_inference.checkpoints.nemo import distributed, rank_files
 from nemo_inference.checkpoints.nemo.config import Config, describe, model_section, parse
 from nemo_inference.checkpoints.nemo.tokenizers import TokenizerSource
 from nemo_inference.checkpoints.nemo.weights import Weights, checked
-from nemo_inference.checkpoints.tiles import DTYPES
 from nemo_inference.errors import StartupError
+from nemo_inference.storage.chunks import DTYPES
+from nemo_inference.storage.documents import read_yaml
+from nemo_inference.storage.files import Tree, require
+from nemo_inference.tokenization.chat import ChatTemplate
 
 log = logging.getLogger(__name__)
 

@@ -10,15 +10,15 @@ from typing import Any
 
 from transformers import GPT2Tokenizer
 
-from nemo_inference.checkpoints import hub
-from nemo_inference.checkpoints.documents import read_json
-from nemo_inference.checkpoints.files import Folder, Span, Tree, explained, is_inside, require
-from nemo_inference.checkpoints.huggingface import load_tokenizer
+from nemo_inference.checkpoints.huggingface import hub
+from nemo_inference.checkpoints.huggingface.reader import load_tokenizer
 from nemo_inference.checkpoints.nemo import toolkit
 from nemo_inference.checkpoints.nemo.config import Config
-from nemo_inference.checkpoints.sentence_piece import VOCABULARY_MIB, SentencePieceTokenizer
-from nemo_inference.checkpoints.tokenizer import Origin, Tokenizer
 from nemo_inference.errors import StartupError
+from nemo_inference.storage.documents import read_json
+from nemo_inference.storage.files import Folder, Span, Tree, explained, is_inside, require
+from nemo_inference.tokenization.sentence_piece import VOCABULARY_MIB, SentencePieceTokenizer
+from nemo_inference.tokenization.tokenizer import Origin, Tokenizer
 
 _GPT2 = "openai-community/gpt2"
 _GPT2_TYPES = ("GPT2BPETokenizer", "megatron-gpt-345m")

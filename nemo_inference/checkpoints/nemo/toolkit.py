@@ -18,10 +18,10 @@ from typing import Any
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
-from nemo_inference.checkpoints.files import Span, explained
-from nemo_inference.checkpoints.sentence_piece import VOCABULARY_MIB, for_transformers, merges
-from nemo_inference.checkpoints.tokenizer import BYTE_ALPHABET, Origin, Tokenizer
 from nemo_inference.errors import StartupError
+from nemo_inference.storage.files import Span, explained
+from nemo_inference.tokenization.sentence_piece import VOCABULARY_MIB, for_transformers, merges
+from nemo_inference.tokenization.tokenizer import BYTE_ALPHABET, Origin, Tokenizer
 
 LIBRARIES = ("tiktoken", "byte-level", "regex")
 _PACKAGE = "nemo.collections.common.tokenizers."

@@ -5,11 +5,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from nemo_inference.architecture import Architecture
-from nemo_inference.checkpoints import checkpoint as ours
+from nemo_inference.checkpoints import names as ours
 from nemo_inference.checkpoints.layout import Slot, slots
 from nemo_inference.checkpoints.nemo import names
-from nemo_inference.checkpoints.tiles import DTYPES, TiledTensor
 from nemo_inference.errors import StartupError
+from nemo_inference.storage.chunks import DTYPES, TiledTensor
 
 _STACK = re.compile(r"decoder\.layers\.(\D.*)")
 

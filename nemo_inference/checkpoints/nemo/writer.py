@@ -18,15 +18,15 @@ from torch import Tensor
 from torch.distributed.checkpoint import metadata as index
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 
-from nemo_inference.checkpoints import checkpoint as ours
+from nemo_inference.checkpoints import names as ours
 from nemo_inference.checkpoints.checkpoint import Checkpoint
-from nemo_inference.checkpoints.documents import to_yaml
 from nemo_inference.checkpoints.layout import Slot, slots
 from nemo_inference.checkpoints.nemo import names
 from nemo_inference.checkpoints.nemo.config import OWN_SECTION, describe
 from nemo_inference.checkpoints.nemo.export import config_for
 from nemo_inference.checkpoints.nemo.saved import CONFIG
-from nemo_inference.checkpoints.tokenizer import Tokenizer
+from nemo_inference.storage.documents import to_yaml
+from nemo_inference.tokenization.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 

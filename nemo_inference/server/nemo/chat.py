@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from nemo_inference.checkpoints.chat import Conversation
 from nemo_inference.checkpoints.checkpoint import Checkpoint
-from nemo_inference.checkpoints.tokenizer import Tokenizer
 from nemo_inference.errors import InvalidRequestError
+from nemo_inference.tokenization.chat import Conversation
+from nemo_inference.tokenization.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 

@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
-from nemo_inference.checkpoints.chat import Conversation
-from nemo_inference.checkpoints.tokenizer import Tokenizer
 from nemo_inference.engine.text import EndStrings
 from nemo_inference.errors import InvalidRequestError
 from nemo_inference.query import Output, Query
 from nemo_inference.server.nemo.schemas import EOS, ChatMessage, CollatedTurn, GenerateOptions, Sentence
 from nemo_inference.server.service import Service, seeded
+from nemo_inference.tokenization.chat import Conversation
+from nemo_inference.tokenization.tokenizer import Tokenizer
 
 _PROBE = "<extra_id_1>"
 

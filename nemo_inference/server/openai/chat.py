@@ -4,7 +4,6 @@ import secrets
 import string
 from collections.abc import Collection
 
-from nemo_inference.checkpoints.tokenizer import Tokenizer
 from nemo_inference.errors import InvalidRequestError
 from nemo_inference.query import Finish, Scoring
 from nemo_inference.server.nemo.chat import TurnFormat
@@ -17,6 +16,7 @@ from nemo_inference.server.openai.schemas import ChatBody
 from nemo_inference.server.openai.tool_calls import CallPart, CallReader
 from nemo_inference.server.openai.tool_grammars import callable_functions, with_tools
 from nemo_inference.server.service import Service
+from nemo_inference.tokenization.tokenizer import Tokenizer
 
 
 def read(service: Service, conversations: Conversations, body: ChatBody) -> Generation:

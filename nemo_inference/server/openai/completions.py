@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
-from nemo_inference.checkpoints.tokenizer import Tokenizer
 from nemo_inference.engine.text import TextRules, TextStream
 from nemo_inference.errors import InvalidRequestError
 from nemo_inference.query import Finish, Scoring
@@ -13,6 +12,7 @@ from nemo_inference.server.openai.constraints import output_constraint
 from nemo_inference.server.openai.generation import Generation, Json
 from nemo_inference.server.openai.schemas import CompletionBody
 from nemo_inference.server.service import Prompt, Service
+from nemo_inference.tokenization.tokenizer import Tokenizer
 
 
 def read(service: Service, body: CompletionBody) -> Generation:

@@ -8,11 +8,11 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
-from nemo_inference.checkpoints.chat import Content, Conversation, as_parts
 from nemo_inference.errors import InvalidRequestError
 from nemo_inference.server.nemo.chat import Template
 from nemo_inference.server.openai.schemas import ConversationBody, ImagePart, Message, TextPart, Tool, ToolCall
 from nemo_inference.server.openai.tool_calls import CallReader
+from nemo_inference.tokenization.chat import Content, Conversation, as_parts
 
 _INSTRUCTIONS = """You can call these functions:
 <tools>

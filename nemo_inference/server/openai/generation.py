@@ -10,20 +10,20 @@ from typing import Any, Protocol
 import numpy as np
 from flask import Response
 
-from nemo_inference.checkpoints.tokenizer import Tokenizer
 from nemo_inference.engine.call import Call
 from nemo_inference.engine.grammar import Grammar
 from nemo_inference.engine.text import EndStrings, TextRules, TextStream, TokenBytes
 from nemo_inference.errors import InvalidRequestError
 from nemo_inference.query import Finish, LogitBias, Output, Query, Sampling, Scoring, StopRule
+from nemo_inference.server.images import Embed
 from nemo_inference.server.nemo.generation import split_end_strings
 from nemo_inference.server.openai.choices import Choice, Token
 from nemo_inference.server.openai.constraints import Constraint
 from nemo_inference.server.openai.schemas import MAX_BIASES, GenerationBody
-from nemo_inference.server.images import Embed
 from nemo_inference.server.service import Service, seeded
 from nemo_inference.server.visits import Visit, current
 from nemo_inference.server.wire import describe, event, reply
+from nemo_inference.tokenization.tokenizer import Tokenizer
 
 MAX_LOGPROBS = 1 << 22  # in one reply, alternatives included
 

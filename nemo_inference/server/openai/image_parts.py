@@ -3,8 +3,8 @@
 from nemo_inference.errors import InvalidRequestError
 from nemo_inference.images.decoding import file_in
 from nemo_inference.images.encoder import Upload
-from nemo_inference.server.openai.schemas import ConversationBody, ImagePart
 from nemo_inference.server.images import Embed
+from nemo_inference.server.openai.schemas import ConversationBody, ImagePart
 from nemo_inference.server.service import Service
 
 MOST_IMAGES = 128

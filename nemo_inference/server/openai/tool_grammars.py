@@ -2,11 +2,11 @@
 
 from contextlib import suppress
 
-from nemo_inference.checkpoints.tokenizer import Tokenizer
 from nemo_inference.errors import InvalidRequestError
 from nemo_inference.server.openai.constraints import MOST_WHITESPACE, WHITESPACE, Constraint, json_value, literal
 from nemo_inference.server.openai.schemas import ChatBody, Function, JsonSchema, Tool
 from nemo_inference.server.openai.tool_calls import END_THINK, THINK, call_header
+from nemo_inference.tokenization.tokenizer import Tokenizer
 
 MAX_FORCED_CALLS = 16
 _PLAIN_KEYWORDS = {"type", "properties", "required", "title", "description", "$defs", "$schema"}

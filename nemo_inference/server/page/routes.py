@@ -5,13 +5,13 @@ from pathlib import Path
 
 from flask import Blueprint, Response, abort, request
 
-from nemo_inference.checkpoints.chat import Conversation
 from nemo_inference.errors import InvalidRequestError
 from nemo_inference.server.access import LOGIN
 from nemo_inference.server.connections import MAX_BODY_BYTES
 from nemo_inference.server.page.preset import PRESET, Preset
 from nemo_inference.server.service import Service
 from nemo_inference.server.wire import reply
+from nemo_inference.tokenization.chat import Conversation
 
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _CONTENT_POLICY = (

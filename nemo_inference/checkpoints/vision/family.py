@@ -8,10 +8,10 @@ import torch
 from PIL.Image import Image
 from torch import Tensor, nn
 
-from nemo_inference.checkpoints.files import explained
-from nemo_inference.checkpoints.hf_weights import read_tensors
-from nemo_inference.checkpoints.tokenizer import Tokenizer
+from nemo_inference.checkpoints.huggingface.weights import read_tensors
 from nemo_inference.errors import StartupError
+from nemo_inference.storage.files import explained
+from nemo_inference.tokenization.tokenizer import Tokenizer
 
 
 class Vision(ABC):

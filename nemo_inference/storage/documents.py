@@ -8,8 +8,8 @@ from typing import Any
 
 import yaml
 
-from nemo_inference.checkpoints.files import Span, explained
 from nemo_inference.errors import StartupError
+from nemo_inference.storage.files import Span, explained
 
 MOST_DEPTH = 64
 MOST_VALUES = 200_000

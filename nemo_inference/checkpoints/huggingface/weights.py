@@ -11,11 +11,11 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from nemo_inference.architecture import Architecture
-from nemo_inference.checkpoints import checkpoint as names
-from nemo_inference.checkpoints.checkpoint import ALL
-from nemo_inference.checkpoints.families import Family
+from nemo_inference.checkpoints import names
+from nemo_inference.checkpoints.huggingface.families import Family
 from nemo_inference.checkpoints.layout import Slot, slots
 from nemo_inference.errors import StartupError
+from nemo_inference.storage.tensor import ALL
 
 _DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 

@@ -9,9 +9,9 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from nemo_inference.checkpoints.checkpoint import ALL
-from nemo_inference.checkpoints.files import Span
 from nemo_inference.errors import StartupError
+from nemo_inference.storage.files import Span
+from nemo_inference.storage.tensor import ALL
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 BAND_BYTES = 4 << 20  # read at a time, where only some columns are kept

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from nemo_inference.architecture import Activation, Architecture
-from nemo_inference.checkpoints import checkpoint as names
+from nemo_inference.checkpoints import names
 from nemo_inference.checkpoints.layout import Slot
 from nemo_inference.checkpoints.rope import Llama3Scaling, Rope
 from nemo_inference.errors import StartupError

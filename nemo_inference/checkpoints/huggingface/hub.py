@@ -8,8 +8,8 @@ from typing import Any
 from huggingface_hub import list_repo_files, snapshot_download
 from huggingface_hub.utils import tqdm
 
-from nemo_inference.checkpoints.files import explained
 from nemo_inference.errors import StartupError
+from nemo_inference.storage.files import explained
 
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 SMALL_FILES = [

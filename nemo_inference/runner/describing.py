@@ -16,7 +16,7 @@ def describe(settings: Settings, runner: ModelRunner) -> Description:
         dtype=str(kernels.dtype).removeprefix("torch."),
         quantize=str(settings.quantize),
         prefix_cache=settings.prefix_cache,
-        speculation=settings.speculation,
+        speculation=settings.speculation and runner.replicas[0].draft_budget > 0,
         threads=ranks.threads,
         ranks=ranks.size,
         machine=machine_id() if ranks.on_this_machine == ranks.size else None,

@@ -8,8 +8,8 @@ from typing import Any
 
 from jinja2 import TemplateSyntaxError
 
-from nemo_inference.checkpoints.tokenizer import Tokenizer
 from nemo_inference.errors import InvalidRequestError, StartupError
+from nemo_inference.tokenization.tokenizer import Tokenizer
 
 Content = str | list[dict[str, str]]
 

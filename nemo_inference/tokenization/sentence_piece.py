@@ -12,8 +12,8 @@ from sentencepiece import SentencePieceProcessor, sentencepiece_model_pb2, sente
 from tokenizers import decoders, models, normalizers, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from nemo_inference.checkpoints.files import Span, explained
-from nemo_inference.checkpoints.tokenizer import Origin, Tokenizer
+from nemo_inference.storage.files import Span, explained
+from nemo_inference.tokenization.tokenizer import Origin, Tokenizer
 
 VOCABULARY_MIB = 256
 _SPACE = "▁"

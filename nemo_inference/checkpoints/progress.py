@@ -10,8 +10,10 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 from tqdm import tqdm
 
-from nemo_inference.checkpoints.checkpoint import ALL, FINAL_NORM, OUTPUT, Checkpoint, StoredTensor
+from nemo_inference.checkpoints.checkpoint import Checkpoint
 from nemo_inference.checkpoints.layout import slots
+from nemo_inference.checkpoints.names import FINAL_NORM, OUTPUT
+from nemo_inference.storage.tensor import ALL, StoredTensor
 
 log = logging.getLogger(__name__)
 

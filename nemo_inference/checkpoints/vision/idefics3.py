@@ -9,9 +9,9 @@ import transformers
 from PIL.Image import Image
 from torch import Tensor, nn
 
-from nemo_inference.checkpoints.tokenizer import Tokenizer
-from nemo_inference.checkpoints.vision import Vision
+from nemo_inference.checkpoints.vision.family import Vision
 from nemo_inference.errors import StartupError
+from nemo_inference.tokenization.tokenizer import Tokenizer
 
 
 class Idefics3(Vision):

@@ -12,8 +12,8 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
-from nemo_inference.checkpoints.files import Span, SpanReader, explained
-from nemo_inference.checkpoints.tiles import DTYPES, Block, Shape
+from nemo_inference.storage.chunks import DTYPES, Block, Shape
+from nemo_inference.storage.files import Span, SpanReader, explained
 
 _PICKLE_MIB = 1024  # the index of a checkpoint from thousands of ranks is large
 _MOST_AXES = 8

@@ -13,10 +13,10 @@ from torch import Tensor
 from transformers import AutoConfig, GenerationConfig
 
 from nemo_inference.architecture import Architecture
-from nemo_inference.checkpoints import checkpoint as names
+from nemo_inference.checkpoints import names
 from nemo_inference.checkpoints.checkpoint import Checkpoint
-from nemo_inference.checkpoints.families import ACTIVATIONS, FAMILIES, LLAMA3_KEYS, Family
-from nemo_inference.checkpoints.huggingface import load_tokenizer
+from nemo_inference.checkpoints.huggingface.families import ACTIVATIONS, FAMILIES, LLAMA3_KEYS, Family
+from nemo_inference.checkpoints.huggingface.reader import load_tokenizer
 from nemo_inference.checkpoints.layout import slots
 from nemo_inference.checkpoints.rope import Rope
 from nemo_inference.errors import StartupError

@@ -10,18 +10,19 @@ from typing import Any
 from transformers import AutoConfig, AutoTokenizer
 
 from nemo_inference.architecture import Architecture
-from nemo_inference.checkpoints import hub
-from nemo_inference.checkpoints.chat import ChatTemplate
-from nemo_inference.checkpoints.checkpoint import OUTPUT, WORDS, Checkpoint
-from nemo_inference.checkpoints.families import FAMILIES, Family, rope_of
-from nemo_inference.checkpoints.files import Span, explained
-from nemo_inference.checkpoints.hf_weights import find_tensors
-from nemo_inference.checkpoints.idefics3 import Idefics3
+from nemo_inference.checkpoints.checkpoint import Checkpoint
+from nemo_inference.checkpoints.huggingface import hub
+from nemo_inference.checkpoints.huggingface.families import FAMILIES, Family, rope_of
+from nemo_inference.checkpoints.huggingface.weights import find_tensors
+from nemo_inference.checkpoints.names import OUTPUT, WORDS
 from nemo_inference.checkpoints.rope import Rope
-from nemo_inference.checkpoints.sentence_piece import SentencePieceTokenizer
-from nemo_inference.checkpoints.tokenizer import Origin, Tokenizer
-from nemo_inference.checkpoints.vision import Vision
+from nemo_inference.checkpoints.vision.family import Vision
+from nemo_inference.checkpoints.vision.idefics3 import Idefics3
 from nemo_inference.errors import StartupError
+from nemo_inference.storage.files import Span, explained
+from nemo_inference.tokenization.chat import ChatTemplate
+from nemo_inference.tokenization.sentence_piece import SentencePieceTokenizer
+from nemo_inference.tokenization.tokenizer import Origin, Tokenizer
 
 log = logging.getLogger(__name__)
 

@@ -1,0 +1,1 @@
+"""Hugging Face folders and hub models: reading and writing them."""

@@ -1,0 +1,1 @@
+"""Archives, documents, pickles and chunked tensors, read safely and lazily. It knows no model."""

@@ -1,0 +1,12 @@
+"""A tensor in a checkpoint, which is read only when it is needed."""
+
+from typing import Protocol
+
+from torch import Tensor
+
+ALL = slice(None)
+
+
+class StoredTensor(Protocol):
+    def read(self, rows: slice = ALL, columns: slice = ALL) -> Tensor:
+        """Read this part and no more. A matrix is [outputs, inputs]; a vector has only rows."""
