@@ -14,7 +14,7 @@ def variable(option: str) -> str:
 
 
 def warn_of_unread(options: Iterable[str], reader: str) -> None:
-    """`options` are all that `reader` takes from the environment."""
+    """Warn of each variable with our prefix that is not among the `options` of the command named `reader`."""
     for name in sorted(os.environ.keys() - set(map(variable, options))):
         if name.startswith(_PREFIX):
             log.warning("%s is not a setting of %s, and has no effect", name, reader)

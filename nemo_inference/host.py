@@ -35,7 +35,7 @@ def processor_name() -> str:
 
 
 def machine_id() -> str:
-    """The same for a machine's processes until it restarts, whatever their containers. It gives no name away."""
+    """An anonymous id that all of a machine's processes share, in any container, until the machine restarts."""
     boot = Path("/proc/sys/kernel/random/boot_id")
     return hashlib.sha256(boot.read_bytes() if boot.exists() else platform.node().encode()).hexdigest()[:12]
 

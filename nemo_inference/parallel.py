@@ -3,18 +3,18 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-RANK_ORDER = "tp-cp-ep-pp-dp"  # `Layout`'s, in Megatron's words
+RANK_ORDER = "tp-cp-ep-pp-dp"  # how `Layout` numbers the ranks, in Megatron's notation
 
 
 class RankCoordinates(NamedTuple):
     replica: int
     stage: int
-    part: int  # of each layer
+    tp_rank: int  # in the stage's tensor-parallel group
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Ranks count through a stage's parts, then a replica's stages, so those that talk most are neighbours."""
+    """Parallel sizes. Ranks are numbered by tensor-parallel rank, then stage, so those that talk most are adjacent."""
 
     tensor: int = 1
     pipeline: int = 1
@@ -33,7 +33,7 @@ class Layout:
         return range(index * self.tensor * self.pipeline, (index + 1) * self.tensor * self.pipeline)
 
     def sampler(self, replica: int) -> int:
-        """The last stage's first rank."""
+        """The rank that samples a replica's tokens: the first of its last stage."""
         return self.replica(replica)[-self.tensor]
 
     def __str__(self) -> str:

@@ -18,11 +18,11 @@ class LogitBias(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
-    """How a token is chosen. The settings apply in this order, and each default is off."""
+    """Sampling parameters. They apply in this order, and each default is off."""
 
     logit_bias: LogitBias | None = None
     repetition_penalty: float = 1.0  # on the tokens of the prompt and the output
-    frequency_penalty: float = 0.0  # these two on the output's alone
+    frequency_penalty: float = 0.0  # these two count only the output's tokens
     presence_penalty: float = 0.0
     temperature: float = 1.0  # 0 is greedy
     top_k: int = 0
@@ -42,14 +42,16 @@ class Scoring:
 
 
 StopRule = Callable[[Sequence[int]], bool]
-"""Is given all the tokens once after each new one, and says whether the query has ended."""
+"""Called once after each new token, with all the tokens so far. Returns whether the query has ended."""
 
 
 class Owner(NamedTuple):
+    """Whose query it is, for fair scheduling and for the prefix cache."""
+
     client: str
     request: int
     tenant: str = ""  # only one tenant's queries share cached blocks
-    background: bool = False  # gets only the capacity that the others leave
+    background: bool = False  # gets only the capacity that live queries leave unused
 
 
 _NOBODY = Owner("", 0)
@@ -59,7 +61,7 @@ class PromptImage(NamedTuple):
     """Embeddings that stand in for a run of a prompt's tokens."""
 
     start: int
-    embeddings: NDArray[np.float32]  # [tokens, width]
+    embeddings: NDArray[np.float32]  # [tokens, hidden_size]
     digest: bytes  # equal only for equal embeddings
 
 
@@ -78,7 +80,7 @@ class Query:
 
 
 class Ticket(NamedTuple):
-    """Ids are reused as soon as they are free. Only the generation tells two owners of one apart."""
+    """Names a query. Ids are reused at once, so only the batch generation tells two holders of an id apart."""
 
     generation: int
     id: int
@@ -94,11 +96,11 @@ class Output:
     """What one step gave one query."""
 
     ticket: Ticket
-    token: int | None = None  # None for a chunk of a prompt
+    token: int | None = None  # None for a prefill chunk before the last
     logprobs: list[float] = field(default_factory=list)  # of the next tokens not yet scored
     top_logprobs: list[dict[int, float]] = field(default_factory=list)  # for each of those, likeliest first
     vocabulary_logprobs: NDArray[np.float32] | None = None  # [len(logprobs), vocabulary]
-    cached_tokens: int = 0  # with the first token: those of the prompt that another query had computed
+    cached_tokens: int = 0  # with the first token: how many of the prompt's were prefix cache hits
     finish: Finish | None = None
     error: QueryError | None = None
 

@@ -26,15 +26,15 @@ class Row:
     blocks: Sequence[int]
     logits: int  # how many of the positions before `stop` need logits
     samples: bool  # `stop` is the end of the sequence
-    drafts: int = 0  # so many of the last tokens are only guessed, and each is sampled after as if it were known
+    drafts: int = 0  # this many of the last tokens are draft tokens, and a token is sampled after each of them too
 
     @property
     def awaits_token(self) -> bool:
         """The row's last token is the one that the step before it, still in flight, will give."""
         return self.stop > len(self.tokens)
 
-    def apart(self) -> list["Row"]:
-        """The rows, with no guesses, that it stands for."""
+    def expand_drafts(self) -> list["Row"]:
+        """One row for each position that is sampled, as if the draft tokens were known."""
         if not self.drafts:
             return [self]
         stops = range(self.start + 1, self.stop + 1)
@@ -45,19 +45,20 @@ Step = Sequence[Row]
 
 
 class Runner(Protocol):
-    """Runs steps in order, so a block may go to a new owner while a step that uses it is still in flight.
+    """Runs steps in order, so a block may go to another sequence while a step that uses it is still in flight.
 
-    After a `FatalError` no step can run. After a `MemoryError` a smaller one may, and after any other, another one.
+    After a `FatalError` no step can run. After a `MemoryError` a smaller step may succeed, and after any other
+    error a step with other rows may.
     """
 
     depth: int  # the most steps in flight
-    stages: int  # with one, a row may await its token from the step before
+    stages: int  # of the pipeline; with only one, a row may await its token from the step before
     step_tokens: int  # the most tokens in a step
-    draft_budget: int  # a step of so many costs little more than a step of one; 0 if rows cannot have guesses
+    draft_budget: int  # a step of this many tokens costs little more than a step of one; 0 without speculation
     cache_blocks: int
 
     def submit(self, step: Step) -> None:
         """Start a step."""
 
     def collect(self) -> list[Output]:
-        """Wait for the oldest step, and return one output for each of its rows, taken `apart`."""
+        """Wait for the oldest step, and return one output for each of its rows after `expand_drafts`."""

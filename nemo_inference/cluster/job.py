@@ -1,4 +1,4 @@
-"""Brings a job's processes together, once for the life of each."""
+"""The rendezvous of a job's processes. Each process joins one job, once."""
 
 import atexit
 import logging
@@ -25,49 +25,52 @@ from nemo_inference.host import allowed_cores
 
 log = logging.getLogger(__name__)
 
-_FAREWELL_SECONDS = 10
-_ROLL_CALL_SECONDS = 10
+_EXIT_GRACE_SECONDS = 10
+_LIVENESS_SECONDS = 10
 
 _job: "Job | None" = None
 
 
 class Job:
+    """This rank's view of the job. `exchange` is an all-gather of JSON values through the job's store."""
+
     def __init__(
         self,
-        place: LauncherEnvironment,
+        env: LauncherEnvironment,
         store: dist.Store,
         children: Mapping[int, subprocess.Popen[bytes]],
-        patience: float,
+        timeout: float,
     ) -> None:
-        self.place, self._store, self._children = place, store, children
-        self._farewells: list[Callable[[], None]] = []
-        board = JobStore(store, place.rank, place.size)
+        self.env, self._store, self._children = env, store, children
+        self._exit_hooks: list[Callable[[], None]] = []
+        job_store = JobStore(store, env.rank, env.size)
         self.exchange: Callable[[object], list[Any]]
-        self.exchange = partial(board.exchange, patience=patience, others=children.values())
-        self._cards = cards = self.exchange(_card(place))
-        board.exchange(None, min(patience, _ROLL_CALL_SECONDS))  # a rank's card outlives it
-        self.agree({"the world size": place.size})
-        mine = cards[place.rank]
-        self.neighbours = [rank for rank, card in enumerate(cards) if card["machine"] == mine["machine"]]
-        self.core_sharers = sum(not set(mine["cores"]).isdisjoint(cards[rank]["cores"]) for rank in self.neighbours)
+        self.exchange = partial(job_store.exchange, timeout=timeout, others=children.values())
+        self._details = details = self.exchange(_rank_details(env))
+        job_store.exchange(None, min(timeout, _LIVENESS_SECONDS))  # a rank may have ended since it stored its details
+        self.agree({"the world size": env.size})
+        mine = details[env.rank]
+        self.local_ranks = [rank for rank, detail in enumerate(details) if detail["machine"] == mine["machine"]]
+        self.core_sharers = sum(not set(mine["cores"]).isdisjoint(details[rank]["cores"]) for rank in self.local_ranks)
         self._leader = self._leader_address()
         members = [
-            Member(self.name(rank), card["pid"] if rank in self.neighbours else None) for rank, card in enumerate(cards)
+            Member(self.name(rank), detail["pid"] if rank in self.local_ranks else None)
+            for rank, detail in enumerate(details)
         ]
         try:
-            self.watch = Watchdog(place.rank, members, self._connect(patience), children)
+            self.watchdog = Watchdog(env.rank, members, self._connect(timeout), children)
         except OSError as error:
             raise StartupError(f"the ranks cannot reach rank 0 at {self._leader}: {error}") from error
-        self.exchange = board.exchange  # from here on, the watch decides when waiting has no point
+        self.exchange = job_store.exchange  # from here on, the watchdog ends a wait for a lost rank
 
     def name(self, rank: int) -> str:
-        return f"rank {rank} on {self._cards[rank]['host']}"
+        return f"rank {rank} on {self._details[rank]['host']}"
 
     def share_a_node(self, *ranks: int) -> bool:
-        return len({(self._cards[rank]["machine"], self._cards[rank]["node"]) for rank in ranks}) == 1
+        return len({(self._details[rank]["machine"], self._details[rank]["node"]) for rank in ranks}) == 1
 
     def agree(self, facts: Mapping[str, object]) -> None:
-        """Every rank brings its own version of the same facts."""
+        """Raise a `StartupError` unless every rank gives the same `facts`."""
         first, *others = self.exchange(facts)
         for rank, theirs in enumerate(others, 1):
             for fact, value in first.items():
@@ -81,65 +84,65 @@ class Job:
         """Start torch.distributed, unless the program has."""
         network.choose_interfaces(self._leader)
         if not dist.is_initialized():
-            self.exchange(None)  # so that nobody waits inside torch, where a lost rank has no name
+            self.exchange(None)  # so that nobody waits inside torch, whose errors do not say which rank is lost
             backend, store = "nccl" if device.type == "cuda" else "gloo", dist.PrefixStore("world", self._store)
-            dist.init_process_group(backend, store=store, rank=self.place.rank, world_size=self.place.size)
+            dist.init_process_group(backend, store=store, rank=self.env.rank, world_size=self.env.size)
 
-    def at_exit(self, farewell: Callable[[], None]) -> None:
-        """After every farewell, the ranks that this process started have a while to finish their own programs."""
-        if not self._farewells:
-            atexit.register(self._part)
-        self._farewells.append(farewell)
+    def at_exit(self, hook: Callable[[], None]) -> None:
+        """Run `hook` at exit. The ranks that this process started then have a while to finish their programs."""
+        if not self._exit_hooks:
+            atexit.register(self._run_exit_hooks)
+        self._exit_hooks.append(hook)
 
-    def _part(self) -> None:
-        for farewell in self._farewells:
-            farewell()
-        me, deadline = self.place.rank, time.monotonic() + _FAREWELL_SECONDS
+    def _run_exit_hooks(self) -> None:
+        for hook in self._exit_hooks:
+            hook()
+        me, deadline = self.env.rank, time.monotonic() + _EXIT_GRACE_SECONDS
         for rank, child in self._children.items():
             try:
                 child.wait(max(0, deadline - time.monotonic()))
             except subprocess.TimeoutExpired:
-                log.error("killing rank %d: it has outlived rank %d's program by %d s", rank, me, _FAREWELL_SECONDS)
+                log.error("killing rank %d: it has outlived rank %d's program by %d s", rank, me, _EXIT_GRACE_SECONDS)
                 child.kill()
 
     def _leader_address(self) -> str:
-        if len(self.neighbours) == self.place.size:
+        if len(self.local_ranks) == self.env.size:
             return network.LOOPBACK
-        host, is_away = self._cards[0]["host"], 0 not in self.neighbours
+        host, is_away = self._details[0]["host"], 0 not in self.local_ranks
         addresses = map(network.outward_address, [os.environ.get("MASTER_ADDR", host), host] * is_away)
         found = self.exchange(next(filter(None, addresses), None))
         if not any(found):
             raise StartupError(f"the other nodes cannot find rank 0's, {host}; set MASTER_ADDR to its address")
         return str(next(filter(None, found)))
 
-    def _connect(self, patience: float) -> dict[int, socket.socket]:
-        """A socket between rank 0 and each other rank. It listens only until they have all come."""
-        if self.place.rank:
+    def _connect(self, timeout: float) -> dict[int, socket.socket]:
+        """The watchdog's sockets, between rank 0 and each other rank. Rank 0 listens only until all have connected."""
+        if self.env.rank:
             port, tokens = self.exchange(None)[0]
-            connection = socket.create_connection((self._leader, port), patience)
-            connection.sendall(tokens[self.place.rank].encode())
+            connection = socket.create_connection((self._leader, port), timeout)
+            connection.sendall(tokens[self.env.rank].encode())
             return {0: connection}
-        tokens, sockets = [secrets.token_hex(16) for _ in range(self.place.size)], dict[int, socket.socket]()
+        tokens, sockets = [secrets.token_hex(16) for _ in range(self.env.size)], dict[int, socket.socket]()
         address = self._leader if self._leader == network.LOOPBACK else ""
         with socket.create_server((address, 0), family=network.family(self._leader), backlog=1024) as listener:
-            listener.settimeout(patience)
+            listener.settimeout(timeout)
             self.exchange([listener.getsockname()[1], tokens])
-            while len(sockets) < self.place.size - 1:
+            while len(sockets) < self.env.size - 1:
                 connection, _ = listener.accept()
-                connection.settimeout(min(10, patience))
-                with suppress(OSError, ValueError):  # a stranger, such as a port scan
+                connection.settimeout(min(10, timeout))
+                with suppress(OSError, ValueError):  # not one of our ranks, as in a port scan
                     sockets[tokens.index(connection.recv(32).decode())] = connection
         return sockets
 
 
-def join(size: int, layout: str, nodes: int, patience: float) -> Job:
-    """Meet the ranks that a launcher or the program has started, or else start them. `layout` is for messages."""
+def join(size: int, layout: str, nodes: int, timeout: float) -> Job:
+    """Join the ranks that a launcher or the program has started, or else start them. `layout` is for messages."""
     global _job
     if not (dist.is_initialized() or _job):
         check_size(size, layout, nodes)
-    elif (running := _job.place.size if _job else dist.get_world_size()) != size:
+    elif (running := _job.env.size if _job else dist.get_world_size()) != size:
         raise StartupError(f"the world size does not match the layout: it is already {running}, and {layout} is {size}")
-    _job = _job or _meet(size, nodes, patience)
+    _job = _job or _rendezvous(size, nodes, timeout)
     return _job
 
 
@@ -149,15 +152,15 @@ def start_lone_group(on_gpu: bool) -> None:
     dist.init_process_group("nccl" if on_gpu else "gloo", store=dist.HashStore(), rank=0, world_size=1)
 
 
-def _meet(size: int, nodes: int, patience: float) -> Job:
-    place, store, children = assigned(nodes), None, []
+def _rendezvous(size: int, nodes: int, timeout: float) -> Job:
+    env, store, children = assigned(nodes), None, []
     if dist.is_initialized():
         world: Any = dist.group.WORLD
         rank, store = dist.get_rank(), world.get_group_store()
-        place = LauncherEnvironment(
-            rank, place.local_rank if place else rank, place.node if place else 0, size, False, "the group"
+        env = LauncherEnvironment(
+            rank, env.local_rank if env else rank, env.node if env else 0, size, False, "the group"
         )
-    elif place is None:
+    elif env is None:
         from nemo_inference.cluster.spawn import start_others  # Lightning's import takes seconds
 
         if nodes == 1:
@@ -170,28 +173,28 @@ def _meet(size: int, nodes: int, patience: float) -> Job:
             )
         meeting_point(one_host=nodes == 1)
         children = start_others(size, nodes)
-        place = LauncherEnvironment(node_rank() * (size // nodes), 0, node_rank(), size, nodes == 1, "the layout")
-    elif place.local_rank:
-        parent_watchdog.hold()
+        env = LauncherEnvironment(node_rank() * (size // nodes), 0, node_rank(), size, nodes == 1, "the layout")
+    elif env.local_rank:
+        parent_watchdog.start()
     try:
-        job = Job(place, store or open_store(place, patience), dict(enumerate(children, place.rank + 1)), patience)
+        job = Job(env, store or open_store(env, timeout), dict(enumerate(children, env.rank + 1)), timeout)
     except BaseException:
         for child in children:  # a frozen one would not notice that we have gone
             child.kill()
         raise
-    if place.rank:  # rank 0 decides when to stop
+    if env.rank:  # rank 0 decides when to stop
         with suppress(ValueError):  # not the main thread
             signal.signal(signal.SIGINT, signal.SIG_IGN)
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
     return job
 
 
-def _card(place: LauncherEnvironment) -> dict[str, object]:
+def _rank_details(env: LauncherEnvironment) -> dict[str, object]:
     cores = sorted(allowed_cores())
     return {
         "host": socket.gethostname(),
         "machine": network.machine(),
-        "node": place.node,
+        "node": env.node,
         "pid": os.getpid(),
         "cores": cores,
     }

@@ -1,4 +1,4 @@
-"""This process's place in its job, as its launcher's variables give it. No torch, so that it can come first."""
+"""This process's rank and world size, from its launcher's variables. No torch, so that it can be read early."""
 
 import os
 from dataclasses import dataclass
@@ -13,11 +13,11 @@ class LauncherEnvironment:
     node: int
     size: int
     one_host: bool
-    source: str  # of the size, for messages
+    source: str  # where the size came from, for messages
 
 
 def assigned(nodes: int = 1) -> LauncherEnvironment | None:
-    """None if this process has to start its node's other ranks itself. Lightning's ranks need `nodes`."""
+    """None if this process has to start its node's other ranks itself. Ranks that Lightning started need `nodes`."""
     if "LOCAL_RANK" in os.environ:  # first, because srun may have started torchrun
         size, local, node = _number("WORLD_SIZE", 1), _number("LOCAL_RANK"), node_rank()
         if "RANK" not in os.environ:
@@ -39,21 +39,21 @@ def node_rank() -> int:
 
 def leads(nodes: int = 1) -> bool:
     """Whether this process is rank 0, if it is a rank at all."""
-    if place := assigned():
-        return place.rank == 0
+    if env := assigned():
+        return env.rank == 0
     return nodes == 1 or node_rank() == 0
 
 
 def check_size(size: int, layout: str, nodes: int = 1) -> None:
     """`layout` says in words what asks for `size` ranks."""
-    if (place := assigned(nodes)) is None:
+    if (env := assigned(nodes)) is None:
         return
-    if place.size != size:
+    if env.size != size:
         raise StartupError(
-            f"the world size does not match the layout: {place.source} is {place.size}, and {layout} is {size}"
+            f"the world size does not match the layout: {env.source} is {env.size}, and {layout} is {size}"
         )
-    if not 0 <= place.rank < place.size:
-        raise StartupError(f"this is rank {place.rank}, but {place.source} is {place.size}")
+    if not 0 <= env.rank < env.size:
+        raise StartupError(f"this is rank {env.rank}, but {env.source} is {env.size}")
 
 
 def meeting_point(one_host: bool) -> tuple[str, int]:

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 Arrays = dict[str, NDArray[Any]]
 Bytes = NDArray[np.uint8]
 
-_FOREVER = timedelta(days=3650)  # the watch decides when waiting has no point
+_FOREVER = timedelta(days=3650)  # the watchdog ends a wait for a lost rank
 
 
 class Link(ABC):
@@ -33,7 +33,9 @@ class Link(ABC):
         body, arrays = self._read(size), {}
         for name, dtype, shape in orjson.loads(body[:start].data):
             start += -start % 8
-            arrays[name] = np.frombuffer(body, dtype, math.prod(shape), start).reshape(shape)  # it refuses objects
+            arrays[name] = np.frombuffer(body, dtype, math.prod(shape), start).reshape(
+                shape
+            )  # it refuses an object dtype
             start += arrays[name].nbytes
         return arrays
 
@@ -52,7 +54,7 @@ _PADDING = np.zeros(8, np.uint8)
 
 
 class SharedLink(Link):
-    """Through a ring in shared memory. What does not fit is left to a thread."""
+    """A link through a ring buffer in shared memory. A background thread writes what does not fit at once."""
 
     def __init__(self, ring: Any) -> None:
         self._ring = ring
@@ -69,10 +71,10 @@ class SharedLink(Link):
                 continue
             self._backlog.put(part)
             if not self._thread:
-                self._thread = threading.Thread(target=self._work_off, name="link", daemon=True)
+                self._thread = threading.Thread(target=self._write_backlog, name="link", daemon=True)
                 self._thread.start()
 
-    def _work_off(self) -> None:
+    def _write_backlog(self) -> None:
         while True:
             self._ring.write(self._backlog.get())
             self._backlog.task_done()

@@ -24,12 +24,15 @@ def native_module() -> Any:
 
 
 def share(job: Job, wanted: Mapping[Key, tuple[Sequence[int], int]]) -> dict[Key, NDArray[np.uint8] | None]:
-    """So many zeroed bytes for each set of ranks that can share them. Every rank asks for the same sets,
-    and gets all their keys, with None for memory that is not its own."""
-    rank, local = job.place.rank, [(key, *wish) for key, wish in wanted.items() if job.share_a_node(*wish[0])]
+    """Map zeroed memory for each (ranks, bytes) in `wanted`, which every rank must pass alike. The result has the
+    keys whose ranks could all map it, with None where this rank is not one of them."""
+    rank, local = (
+        job.env.rank,
+        [(key, *request) for key, request in wanted.items() if job.share_a_node(*request[0])],
+    )
     made = [_make(size) if rank == ranks[0] else None for _, ranks, size in local]
-    offers = job.exchange(made)
-    mapped = [_map(offers[ranks[0]][n]) if rank in ranks else None for n, (_, ranks, _) in enumerate(local)]
+    handles = job.exchange(made)
+    mapped = [_map(handles[ranks[0]][n]) if rank in ranks else None for n, (_, ranks, _) in enumerate(local)]
     have = job.exchange([memory is not None for memory in mapped])
     for _, descriptor, _ in filter(None, made):
         os.close(descriptor)
@@ -44,9 +47,9 @@ def _make(size: int) -> tuple[int, int, str] | None:
     return None
 
 
-def _map(offer: tuple[int, int, str] | None) -> NDArray[np.uint8] | None:
-    if offer:
-        pid, descriptor, name = offer
+def _map(handle: tuple[int, int, str] | None) -> NDArray[np.uint8] | None:
+    if handle:
+        pid, descriptor, name = handle
         with suppress(OSError):  # as when the ranks run as different users
             if os.readlink(path := f"/proc/{pid:d}/fd/{descriptor:d}") == f"/memfd:{name} (deleted)":
                 with open(path, "r+b") as file:

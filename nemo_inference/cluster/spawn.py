@@ -18,8 +18,8 @@ class _StartOnly(DDPStrategy):
 
 def start_others(ranks: int, nodes: int) -> list[subprocess.Popen[bytes]]:
     logging.getLogger("lightning_fabric").setLevel(logging.WARNING)
-    parent_watchdog.offer()
-    for name in "RANK", "GROUP_RANK":  # a container's, which every new rank would take for its own
+    parent_watchdog.announce_parent()
+    for name in "RANK", "GROUP_RANK":  # a container may have set them, and every new rank would inherit the same
         os.environ.pop(name, None)
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"  # for the new ranks, which find the files in the cache
     fabric = Fabric(

@@ -22,7 +22,7 @@ import orjson
 log = logging.getLogger(__name__)
 
 _TICK = 0.5
-_PARTING_SECONDS = 3  # for which the last message of a rank that ended well may still be on its way
+_LAST_MESSAGE_SECONDS = 3  # for which the last message of a rank that ended well may still be on its way
 _LAST_REPLIES_SECONDS = 8
 
 
@@ -41,8 +41,10 @@ class _Peer:
 
 
 @dataclass(eq=False)
-class _Need:
-    patience: float
+class _Watch:
+    """A block of code that needs the other ranks, or one step."""
+
+    timeout: float
     on_failure: Callable[[], None] | None
     age: float = 0
 
@@ -50,11 +52,11 @@ class _Need:
 class _Failure(NamedTuple):
     reason: str
     frozen: Sequence[int] = ()
-    told: bool = False  # by another rank
+    relayed: bool = False  # another rank found it
 
 
 class Watchdog:
-    """The other ranks may end or fall silent while nothing here is `needing` them, as at the end of a script."""
+    """The other ranks may end or fall silent outside `watching_ranks`, as at the end of a script."""
 
     def __init__(
         self,
@@ -65,32 +67,32 @@ class Watchdog:
     ) -> None:
         self._rank, self._members, self._children = rank, members, children
         self._peers = [_Peer(*item) for item in sockets.items()]
-        self._needs: list[_Need] = []
-        self._steps: list[_Need] = []
+        self._watches: list[_Watch] = []
+        self._steps: list[_Watch] = []
         self._own_failure: _Failure | None = None
         self._is_ending = False
-        threading.Thread(target=self._run, name="watch", daemon=True).start()
+        threading.Thread(target=self._run, name="watchdog", daemon=True).start()
 
     @contextmanager
-    def needing(self, patience: float, on_failure: Callable[[], None] | None = None) -> Iterator[None]:
-        """A rank that is lost, or silent for `patience`, ends this process: at once, or soon after `on_failure`."""
-        self._needs.append(need := _Need(patience, on_failure))
+    def watching_ranks(self, timeout: float, on_failure: Callable[[], None] | None = None) -> Iterator[None]:
+        """A rank that is lost, or silent for `timeout`, ends this process: at once, or soon after `on_failure`."""
+        self._watches.append(watch := _Watch(timeout, on_failure))
         try:
             yield
         finally:
-            self._needs.remove(need)
+            self._watches.remove(watch)
 
     @contextmanager
-    def stepping(self, patience: float) -> Iterator[None]:
-        """A step can stick while every heart beats, as on a GPU that hangs."""
-        self._steps.append(step := _Need(patience, None))
+    def watching_step(self, timeout: float) -> Iterator[None]:
+        """End the job if a step outlasts `timeout`. A GPU can hang while the heartbeats go on."""
+        self._steps.append(step := _Watch(timeout, None))
         try:
             yield
         finally:
             self._steps.remove(step)
 
     def fail(self, error: Exception) -> NoReturn:
-        """End the job. The error may be the echo of a lost rank, so the watch has the last word on the cause."""
+        """End the job. If a rank was lost, that caused the error, and the watchdog reports the loss instead."""
         time.sleep(_TICK)
         if not self._is_ending and not any(peer.closed for peer in self._peers):
             log.error("a step failed", exc_info=error)
@@ -105,26 +107,26 @@ class Watchdog:
             selector.register(peer.socket, selectors.EVENT_READ, peer)
         while True:
             for key, _ in selector.select(max(0, due - time.monotonic())):
-                if failure := self._hear(key.data):
+                if failure := self._receive(key.data):
                     self._end(failure)
                 if key.data.closed:
                     selector.unregister(key.fileobj)
             if time.monotonic() >= due:
                 due = time.monotonic() + _TICK
-                self._tell(b"\n")
+                self._broadcast(b"\n")
                 self._count_tick()
-            if failure := self._judge():
+            if failure := self._find_failure():
                 self._end(failure)
 
-    def _hear(self, peer: _Peer) -> _Failure | None:
+    def _receive(self, peer: _Peer) -> _Failure | None:
         data = b""
         with suppress(OSError):
             data = peer.socket.recv(1 << 16)
         peer.silence, peer.closed = 0, not data
         *lines, peer.unread = (peer.unread + data).split(b"\n")
-        return next((_Failure(*orjson.loads(line))._replace(told=True) for line in lines if line), None)
+        return next((_Failure(*orjson.loads(line))._replace(relayed=True) for line in lines if line), None)
 
-    def _tell(self, line: bytes) -> None:
+    def _broadcast(self, line: bytes) -> None:
         for peer in self._peers:
             with suppress(OSError):
                 peer.socket.send(line)
@@ -132,39 +134,39 @@ class Watchdog:
     def _count_tick(self) -> None:
         for peer in self._peers:
             peer.silence += _TICK
-        for need in self._needs + self._steps:
-            need.age += _TICK
+        for watch in self._watches + self._steps:
+            watch.age += _TICK
 
-    def _judge(self) -> _Failure | None:
-        needs, own = self._needs[:], self._own_failure
+    def _find_failure(self) -> _Failure | None:
+        watches, own = self._watches[:], self._own_failure
         for rank, child in self._children.items():
             if code := child.poll():
                 return _Failure(f"rank {rank} ended with code {code}")
         for peer in self._peers:
-            needed = any(need.on_failure or min(need.age, peer.silence) >= _PARTING_SECONDS for need in needs)
+            needed = any(watch.on_failure or min(watch.age, peer.silence) >= _LAST_MESSAGE_SECONDS for watch in watches)
             if peer.closed and peer.silence and (needed or own):
                 return _Failure(f"{self._members[peer.rank].name} has ended")
-        for need in needs:
-            silent = [peer.rank for peer in self._peers if not peer.closed and peer.silence > need.patience]
-            if silent and need.age > need.patience:
+        for watch in watches:
+            silent = [peer.rank for peer in self._peers if not peer.closed and peer.silence > watch.timeout]
+            if silent and watch.age > watch.timeout:
                 names = ", ".join(self._members[rank].name for rank in silent)
-                return _Failure(f"no sign for {need.patience:g} s of {names}: frozen, or cut off", silent)
+                return _Failure(f"no sign for {watch.timeout:g} s of {names}: frozen, or cut off", silent)
         for step in self._steps[:]:
-            if step.age > step.patience:
-                return _Failure(f"a step has not ended in {step.patience:g} s")
+            if step.age > step.timeout:
+                return _Failure(f"a step has not ended in {step.timeout:g} s")
         return None if any(peer.closed for peer in self._peers) else own
 
     def _end(self, failure: _Failure) -> NoReturn:
         self._is_ending = True
         try:
-            if self._rank == 0 or not failure.told:
+            if self._rank == 0 or not failure.relayed:
                 log.error("ending the job: %s", failure.reason)
-            self._tell(orjson.dumps([failure.reason, failure.frozen]) + b"\n")
+            self._broadcast(orjson.dumps([failure.reason, failure.frozen]) + b"\n")
             for rank in failure.frozen:  # it would keep its port, its memory and its place in the allocation
                 if rank != self._rank and (pid := self._members[rank].pid):
                     with suppress(OSError):
                         os.kill(pid, signal.SIGKILL)
-            if callbacks := [need.on_failure for need in self._needs[:] if need.on_failure]:
+            if callbacks := [watch.on_failure for watch in self._watches[:] if watch.on_failure]:
                 for callback in callbacks:
                     callback()
                 time.sleep(_LAST_REPLIES_SECONDS)

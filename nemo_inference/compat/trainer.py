@@ -72,14 +72,14 @@ class NLPDDPStrategy(DDPStrategy):
     def barrier(self, *args: Any, **kwargs: Any) -> None:
         """Unwatched, it would wait half an hour for a rank that is lost."""
         if self.world_size > 1 and dist.is_initialized():
-            with _join(self).watch.needing(timeout("join_timeout")):
+            with _join(self).watchdog.watching_ranks(timeout("join_timeout")):
                 super().barrier()
 
     def broadcast(self, obj: Any, src: int = 0) -> Any:
         """As JSON, where Lightning's own would unpickle what it read from a socket."""
         if self.world_size == 1 or not dist.is_initialized():
             return obj
-        with (job := _join(self)).watch.needing(timeout("join_timeout")):
+        with (job := _join(self)).watchdog.watching_ranks(timeout("join_timeout")):
             if self.global_rank != src:
                 return job.exchange(None)[src]
             job.exchange(os.fspath(obj) if isinstance(obj, os.PathLike) else obj)

@@ -32,7 +32,7 @@ class Generator:
         with as_value_errors():
             settings = _settings(os.fspath(model), options)
             launcher.check_size(settings.layout.size, str(settings.layout))
-            parent_watchdog.hold()
+            parent_watchdog.start()
             checkpoint, runner = serving.load(settings)
             if runner.ranks.rank:
                 runner.follow()

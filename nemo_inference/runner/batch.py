@@ -1,4 +1,4 @@
-"""A step as one flat int32 array: part of one copy to a GPU."""
+"""A step's inputs as arrays. Tokens, positions and block tables are packed into one, for a single copy to a GPU."""
 
 from array import array
 from collections.abc import Mapping, Sequence
@@ -15,10 +15,10 @@ from nemo_inference.runner.transfer import Arrays
 from nemo_inference.step import Step
 
 _HEADER = 4
-EMBEDDINGS, EMBEDDED_AT = "embeddings", "embedded at"
+EMBEDDINGS, EMBEDDED_AT, AWAITED = "embeddings", "embedded_at", "awaited"  # names in a rank's message
 
 
-class Piece(NamedTuple):
+class RowInputs(NamedTuple):
     """All that a rank needs to know of a row."""
 
     id: int
@@ -28,9 +28,9 @@ class Piece(NamedTuple):
     blocks: Sequence[int]
 
 
-def pieces(step: Step) -> list[Piece]:
+def row_inputs(step: Step) -> list[RowInputs]:
     return [
-        Piece(
+        RowInputs(
             row.ticket.id,
             row.start,
             row.logits,
@@ -41,7 +41,7 @@ def pieces(step: Step) -> list[Piece]:
     ]
 
 
-def pack(step: Sequence[Piece]) -> NDArray[np.int32]:
+def pack(step: Sequence[RowInputs]) -> NDArray[np.int32]:
     tokens, positions, starts, blocks, wanted = (array("i") for _ in range(5))
     width = max(len(row.blocks) for row in step)
     starts.append(0)
@@ -57,36 +57,36 @@ def pack(step: Sequence[Piece]) -> NDArray[np.int32]:
 
 
 def unpack(message: NDArray[np.int32], sent: Tensor) -> Batch:
-    """`sent` is the message on the device."""
+    """`sent` is the copy of `message` on the device."""
     count, rows, width, logits = message[:_HEADER].tolist()
     _, tokens, positions, starts, blocks, wanted = sent.split([_HEADER, count, count, rows + 1, rows * width, logits])
     return Batch(tokens, positions, starts, blocks.view(rows, width), wanted)
 
 
 def to_batch(step: Step, device: torch.device) -> Batch:
-    """For a step that no other rank needs to be sent."""
-    message = pack(pieces(step))
+    """For a step that only this rank runs, or that every rank builds for itself."""
+    message = pack(row_inputs(step))
     return unpack(message, torch.from_numpy(message).to(device))
 
 
-def imaged(step: Step, rows: Sequence[Piece]) -> Arrays:
+def image_inputs(step: Step, rows: Sequence[RowInputs]) -> Arrays:
     """The images' embeddings that the step computes, and which of its tokens they stand in for."""
-    parts, places, offset = [], [], 0
-    for row, piece in zip(step, rows, strict=True):
+    parts, indices, offset = [], [], 0
+    for row, inputs in zip(step, rows, strict=True):
         for start, embeddings, _ in row.query.images if row.start < len(row.query.prompt) else ():
             first, last = max(start, row.start), min(start + len(embeddings), row.stop)
             if first < last:
                 parts.append(embeddings[first - start : last - start])
-                places.append(np.arange(first, last) + (offset - row.start))
-        offset += len(piece.tokens)
-    return {EMBEDDINGS: np.concatenate(parts), EMBEDDED_AT: np.concatenate(places)} if parts else {}
+                indices.append(np.arange(first, last) + (offset - row.start))
+        offset += len(inputs.tokens)
+    return {EMBEDDINGS: np.concatenate(parts), EMBEDDED_AT: np.concatenate(indices)} if parts else {}
 
 
-def awaited(step: Step, places: Mapping[Ticket, int]) -> Arrays:
-    """Where the step lacks a token, and which of those sampled from the step before belongs there."""
+def awaited_tokens(step: Step, token_indices: Mapping[Ticket, int]) -> Arrays:
+    """For each token that the previous step is still sampling: its index in this step, and in that step's output."""
     pairs, end = [], 0
     for row in step:
         end += row.stop - row.start
         if row.awaits_token:
-            pairs.append((end - 1, places[row.ticket]))
-    return {"awaited": np.array(pairs, np.int64)} if pairs else {}
+            pairs.append((end - 1, token_indices[row.ticket]))
+    return {AWAITED: np.array(pairs, np.int64)} if pairs else {}

@@ -17,7 +17,7 @@ def padded_sizes(step_tokens: int) -> list[int]:
 
 
 class CudaGraphRunner:
-    """A step's result lasts until the next step. One that wants more logits than it can have rows is not padded."""
+    """A result is valid until the next step. A step that needs more than `rows` rows of logits runs without a graph."""
 
     def __init__(self, model: Model, step_tokens: int, rows: int, blocks: int) -> None:
         self.sizes = padded_sizes(step_tokens)
@@ -35,7 +35,7 @@ class CudaGraphRunner:
         atexit.register(self.release)
         pool = torch.cuda.graph_pool_handle()
         for size in reversed(self.sizes):  # the others then fit in the memory of the largest
-            self._run(size)  # compiles what it needs
+            self._run(size)  # compiles the kernels for this size
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):  # NCCL's watchdog polls the GPU
                 self._run(size)

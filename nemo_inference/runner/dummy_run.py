@@ -1,4 +1,4 @@
-"""Made-up steps for start-up. Every rank makes the same ones, so none needs to be sent."""
+"""Dummy steps for profiling and checks at start-up. Every rank builds the same ones, so none needs to be sent."""
 
 import torch
 from torch import Tensor

@@ -18,7 +18,7 @@ from nemo_inference.runner.cuda_graphs import CudaGraphRunner
 from nemo_inference.runner.dummy_run import fullest_step, prompt_row, stream_for
 from nemo_inference.runner.memory import HOST_CACHE_SHARE, GpuMemory, cache_blocks
 from nemo_inference.runner.ranks import Ranks
-from nemo_inference.runner.sampler import Sampler, answer
+from nemo_inference.runner.sampler import Sampler, SamplingMetadata, sample
 from nemo_inference.runner.stage import Pipe, Stage
 from nemo_inference.runner.transfer import upload
 from nemo_inference.settings import Settings
@@ -42,7 +42,7 @@ def load_stage(
     with memory.explained() if memory else nullcontext():
         model = Model(checkpoint, kernels, tp_group, layers)
         if memory:
-            ranks.meet()  # some take minutes longer to load, and a collective would time out
+            ranks.barrier()  # some take minutes longer to load, and a collective would time out
             if kernels.supports_graphs:
                 log.info("compiling the GPU kernels, unless Triton has them in its cache")
             blocks = memory.cache_blocks(kernels.block_bytes, _profile(model, memory, settings, step_tokens))
@@ -57,7 +57,7 @@ def load_stage(
 def _connect(settings: Settings, ranks: Ranks) -> tuple[TensorParallelGroup, Pipe]:
     if ranks.size == 1:
         return TensorParallelGroup(), Pipe(ranks, None)
-    ranks.meet()
+    ranks.barrier()
     tensor = start_group(ranks.layout, "tp", settings.step_timeout)
     pipeline = start_group(ranks.layout, "pp", settings.step_timeout) if ranks.has_nccl else None
     (pipe := Pipe(ranks, pipeline)).open()
@@ -74,7 +74,8 @@ def _profile(model: Model, memory: GpuMemory, settings: Settings, step_tokens: i
         batch = to_batch(step, kernels.device)
         logits = model(batch, None if model.is_first else stream_for(batch, whole.width))
         if model.is_last and model.tp_group.rank == 0:
-            answer(kernels, logits, upload(Sampler(step, whole.vocab_size).questions, kernels.device))
+            metadata = upload(Sampler(step, whole.vocab_size).metadata.arrays(), kernels.device)
+            sample(kernels, logits, SamplingMetadata.from_arrays(metadata))
 
     plain, scored = (fullest_step(whole, step_tokens, settings.max_batch_size, scored) for scored in (False, True))
     kernels.allocate_cache(max(len(row.blocks) for row in plain))

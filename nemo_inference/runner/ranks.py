@@ -1,4 +1,4 @@
-"""The ranks of one model: where this one sits, and its links to the others."""
+"""The ranks of one model: this rank's coordinates and device, and its links to the others."""
 
 import logging
 import os
@@ -19,11 +19,11 @@ from nemo_inference.settings import Settings
 
 log = logging.getLogger(__name__)
 
-_ORDERS, _ANSWERS, _STREAM, _SUMS = range(4)
+_STEPS, _OUTPUTS, _HIDDEN_STATES, _ALL_REDUCE = range(4)  # what a link or a piece of shared memory is for
 
 
 class Ranks:
-    """Rank 0 has a link to every rank and one from each that samples. A stage has one to the next."""
+    """Rank 0 has a link to every rank, and one from each rank that samples. Each stage has a link to the next."""
 
     from_stage: Link
     to_stage: Link
@@ -34,9 +34,9 @@ class Ranks:
         self._job = job = (
             join(self.size, str(self.layout), settings.nodes, settings.join_timeout) if self.size > 1 else None
         )
-        self.rank = job.place.rank if job else 0
+        self.rank = job.env.rank if job else 0
         self.coordinates = self.layout.coordinates(self.rank)
-        self.on_this_machine = len(job.neighbours) if job else 1
+        self.on_this_machine = len(job.local_ranks) if job else 1
         self.threads = settings.threads or max(1, usable_cores() // (job.core_sharers if job else 1))
         self.device = _gpu(job) if on_gpu else torch.device("cpu")
         self.bind_thread()
@@ -61,29 +61,31 @@ class Ranks:
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
 
-    def meet(self) -> None:
+    def barrier(self) -> None:
         self.minimum(0)
 
     def minimum(self, value: int) -> int:
         return min(self._job.exchange(value)) if self._job else value
 
     def waiting(self) -> AbstractContextManager[None]:
-        """While ranks load or run their own code, which may keep them silent for long."""
-        return self._job.watch.needing(self._settings.join_timeout) if self._job else nullcontext()
+        """Watch the ranks while they load or run their own code, which may keep them silent for long."""
+        return self._job.watchdog.watching_ranks(self._settings.join_timeout) if self._job else nullcontext()
 
     def working(self, on_failure: Callable[[], None] | None = None) -> AbstractContextManager[None]:
-        """While ranks serve or generate."""
-        return self._job.watch.needing(self._settings.rank_timeout, on_failure) if self._job else nullcontext()
+        """Watch the ranks while they serve or generate."""
+        return (
+            self._job.watchdog.watching_ranks(self._settings.rank_timeout, on_failure) if self._job else nullcontext()
+        )
 
     @contextmanager
     def step(self) -> Iterator[None]:
-        """An error in here leaves several ranks out of step, and after one of CUDA's, its every call fails."""
+        """Around a step. An error is fatal with several ranks, which it leaves out of step, and so is a CUDA error."""
         try:
-            with self._job.watch.stepping(self._settings.step_timeout) if self._job else nullcontext():
+            with self._job.watchdog.watching_step(self._settings.step_timeout) if self._job else nullcontext():
                 yield
         except Exception as error:
             if self._job:
-                self._job.watch.fail(error)
+                self._job.watchdog.fail(error)
             if isinstance(error, torch.AcceleratorError):
                 raise FatalError(f"this rank cannot go on: {error}") from error
             if isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
@@ -105,11 +107,11 @@ class Ranks:
         """Rank 0's next message, which is empty when it is time to stop."""
         try:
             return self.from_rank[0].receive()
-        except RuntimeError as error:  # gloo's, which name an address
+        except RuntimeError as error:  # gloo's error would name only an address
             raise FatalError("rank 0 has ended") from error
 
     def dismiss_at_exit(self) -> None:
-        """The others may then finish their own work, and if they wait for ours they stop."""
+        """When this process exits, send the stop message, so that no other rank goes on waiting for a step."""
 
         def dismiss() -> None:
             with suppress(RuntimeError):
@@ -121,26 +123,31 @@ class Ranks:
 
     def _link(self, job: Job) -> None:
         layout, native, me = self.layout, shared.native_module(), self.rank
-        pairs = [(_ORDERS, 0, rank) for rank in range(1, self.size)]
-        pairs += [(_ANSWERS, rank, 0) for rank in map(layout.sampler, range(layout.data)) if rank]
+        pairs = [(_STEPS, 0, rank) for rank in range(1, self.size)]
+        pairs += [(_OUTPUTS, rank, 0) for rank in map(layout.sampler, range(layout.data)) if rank]
         if not self.has_nccl:
             pairs += [
-                (_STREAM, rank - layout.tensor, rank) for rank in range(self.size) if layout.coordinates(rank).stage
+                (_HIDDEN_STATES, rank - layout.tensor, rank)
+                for rank in range(self.size)
+                if layout.coordinates(rank).stage
             ]
         wanted: dict[tuple[int, ...], tuple[Any, int]] = {}
         if all(job.exchange(native is not None)):
             wanted = {pair: (pair[1:], native.RING_BYTES) for pair in pairs}
             for first in range(0, self.size, layout.tensor) if layout.tensor > 1 and self.device.type == "cpu" else ():
-                wanted[_SUMS, first] = range(first, first + layout.tensor), layout.tensor * native.SEAT_BYTES
+                wanted[_ALL_REDUCE, first] = (
+                    range(first, first + layout.tensor),
+                    layout.tensor * native.RANK_BUFFER_BYTES,
+                )
         memory, group = shared.share(job, wanted), None
         if any(pair not in memory for pair in pairs):
             group = dist.new_group(backend="gloo", timeout=timedelta(seconds=self._settings.join_timeout))
-        if (seats := memory.get((_SUMS, me - self.coordinates.part))) is not None:
-            self.communicator = native.ShmCommunicator(seats, self.coordinates.part, layout.tensor)
+        if (buffers := memory.get((_ALL_REDUCE, me - self.coordinates.tp_rank))) is not None:
+            self.communicator = native.ShmCommunicator(buffers, self.coordinates.tp_rank, layout.tensor)
         for kind, source, target in (pair for pair in pairs if me in pair[1:]):
             ring, peer = memory.get((kind, source, target)), source + target - me
             link = GlooLink(group, peer, kind, layout.pipeline + 3) if ring is None else SharedLink(native.Ring(ring))
-            if kind == _STREAM:
+            if kind == _HIDDEN_STATES:
                 setattr(self, "to_stage" if me == source else "from_stage", link)
             else:
                 (self.to_rank if me == source else self.from_rank)[peer] = link
@@ -150,7 +157,7 @@ class Ranks:
 def _gpu(job: Job | None) -> torch.device:
     """By local rank, unless the launcher has given each rank a view of its own GPU alone."""
     if job:
-        return torch.device("cuda", job.place.local_rank % torch.cuda.device_count())
+        return torch.device("cuda", job.env.local_rank % torch.cuda.device_count())
     return torch.device("cuda", int(os.environ.get("LOCAL_RANK", dist.get_rank())) if dist.is_initialized() else 0)
 
 

@@ -1,4 +1,4 @@
-"""Rank 0's handle on one copy of the model: it sends out the steps, and collects the answers."""
+"""Rank 0's handle on one copy of the model: it sends out the steps, and collects their outputs."""
 
 from collections import deque
 from dataclasses import dataclass
@@ -7,77 +7,80 @@ import numpy as np
 import torch
 
 from nemo_inference.query import Output
-from nemo_inference.runner.batch import awaited, imaged, pieces
-from nemo_inference.runner.changes import Changes
+from nemo_inference.runner.batch import awaited_tokens, image_inputs, row_inputs
+from nemo_inference.runner.delta import DeltaCodec
 from nemo_inference.runner.ranks import Ranks
-from nemo_inference.runner.sampler import Sampler
+from nemo_inference.runner.sampler import Sampler, SamplerOutput
 from nemo_inference.runner.stage import Stage
 from nemo_inference.runner.transfer import Arrays, Download
 from nemo_inference.step import Step
 
-ASKS = "asks"  # marks a message that wants an answer, even if it has no questions
-CHANGES = "changes"
+SAMPLE = "sample"  # marks a message that wants a `SamplerOutput` back, even if inputs sampling metadata is empty
+DELTA = "delta"
 _MARK = np.zeros(0, np.uint8)
 
 
 @dataclass
-class _Flight:
+class _InFlightStep:
     step: Step
     sampler: Sampler | None = None
     download: Download | None = None  # if rank 0 itself has the logits
 
 
 class Replica:
-    """Rank 0 is part of the first one, and only schedules for the others."""
+    """A `Runner`. Rank 0 computes as part of the first replica, and only schedules for the others."""
 
     def __init__(self, index: int, ranks: Ranks, stage: Stage, step_tokens: int, cache_blocks: int) -> None:
         self.step_tokens, self.cache_blocks = step_tokens, cache_blocks
         self.draft_budget = stage.model.kernels.draft_budget
         self.stages = ranks.layout.pipeline
-        self.depth = 2 if stage.looks_ahead else self.stages
+        self.depth = 2 if stage.async_scheduling else self.stages
         self._ranks, self._stage = ranks, stage
-        self._members, self._sampler = ranks.layout.replica(index), ranks.layout.sampler(index)
+        self._members, self._sampling_rank = ranks.layout.replica(index), ranks.layout.sampler(index)
         self._vocab_size = stage.model.shard.whole.vocab_size
-        self._changes = Changes()
-        self._in_flight: deque[_Flight] = deque()
+        self._codec = DeltaCodec()
+        self._in_flight: deque[_InFlightStep] = deque()
 
     def submit(self, step: Step) -> None:
-        flight = _Flight(step)
-        if not self._stage.looks_ahead:
-            self._send(step, flight)
+        pending = _InFlightStep(step)
+        if not self._stage.async_scheduling:
+            self._send(step, pending)
         else:
             self._send(step, self._in_flight[-1] if self._in_flight else None)
-        self._in_flight.append(flight)
+        self._in_flight.append(pending)
 
     def collect(self) -> list[Output]:
-        flight = self._in_flight.popleft()
-        if not flight.sampler:
-            self._send([], flight)
+        pending = self._in_flight.popleft()
+        if not pending.sampler:
+            self._send([], pending)
         with self._ranks.step():
-            answers = flight.download.wait() if flight.download else self._ranks.from_rank[self._sampler].receive()
-        assert flight.sampler
-        return flight.sampler.outputs(answers)
+            arrays = (
+                pending.download.wait() if pending.download else self._ranks.from_rank[self._sampling_rank].receive()
+            )
+        assert pending.sampler
+        return pending.sampler.outputs(SamplerOutput.from_arrays(arrays))
 
     @torch.inference_mode()
-    def _send(self, step: Step, asked: _Flight | None) -> None:
-        rows, questions = pieces(step), None
-        if asked:
-            sampler = Sampler(asked.step, self._vocab_size)
-            questions = sampler.questions | awaited(step, sampler.places)
+    def _send(self, step: Step, to_sample: _InFlightStep | None) -> None:
+        """Start `step` on the ranks, and the sampling of `to_sample`, which is that step or the one before."""
+        rows, metadata = row_inputs(step), None
+        if to_sample:
+            sampler = Sampler(to_sample.step, self._vocab_size)
+            metadata = sampler.metadata.arrays() | awaited_tokens(step, sampler.token_indices)
         with self._ranks.step():
             others = self._members[1:] if self._members.start == 0 else self._members
-            message: Arrays = {CHANGES: self._changes.encode(rows)} if step and others else {}
-            images = imaged(step, rows)
+            message: Arrays = {DELTA: self._codec.encode(rows)} if step and others else {}
+            images = image_inputs(step, rows)
             for rank in others:
-                its = message if self._ranks.layout.coordinates(rank).stage else message | images
-                if questions is not None and rank == self._sampler:
-                    self._ranks.to_rank[rank].send({**its, **questions, ASKS: _MARK})
-                elif its:
-                    self._ranks.to_rank[rank].send(its)
+                inputs = message if self._ranks.layout.coordinates(rank).stage else message | images
+                if metadata is not None and rank == self._sampling_rank:
+                    self._ranks.to_rank[rank].send({**inputs, **metadata, SAMPLE: _MARK})
+                elif inputs:
+                    self._ranks.to_rank[rank].send(inputs)
             download = None
             if self._members.start == 0:
                 self._ranks.bind_thread()
-                mine = questions if self._sampler == 0 else None
-                download = self._stage.run(rows, images | (mine or {}), asked=mine is not None)
-        if asked:
-            asked.sampler, asked.download = sampler, download
+                own_metadata = metadata if self._sampling_rank == 0 else None
+                download = self._stage.run(rows, images | (own_metadata or {}), samples=own_metadata is not None)
+        if to_sample:
+            to_sample.sampler, to_sample.download = sampler, download

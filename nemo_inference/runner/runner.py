@@ -9,9 +9,9 @@ from nemo_inference import __version__
 from nemo_inference.checkpoints.checkpoint import Checkpoint
 from nemo_inference.checkpoints.fingerprint import weights_fingerprint
 from nemo_inference.kernels.choice import Backend
-from nemo_inference.runner.changes import Changes
+from nemo_inference.runner.delta import DeltaCodec
 from nemo_inference.runner.ranks import Ranks
-from nemo_inference.runner.replica import ASKS, CHANGES, Replica
+from nemo_inference.runner.replica import DELTA, SAMPLE, Replica
 from nemo_inference.settings import Settings
 from nemo_inference.step import BLOCK_TOKENS
 
@@ -34,13 +34,13 @@ class ModelRunner:
             if ranks.size > 1:
                 device = torch.cuda.get_device_name(ranks.device) if backend.on_gpu else "CPU"
                 ranks.connect(_facts(checkpoint, settings, f"{kernels.name} on {device}", backend.dtype))
-            # Imported once the ranks are up, so that they spend Megatron's seconds together and not in turn.
+            # Imported once the ranks are up, so that they all spend the seconds of Megatron's import at once.
             from nemo_inference.runner.loading import load_stage
 
             self.stage, blocks = load_stage(checkpoint, settings, kernels, ranks, step_tokens)
-            ranks.meet()
+            ranks.barrier()
         self.replicas = [Replica(index, ranks, self.stage, step_tokens, blocks) for index in range(layout.data)]
-        self._changes = Changes()
+        self._codec = DeltaCodec()
         log.info(
             "loaded %s: %s, %s kernels on %s, %d rank(s) of %d thread(s), a KV cache of %d tokens",
             settings.model,
@@ -60,8 +60,8 @@ class ModelRunner:
         with ranks.working():
             while message := ranks.receive():
                 with ranks.step():
-                    step = self._changes.decode(message.pop(CHANGES)) if CHANGES in message else []
-                    if download := self.stage.run(step, message, asked=message.pop(ASKS, None) is not None):
+                    step = self._codec.decode(message.pop(DELTA)) if DELTA in message else []
+                    if download := self.stage.run(step, message, samples=message.pop(SAMPLE, None) is not None):
                         ranks.to_rank[0].send(download.wait())
 
 

@@ -1,25 +1,62 @@
 """Logits in, each row's token and log-probabilities out.
 
-Rank 0 lays out its questions for the whole step, the device that has the logits answers them without a
-pause, and rank 0 hands the answers out.
+Rank 0 builds the `SamplingMetadata` of a whole step. The device that has the logits runs `sample`, which never
+waits for the host, and rank 0 splits the `SamplerOutput` among the rows.
 """
 
 import hashlib
 import math
+from array import array
 from collections import defaultdict
-from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from nemo_inference.errors import NotFiniteError, QueryError
 from nemo_inference.kernels.interface import NO_TOKEN, Draw, Kernels
 from nemo_inference.query import Output, Sampling, Scoring, Ticket
-from nemo_inference.runner.adjustments import Adjustments, adjust
-from nemo_inference.runner.transfer import Arrays
+from nemo_inference.runner.logits_processors import LogitsProcessorBuilder, process_logits
+from nemo_inference.runner.transfer import ArrayRecord
 from nemo_inference.step import Row, Step
+
+A = TypeVar("A")  # a NumPy array on the host, or a tensor on the device
+
+
+@dataclass
+class SamplingMetadata(ArrayRecord, Generic[A]):
+    """What to compute from a step's logits. A field that no row needs stays None or empty."""
+
+    draws: A | None = None  # [sampled, 5]: each sampled row's `Draw`
+    sampled_rows: A | None = None  # [sampled], into the logits; None if all their rows are sampled
+    processor_indices: dict[int, A] = field(default_factory=dict)  # these two by `LogitsProcessor`
+    processor_values: dict[int, A] = field(default_factory=dict)
+    scored_rows: A | None = None  # [scored], into the logits: the positions whose log-probabilities are wanted
+    target_ids: A | None = None  # [scored]: the token after each of them, or 0 if it is yet to be sampled
+    sampled_targets: A | None = None  # [n, 2]: for each such 0, its index and the index of its sampled token
+    top_rows: dict[int, A] = field(default_factory=dict)  # into the scored rows, by the number of top tokens wanted
+    vocabulary_rows: A | None = None  # into the scored rows: those that want every token's log-probability
+
+
+@dataclass
+class SamplerOutput(ArrayRecord, Generic[A]):
+    tokens: A | None = None  # [sampled]
+    logprobs: A | None = None  # [scored]
+    top_ids: dict[int, A] = field(default_factory=dict)  # these two as `top_rows`: [rows, number of top tokens]
+    top_logprobs: dict[int, A] = field(default_factory=dict)
+    vocabulary_logprobs: A | None = None  # [vocabulary rows, vocab_size]
+
+
+class _LogprobSlices(NamedTuple):
+    """Where one row's log-probabilities are in a `SamplerOutput`."""
+
+    scored: slice
+    top_count: int
+    top: slice | None
+    vocabulary: slice | None
 
 
 def uniform(sampling: Sampling, position: int) -> float:
@@ -29,89 +66,92 @@ def uniform(sampling: Sampling, position: int) -> float:
 
 
 class Sampler:
-    """Made once the step before has been applied, because penalties and grammars need its tokens."""
+    """Rank 0's side of one step's sampling. Penalties and grammars need the previous step's tokens, so it is
+    made only after that step has been applied."""
 
     def __init__(self, step: Step, vocab_size: int) -> None:
-        self.places: dict[Ticket, int] = {}  # among the sampled tokens
-        self._rows = [part for row in step for part in row.apart()]
-        self._vocab_size = vocab_size
-        self._errors: dict[int, QueryError] = {}  # by row, as `_scores` is
-        self._indices: defaultdict[str, list[int]] = defaultdict(list)
-        self._scores: dict[int, dict[str, slice]] = {}  # a row's part of each answer about log-probabilities
-        draws: list[Draw] = []
-        adjustments, end = Adjustments(vocab_size), 0
+        self.metadata: SamplingMetadata[NDArray[Any]] = SamplingMetadata()
+        self.token_indices: dict[Ticket, int] = {}  # into the sampled tokens
+        self._rows = [part for row in step for part in row.expand_drafts()]
+        self._errors: dict[int, QueryError] = {}  # these two by index into `_rows`
+        self._slices: dict[int, _LogprobSlices] = {}
+        processors, draws, sampled = LogitsProcessorBuilder(vocab_size), array("d"), array("q")
+        scored, end = [], 0
         for index, row in enumerate(self._rows):
             end += row.logits
             if row.samples:
-                self.places[row.ticket] = len(draws)
-                self._indices["sampled"].append(end - 1)
-                draws.append(_draw(row, vocab_size))
+                self.token_indices[row.ticket] = len(sampled)
                 try:
-                    adjustments.add(row, self.places[row.ticket])
+                    processors.add(row, len(sampled))
                 except QueryError as error:
                     self._errors[index] = error
+                sampled.append(end - 1)
+                draws.extend(_draw(row, vocab_size))
             if row.logits and row.query.scoring:
-                self._scores[index] = self._ask_for_scores(row, row.query.scoring, end)
-        if len(draws) == end:
-            self._indices.pop("sampled", None)
-        self.questions: Arrays = {name: np.array(values, np.int64) for name, values in self._indices.items()}
-        self.questions |= adjustments.arrays() | ({"draws": np.array(draws, np.float64)} if draws else {})
+                scored.append((index, row.query.scoring, end - row.logits, len(sampled) - 1))
+        if sampled:
+            self.metadata.draws = np.frombuffer(draws, np.float64).reshape(len(sampled), -1)
+            self.metadata.sampled_rows = _indices(sampled) if len(sampled) < end else None
+        for processor, indices in processors.indices.items():
+            self.metadata.processor_indices[processor] = np.concatenate(indices)
+            self.metadata.processor_values[processor] = np.concatenate(processors.values[processor])
+        if scored:
+            self._request_logprobs(scored, vocab_size)
 
-    def outputs(self, answers: Arrays) -> list[Output]:
-        tokens = iter(answers["tokens"].tolist() if self.places else [])
+    def outputs(self, result: SamplerOutput[NDArray[Any]]) -> list[Output]:
+        tokens = iter([] if result.tokens is None else result.tokens.tolist())
         outputs = []
         for index, row in enumerate(self._rows):
             output = Output(row.ticket, next(tokens) if row.samples else None)
-            if parts := self._scores.get(index):
-                _fill_in(output, parts, answers)
+            if slices := self._slices.get(index):
+                _fill_logprobs(output, slices, result)
             if error := self._errors.get(index):
                 output = Output(row.ticket, error=error)
-            elif output.token == NO_TOKEN or not all(map(math.isfinite, output.logprobs)):
+            elif output.token == NO_TOKEN or (slices and not all(map(math.isfinite, output.logprobs))):
                 output = Output(row.ticket, error=NotFiniteError("the model's logits for this prompt are not finite"))
             outputs.append(output)
         return outputs
 
-    def _ask_for_scores(self, row: Row, scoring: Scoring, end: int) -> dict[str, slice]:
-        indices = self._indices
+    def _request_logprobs(self, requests: list[tuple[int, Scoring, int, int]], vocab_size: int) -> None:
+        """A request has a row's index, its settings, its first row of logits, and the index of its sampled token."""
+        scored, targets, sampled_targets, vocabulary = array("q"), array("q"), array("q"), array("q")
+        top_rows: defaultdict[int, array[int]] = defaultdict(lambda: array("q"))
+        for index, scoring, first_logit, token_index in requests:
+            row = self._rows[index]
+            own = _extend(scored, first_logit, row.logits)
+            targets.extend(row.tokens[row.stop - row.logits + 1 : row.stop + (not row.samples)])
+            if row.samples:
+                sampled_targets.extend((len(targets), token_index))
+                targets.append(0)
+            top_count = min(scoring.top, vocab_size)
+            top = _extend(top_rows[top_count], own.start, row.logits) if top_count else None
+            whole = _extend(vocabulary, own.start, row.logits) if scoring.vocabulary else None
+            self._slices[index] = _LogprobSlices(own, top_count, top, whole)
+        self.metadata.scored_rows, self.metadata.target_ids = _indices(scored), _indices(targets)
+        self.metadata.sampled_targets = _indices(sampled_targets).reshape(-1, 2) if sampled_targets else None
+        self.metadata.top_rows = {count: _indices(rows) for count, rows in top_rows.items()}
+        self.metadata.vocabulary_rows = _indices(vocabulary) if vocabulary else None
 
-        def extend(name: str, first: int) -> slice:
-            indices[name] += range(first, first + row.logits)
-            return slice(len(indices[name]) - row.logits, len(indices[name]))
 
-        parts = {"scored": (mine := extend("scored", end - row.logits))}
-        indices["following"] += row.tokens[row.stop - row.logits + 1 : row.stop + (not row.samples)]
-        if row.samples:
-            indices["following"].append(0)  # until the device knows it
-            indices["new at"].append(mine.stop - 1)
-            indices["new from"].append(self.places[row.ticket])
-        if top := min(scoring.top, self._vocab_size):
-            parts[f"top {top}"] = extend(f"top {top}", mine.start)
-        if scoring.vocabulary:
-            parts["vocabulary"] = extend("vocabulary", mine.start)
-        return parts
-
-
-def answer(kernels: Kernels[Any, Any], logits: Tensor, questions: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """`logits` holds each row's in turn, and is overwritten. `questions` are a `Sampler`'s, on the device."""
-    answers = {}
-    # Log-probabilities are the model's own, so they come before any adjustment.
-    scores = kernels.log_softmax(_rows(logits, questions["scored"])) if "scored" in questions else None
-    if "draws" in questions:
-        logits = logits[questions["sampled"]] if "sampled" in questions else logits
-        adjust(logits, questions)
-        answers["tokens"] = kernels.sample(logits, questions["draws"])
-    if scores is not None:
-        following = questions["following"]
-        if "new at" in questions:
-            following[questions["new at"]] = answers["tokens"][questions["new from"]].clamp(min=0).long()
-        answers["scored"] = scores.gather(1, following[:, None])[:, 0]
-        for name in questions:
-            if name.startswith("top "):  # each count apart, since it may decide which of two equal scores is in
-                values, ids = _rows(scores, questions[name]).topk(int(name.removeprefix("top ")))
-                answers |= {name: values, f"{name} ids": ids.to(torch.int32)}
-        if "vocabulary" in questions:
-            answers["vocabulary"] = _rows(scores, questions["vocabulary"])
-    return answers
+def sample(kernels: Kernels[Any, Any], logits: Tensor, metadata: SamplingMetadata[Tensor]) -> SamplerOutput[Tensor]:
+    """`logits` holds each row's logits in turn, and is overwritten."""
+    result: SamplerOutput[Tensor] = SamplerOutput()
+    # Log-probabilities are the model's own, so they are taken before the logits processors run.
+    logprobs = None if metadata.scored_rows is None else kernels.log_softmax(_select(logits, metadata.scored_rows))
+    if metadata.draws is not None:
+        logits = logits if metadata.sampled_rows is None else logits[metadata.sampled_rows]
+        process_logits(logits, metadata.processor_indices, metadata.processor_values)
+        result.tokens = kernels.sample(logits, metadata.draws)
+    if logprobs is not None and (targets := metadata.target_ids) is not None:
+        if result.tokens is not None and (pairs := metadata.sampled_targets) is not None:
+            targets[pairs[:, 0]] = result.tokens[pairs[:, 1]].clamp(min=0).long()
+        result.logprobs = logprobs.gather(1, targets[:, None])[:, 0]
+        for count, rows in metadata.top_rows.items():  # one `topk` for each count, which may decide how ties fall
+            result.top_logprobs[count], ids = _select(logprobs, rows).topk(count)
+            result.top_ids[count] = ids.to(torch.int32)
+        if metadata.vocabulary_rows is not None:
+            result.vocabulary_logprobs = _select(logprobs, metadata.vocabulary_rows)
+    return result
 
 
 def _draw(row: Row, vocab_size: int) -> Draw:
@@ -120,19 +160,30 @@ def _draw(row: Row, vocab_size: int) -> Draw:
     return Draw(sampling.temperature, top_k, sampling.top_p, sampling.min_p, uniform(sampling, row.stop))
 
 
-def _rows(matrix: Tensor, ascending: Tensor) -> Tensor:
+def _indices(values: "array[int]") -> NDArray[np.int64]:
+    return np.frombuffer(values, np.int64)
+
+
+def _extend(indices: "array[int]", first: int, count: int) -> slice:
+    """Append a run of indices, and return where it went."""
+    indices.extend(range(first, first + count))
+    return slice(len(indices) - count, len(indices))
+
+
+def _select(matrix: Tensor, ascending: Tensor) -> Tensor:
     return matrix if len(ascending) == len(matrix) else matrix[ascending]
 
 
-def _fill_in(output: Output, parts: dict[str, slice], answers: Arrays) -> None:
-    output.logprobs = answers["scored"][parts["scored"]].tolist()
-    output.top_logprobs = [{} for _ in output.logprobs]
-    for name, part in parts.items():
-        if name == "vocabulary":
-            output.vocabulary_logprobs = answers[name][part].copy()
-        elif name != "scored":
-            positions = zip(answers[name + " ids"][part].tolist(), answers[name][part].tolist(), strict=True)
-            output.top_logprobs = [
-                dict(sorted(zip(ids, values, strict=True), key=lambda pair: (-pair[1], pair[0])))
-                for ids, values in positions
-            ]
+def _fill_logprobs(output: Output, slices: _LogprobSlices, result: SamplerOutput[NDArray[Any]]) -> None:
+    assert result.logprobs is not None
+    output.logprobs = result.logprobs[slices.scored].tolist()
+    if slices.top:
+        ids, values = (top[slices.top_count][slices.top].tolist() for top in (result.top_ids, result.top_logprobs))
+        output.top_logprobs = [
+            dict(sorted(zip(*position, strict=True), key=lambda pair: (-pair[1], pair[0])))
+            for position in zip(ids, values, strict=True)
+        ]
+    else:
+        output.top_logprobs = [{} for _ in output.logprobs]
+    if slices.vocabulary and result.vocabulary_logprobs is not None:
+        output.vocabulary_logprobs = result.vocabulary_logprobs[slices.vocabulary].copy()

@@ -1,4 +1,4 @@
-"""One rank's part in a step."""
+"""One rank's part in a step: its pipeline stage's forward pass, and sampling if it has the logits."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -8,9 +8,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from nemo_inference.kernels.interface import Batch
-from nemo_inference.runner.batch import EMBEDDED_AT, EMBEDDINGS, Piece, pack, unpack
+from nemo_inference.runner.batch import AWAITED, EMBEDDED_AT, EMBEDDINGS, RowInputs, pack, unpack
 from nemo_inference.runner.ranks import Ranks
-from nemo_inference.runner.sampler import answer
+from nemo_inference.runner.sampler import SamplingMetadata, sample
 from nemo_inference.runner.transfer import Arrays, Download, upload
 
 if TYPE_CHECKING:  # they bring Megatron
@@ -19,21 +19,21 @@ if TYPE_CHECKING:  # they bring Megatron
 
 
 class Pipe:
-    """Carries the residual stream from stage to stage: over NCCL's `group` if there is one, else through the hosts."""
+    """Carries hidden states between pipeline stages: over NCCL's `group` if there is one, else through host memory."""
 
     def __init__(self, ranks: Ranks, group: dist.ProcessGroup | None) -> None:
         self._ranks, self._group = ranks, group
 
     def open(self) -> None:
-        """NCCL connects two ranks at their first message. That may fail and takes memory, so no caller's is first."""
+        """Send a dummy message. NCCL connects two ranks at their first one, which takes memory and may fail."""
         ranks = self._ranks
         with ranks.step():
-            hidden = self.take(1, 1) if ranks.coordinates.stage else torch.zeros(1, 1, device=ranks.device)
+            hidden = self.receive(1, 1) if ranks.coordinates.stage else torch.zeros(1, 1, device=ranks.device)
             if ranks.coordinates.stage < ranks.layout.pipeline - 1:
-                self.give(hidden)
+                self.send(hidden)
             hidden.item()  # waits for the device
 
-    def take(self, tokens: int, width: int) -> Tensor:
+    def receive(self, tokens: int, width: int) -> Tensor:
         ranks = self._ranks
         if not self._group:
             return upload(ranks.from_stage.receive(), ranks.device)["hidden"]
@@ -41,7 +41,7 @@ class Pipe:
         dist.recv(hidden, group=self._group, group_src=ranks.coordinates.stage - 1)
         return hidden
 
-    def give(self, hidden: Tensor) -> None:
+    def send(self, hidden: Tensor) -> None:
         if self._group:
             dist.send(hidden, group=self._group, group_dst=self._ranks.coordinates.stage + 1)
         else:
@@ -49,47 +49,49 @@ class Pipe:
 
 
 class Stage:
-    """With `looks_ahead`, the questions that come with a step are about the step before. Its tokens then pass
-    to this step on the device, so the host need not wait for them. Otherwise they are about this step."""
+    """With `async_scheduling`, the sampling metadata that comes with a step is the previous step's. The tokens that
+    it samples pass to this step on the device, so the host need not wait for them. Otherwise it is this step's."""
 
-    def __init__(self, model: "Model", replay: "CudaGraphRunner | None", pipe: Pipe) -> None:
-        self.model, self.replay = model, replay
-        self.looks_ahead = replay is not None and model.is_first and model.is_last
+    def __init__(self, model: "Model", graph_runner: "CudaGraphRunner | None", pipe: Pipe) -> None:
+        self.model, self.graph_runner = model, graph_runner
+        self.async_scheduling = graph_runner is not None and model.is_first and model.is_last
         self._pipe = pipe
         self._logits = torch.empty(0)
 
-    def run(self, step: Sequence[Piece], arrays: Arrays, asked: bool) -> Download | None:
-        """The step may be empty. `arrays` has its images and, if `asked`, questions, whose answers are returned."""
+    def run(self, step: Sequence[RowInputs], arrays: Arrays, samples: bool) -> Download | None:
+        """The step may be empty. `arrays` has its images and, if this rank `samples`, the `SamplingMetadata`.
+        The download is then that of the `SamplerOutput`."""
         kernels, arrays = self.model.kernels, dict(arrays)
         if step:
             arrays["step"] = pack(step)
         sent, download = upload(arrays, kernels.device), None
         batch = unpack(arrays["step"], sent["step"]) if step else None
-        if self.looks_ahead and asked:
-            download = Download(answers := answer(kernels, self._logits, sent))
-            if batch and (pairs := sent.get("awaited")) is not None:
-                batch.tokens[pairs[:, 0]] = answers["tokens"][pairs[:, 1]].clamp_(min=0)
+        if self.async_scheduling and samples:
+            result = sample(kernels, self._logits, SamplingMetadata.from_arrays(sent))
+            download = Download(result.arrays())
+            if batch and result.tokens is not None and (pairs := sent.get(AWAITED)) is not None:
+                batch.tokens[pairs[:, 0]] = result.tokens[pairs[:, 1]].clamp_(min=0)
         if not batch:
             return download
         logits = self.forward(batch, (sent[EMBEDDED_AT], sent[EMBEDDINGS]) if EMBEDDINGS in sent else None)
-        if self.looks_ahead:
+        if self.async_scheduling:
             self._logits = logits
             return download
-        return Download(answer(kernels, logits, sent)) if asked else None
+        return Download(sample(kernels, logits, SamplingMetadata.from_arrays(sent)).arrays()) if samples else None
 
     def forward(self, batch: Batch, images: tuple[Tensor, Tensor] | None = None) -> Tensor:
         model = self.model
-        if self.looks_ahead:
+        if self.async_scheduling:
             model.tp_group.share(batch.tokens)
-        hidden = None if model.is_first else self._pipe.take(len(batch.tokens), model.shard.whole.width)
+        hidden = None if model.is_first else self._pipe.receive(len(batch.tokens), model.shard.whole.width)
         # No graph replays a step with images.
-        out = model(batch, images=images) if images else (self.replay or model)(batch, hidden)
+        out = model(batch, images=images) if images else (self.graph_runner or model)(batch, hidden)
         if not model.is_last:
-            self._pipe.give(out)
+            self._pipe.send(out)
         return out
 
     def close(self) -> None:
-        """Give the graphs and the cache back, to make room for another model."""
-        if self.replay:
-            self.replay.release()
+        """Free the graphs and the KV cache, to make room for another model."""
+        if self.graph_runner:
+            self.graph_runner.release()
         self.model.kernels.allocate_cache(1)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from itertools import accumulate
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -10,6 +11,33 @@ from torch import Tensor
 from nemo_inference.cluster.links import Arrays
 
 _ALIGNMENT = 16  # Triton compiles a kernel again for a pointer that is less aligned
+
+
+class ArrayRecord:
+    """Base of the dataclasses that travel between ranks and to a device, where they are flat, named arrays.
+    A field is an array, None, or a dict of arrays with integer keys."""
+
+    def arrays(self) -> dict[str, Any]:
+        arrays = {}
+        for name, value in vars(self).items():
+            if type(value) is dict:
+                for key in value:
+                    arrays[f"{name}.{key}"] = value[key]
+            elif value is not None:
+                arrays[name] = value
+        return arrays
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, Any]) -> Self:
+        """Skips the arrays that are not the record's, since they share one message."""
+        fields = vars(record := cls())
+        for path, array in arrays.items():
+            name, _, key = path.partition(".")
+            if name in fields and key:
+                fields[name][int(key)] = array
+            elif name in fields:
+                fields[name] = array
+        return record
 
 
 def upload(arrays: Arrays, device: torch.device) -> dict[str, Tensor]:
@@ -28,7 +56,7 @@ def upload(arrays: Arrays, device: torch.device) -> dict[str, Tensor]:
 
 
 class Download:
-    """Starts the copy of int32 and float32 tensors, behind the work that makes them."""
+    """Queues the copy of int32 and float32 tensors to the host, behind the kernels that compute them."""
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
         self._tensors, self._arrived = tensors, None

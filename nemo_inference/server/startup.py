@@ -14,7 +14,7 @@ from nemo_inference.errors import FatalError, QueryError, StartupError, StorageE
 
 def enter_rank() -> bool:
     """Tie this process to rank 0 and set its log up. Returns whether it is rank 0."""
-    parent_watchdog.hold()
+    parent_watchdog.start()
     set_up_log(leads := launcher.leads())
     return leads
 

@@ -23,7 +23,7 @@ FC2 = "model.language_model.encoder.layers.1.mlp.dense_4h_to_h.weight"
 ZARR = "model_weights/model.decoder.layers.mlp.linear_fc2.weight/"
 
 
-class Call:
+class PickledCall:
     def __init__(self, function, *arguments):
         self.call = function, arguments
 
@@ -189,7 +189,7 @@ def test_nothing_in_a_pickle_or_a_config_is_run_or_imported(tmp_path, monkeypatc
     folder, marker = build.start(tmp_path / "model"), tmp_path / "marker"
     (tmp_path / "planted.py").write_text(f"import os; os.mkdir({str(marker)!r}); run = print")
     monkeypatch.syspath_prepend(tmp_path)
-    calls = [Call(os.mkdir, str(marker)), Call(exec, "import planted")]
+    calls = [PickledCall(os.mkdir, str(marker)), PickledCall(exec, "import planted")]
     build.save_ranks(folder, WEIGHTS, wrap=lambda state: state | {"model.x._extra_state": calls})
     with (folder / "model_config.yaml").open("a") as config:
         config.write(f"target: planted.run\n_target_: planted.run\nx: !!python/object/apply:os.mkdir [{marker}]\n")

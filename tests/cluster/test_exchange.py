@@ -7,8 +7,8 @@ import pytest
 
 from nemo_inference.cluster.links import SharedLink
 from nemo_inference.cluster.shared import native_module
-from nemo_inference.runner.batch import Piece
-from nemo_inference.runner.changes import Changes
+from nemo_inference.runner.batch import RowInputs
+from nemo_inference.runner.delta import DeltaCodec
 from tests.support.servers import together
 
 native = native_module()
@@ -47,8 +47,8 @@ def test_a_link_makes_no_python_objects_of_what_it_reads():
 
 @pytest.mark.parametrize("size", [2, 3, 5])
 @pytest.mark.parametrize("shape", [(0, 4), (1, 7), (37, 4099)], ids=str)
-def test_a_circle_adds_in_rank_order_and_gathers_as_far_as_asked(size, shape):
-    memory = np.zeros(size * native.SEAT_BYTES, np.uint8)
+def test_the_communicator_adds_in_rank_order_and_gathers_as_far_as_asked(size, shape):
+    memory = np.zeros(size * native.RANK_BUFFER_BYTES, np.uint8)
     parts = np.random.default_rng(size).normal(size=(size, *shape)).astype(np.float32)
     whole = np.empty((shape[0], size * shape[1] - 2), np.float32)
 
@@ -63,19 +63,19 @@ def test_a_circle_adds_in_rank_order_and_gathers_as_far_as_asked(size, shape):
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_changes_rebuild_every_step_through_growth_preemption_and_reused_ids(seed):
-    rng, sender, receiver, blocks = random.Random(seed), Changes(), Changes(), {id: [] for id in range(5)}
+def test_deltas_rebuild_every_step_through_growth_preemption_and_reused_ids(seed):
+    rng, sender, receiver, blocks = random.Random(seed), DeltaCodec(), DeltaCodec(), {id: [] for id in range(5)}
     for _ in range(200):
         step = []
         for id in rng.sample(range(5), rng.randint(1, 5)):
             if rng.random() < 0.2:
                 blocks[id] = blocks[id][: rng.randrange(3)]
             blocks[id] += rng.choices(range(4), k=rng.randrange(3))
-            step.append(Piece(id, rng.randrange(99), 1, rng.choices(range(50), k=rng.randint(1, 4)), blocks[id]))
+            step.append(RowInputs(id, rng.randrange(99), 1, rng.choices(range(50), k=rng.randint(1, 4)), blocks[id]))
         assert receiver.decode(sender.encode(step)) == step
 
 
-def test_a_decoding_row_s_changes_do_not_grow_with_its_length():
-    changes, blocks = Changes(), list(range(1000))
-    changes.encode([Piece(0, 0, 1, [1] * 31_990, blocks)])
-    assert len(changes.encode([Piece(0, 31_990, 1, [1], blocks)])) == 7
+def test_a_decoding_row_s_delta_does_not_grow_with_its_length():
+    codec, blocks = DeltaCodec(), list(range(1000))
+    codec.encode([RowInputs(0, 0, 1, [1] * 31_990, blocks)])
+    assert len(codec.encode([RowInputs(0, 31_990, 1, [1], blocks)])) == 7

@@ -95,9 +95,9 @@ def test_a_rank_that_freezes_before_one_of_lightning_s_barriers_is_named():
 
 
 def test_a_rank_that_is_killed_for_outliving_rank_0_s_program_is_named(caplog, monkeypatch):
-    monkeypatch.setattr("nemo_inference.cluster.job._FAREWELL_SECONDS", 0)
+    monkeypatch.setattr("nemo_inference.cluster.job._EXIT_GRACE_SECONDS", 0)
     with subprocess.Popen(["sleep", "99"]) as child:
-        Job._part(SimpleNamespace(place=SimpleNamespace(rank=0), _children={1: child}, _farewells=[]))
+        Job._run_exit_hooks(SimpleNamespace(env=SimpleNamespace(rank=0), _children={1: child}, _exit_hooks=[]))
     assert child.returncode == -signal.SIGKILL
     assert "killing rank 1: it has outlived rank 0's program" in caplog.text
 

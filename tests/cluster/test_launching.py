@@ -43,7 +43,7 @@ def test_the_command_alone_starts_its_ranks_on_loopback_and_none_outlives_it():
 
 
 def test_a_rank_whose_leader_went_before_they_met_exits():
-    code = "from nemo_inference.cluster.parent_watchdog import *; offer(); hold(); time.sleep(99)"
+    code = "from nemo_inference.cluster.parent_watchdog import *; announce_parent(); start(); time.sleep(99)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 1  # its leader is not its parent
 
 

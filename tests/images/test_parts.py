@@ -20,7 +20,7 @@ from nemo_inference.images.tower import Tile
 from nemo_inference.images.turns import Turns
 from nemo_inference.kernels.cpu.built import native_module, runnable_paths
 from nemo_inference.query import PromptImage, Query, Ticket
-from nemo_inference.runner.batch import EMBEDDED_AT, EMBEDDINGS, imaged, pieces
+from nemo_inference.runner.batch import EMBEDDED_AT, EMBEDDINGS, image_inputs, row_inputs
 from nemo_inference.step import Row
 from tests.support.servers import PATIENCE, together
 
@@ -111,6 +111,6 @@ def test_rows_that_start_and_stop_anywhere_get_their_own_embeddings():
             step.append(Row(Ticket(0, id), query, [0] * 24, start, stop, [0], 0, False))
             expected += [values[at, 0] * any(at in run for run in runs) for at in range(start, stop)]
         placed = np.zeros((len(expected), 1))
-        if arrays := imaged(step, pieces(step)):
+        if arrays := image_inputs(step, row_inputs(step)):
             placed[arrays[EMBEDDED_AT]] = arrays[EMBEDDINGS]
         assert placed[:, 0].tolist() == expected

@@ -1,4 +1,4 @@
-"""Generation through the Triton kernels, in padded steps with two in flight. On a GPU, graphs replay them."""
+"""Generation through the Triton kernels, in padded steps with two in flight. On a GPU, they run as graphs."""
 
 import json
 import re
@@ -58,12 +58,12 @@ def test_a_triton_row_with_no_token_fails_alone_while_its_next_step_is_in_flight
 
 @torch.inference_mode()
 def test_the_probe_at_start_up_passes_triton_and_notices_a_size_that_rounds_otherwise(loaded):
-    model, replay = loaded[1].stage.model, loaded[1].stage.replay
+    model, graph_runner = loaded[1].stage.model, loaded[1].stage.graph_runner
 
     def skewed(batch, hidden, size):
-        return replay(batch, hidden, size) * (1 + 1e-6 * (size == 4))
+        return graph_runner(batch, hidden, size) * (1 + 1e-6 * (size == 4))
 
-    skewed.sizes = replay.sizes
+    skewed.sizes = graph_runner.sizes
     assert differing_sizes(model, skewed, 3) == [4]
 
 
@@ -98,7 +98,7 @@ def test_a_triton_step_is_one_copy_each_way_and_one_graph(loaded):
 
 
 @pytest.mark.gpu
-def test_the_command_keeps_the_promise_on_triton_under_preemption():
+def test_the_command_is_batch_invariant_on_triton_under_preemption():
     requests = varied_requests(24, 600, 40)
     with command("llama-3.2-1b", "--random-weights", "--kv-cache-tokens", 1024, "--max-batch-size", 16) as server:
         assert replies_together(server, requests) == replies_alone(server, requests)

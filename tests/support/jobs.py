@@ -41,7 +41,7 @@ def as_srun(size, nodes=1):
     return [{f"SLURM_{name}": value for name, value in place.items()} | {"MASTER_PORT": port} for place in places]
 
 
-class Job:
+class LaunchedJob:
     def __init__(self, folder):
         self._folder = folder
         self.ranks = []
@@ -77,7 +77,7 @@ class Job:
 @contextmanager
 def job(places=(), *arguments, program=SERVE):
     with tempfile.TemporaryDirectory() as folder:
-        ranks = Job(Path(folder))
+        ranks = LaunchedJob(Path(folder))
         try:
             for variables in places:
                 ranks.start(variables, *arguments, program=program)

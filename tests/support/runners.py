@@ -9,7 +9,7 @@ from tests.support.servers import PATIENCE
 
 
 def next_token(tokens):
-    """Mostly the fourth last again, so that guesses are often right."""
+    """Mostly the fourth last again, so that draft tokens are often right."""
     hash = zlib.crc32(bytes(tokens))
     return tokens[-4] if hash % 7 and len(tokens) > 4 else hash % 50
 
@@ -39,7 +39,7 @@ class HashRunner:
             tokens = [*row.tokens, sampled[row.ticket]] if row.awaits_token else row.tokens
             for position in range(row.start, row.stop):
                 self.cache[self._slot(row, position)] = tokens[position]
-        self.in_flight.append([self._output(part) for row in step for part in row.apart()])
+        self.in_flight.append([self._output(part) for row in step for part in row.expand_drafts()])
 
     def collect(self):
         return self.in_flight.pop(0)

@@ -1,4 +1,4 @@
-// Messages and sums between the ranks of one host, through memory that they all map.
+// Messages and collectives between the ranks of one host, through memory that they all map.
 #include <linux/futex.h>
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
@@ -31,7 +31,7 @@ struct alignas(64) Counter {
     if (sleepers) syscall(SYS_futex, &value, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
   }
 
-  // Spins for as long as ranks at work keep each other waiting, and then sleeps at no cost.
+  // Spins for 2 ms, which covers the waits within a step, and then sleeps on a futex.
   uint32_t await_other_than(uint32_t old) {
     auto give_up = std::chrono::steady_clock::now() + std::chrono::milliseconds(2);
     while (value == old && std::chrono::steady_clock::now() < give_up) std::this_thread::yield();
@@ -92,42 +92,42 @@ class Ring {
   Memory& m_;
 };
 
-// The ranks that share a layer. In a round, each lays out a run of its numbers and then reads everyone's.
+// Collectives for a tensor-parallel group. In each round, a rank writes a chunk to its buffer and reads every rank's.
 class ShmCommunicator {
  public:
-  static constexpr size_t kRun = 1 << 16;
-  struct RankCoordinates {
+  static constexpr size_t kChunk = 1 << 16;
+  struct RankBuffer {
     Counter round;
-    float runs[2][kRun];  // a rank is at most one round ahead of another
+    float chunks[2][kChunk];  // a rank is at most one round ahead of another
   };
 
   ShmCommunicator(Bytes memory, int rank, int size)
-      : held_(memory), seats_(reinterpret_cast<RankCoordinates*>(memory.mutable_data())), rank_(rank), size_(size) {
-    if (rank < 0 || rank >= size || size < 2 || size_t(memory.size()) < size * sizeof(RankCoordinates))
+      : held_(memory), buffers_(reinterpret_cast<RankBuffer*>(memory.mutable_data())), rank_(rank), size_(size) {
+    if (rank < 0 || rank >= size || size < 2 || size_t(memory.size()) < size * sizeof(RankBuffer))
       throw py::value_error("a communicator has the wrong size");
   }
 
-  // In rank order.
+  // Adds in rank order, so that the sum is deterministic.
   void all_reduce(Floats partial) {
     float* data = partial.mutable_data();
-    in_rounds(data, partial.size(), [&](int rank, const float* run, size_t start, size_t count) {
-      if (rank == 0) return void(std::memcpy(data + start, run, count * sizeof(float)));
-      for (size_t i = 0; i < count; ++i) data[start + i] += run[i];
+    in_rounds(data, partial.size(), [&](int rank, const float* chunk, size_t start, size_t count) {
+      if (rank == 0) return void(std::memcpy(data + start, chunk, count * sizeof(float)));
+      for (size_t i = 0; i < count; ++i) data[start + i] += chunk[i];
     });
   }
 
-  // Lays the ranks' columns side by side in `whole`, as far as it is wide. Ranks without one only give.
+  // Lays the ranks' columns side by side in `whole`, as far as it is wide. A rank without `whole` only sends.
   void gather(const Floats& part, std::optional<Floats> whole) {
     if (part.ndim() != 2 || (whole && (whole->ndim() != 2 || whole->shape(0) != part.shape(0))))
       throw py::value_error("the parts do not have the rows of the whole");
     size_t width = part.shape(1), columns = whole ? whole->shape(1) : 0;
     float* out = whole ? whole->mutable_data() : nullptr;
-    in_rounds(part.data(), part.size(), [&](int rank, const float* run, size_t start, size_t count) {
+    in_rounds(part.data(), part.size(), [&](int rank, const float* chunk, size_t start, size_t count) {
       for (size_t at = start, span; at < start + count; at += span) {
         size_t column = rank * width + at % width;
         span = std::min(width - at % width, start + count - at);
         if (column < columns)
-          std::memcpy(out + at / width * columns + column, run + at - start, std::min(span, columns - column) * sizeof(float));
+          std::memcpy(out + at / width * columns + column, chunk + at - start, std::min(span, columns - column) * sizeof(float));
       }
     });
   }
@@ -136,20 +136,20 @@ class ShmCommunicator {
   template <class Take>
   void in_rounds(const float* data, size_t total, const Take& take) {
     py::gil_scoped_release released;
-    for (size_t start = 0; start < total; start += kRun) {
-      size_t count = std::min(kRun, total - start);
-      uint32_t round = seats_[rank_].round.value;
-      std::memcpy(seats_[rank_].runs[round % 2], data + start, count * sizeof(float));
-      seats_[rank_].round.raise(round + 1);
+    for (size_t start = 0; start < total; start += kChunk) {
+      size_t count = std::min(kChunk, total - start);
+      uint32_t round = buffers_[rank_].round.value;
+      std::memcpy(buffers_[rank_].chunks[round % 2], data + start, count * sizeof(float));
+      buffers_[rank_].round.raise(round + 1);
       for (int rank = 0; rank < size_; ++rank) {
-        seats_[rank].round.await_other_than(round);
-        take(rank, seats_[rank].runs[round % 2], start, count);
+        buffers_[rank].round.await_other_than(round);
+        take(rank, buffers_[rank].chunks[round % 2], start, count);
       }
     }
   }
 
   Bytes held_;
-  RankCoordinates* seats_;
+  RankBuffer* buffers_;
   int rank_, size_;
 };
 
@@ -157,7 +157,7 @@ class ShmCommunicator {
 
 PYBIND11_MODULE(_shared, m) {
   m.attr("RING_BYTES") = sizeof(Ring::Memory);
-  m.attr("SEAT_BYTES") = sizeof(ShmCommunicator::RankCoordinates);
+  m.attr("RANK_BUFFER_BYTES") = sizeof(ShmCommunicator::RankBuffer);
   // An array that is written must not be converted: that would copy it.
   py::class_<Ring>(m, "Ring")
       .def(py::init<Bytes>(), "memory"_a.noconvert())

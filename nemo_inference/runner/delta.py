@@ -1,4 +1,4 @@
-"""A step as the other ranks get it: each row's new tokens and new blocks, however long its sequence is."""
+"""A step as the other ranks get it: only each row's new tokens and new blocks, however long its sequence is."""
 
 from array import array
 from collections import defaultdict
@@ -8,16 +8,16 @@ from itertools import islice
 import numpy as np
 from numpy.typing import NDArray
 
-from nemo_inference.runner.batch import Piece
+from nemo_inference.runner.batch import RowInputs
 
 
-class Changes:
-    """Each end of a link has one, which remembers the blocks of every query id."""
+class DeltaCodec:
+    """Each end of a link has one, which remembers the block table of every query id."""
 
     def __init__(self) -> None:
         self._blocks: defaultdict[int, list[int]] = defaultdict(list)
 
-    def encode(self, step: Sequence[Piece]) -> NDArray[np.int32]:
+    def encode(self, step: Sequence[RowInputs]) -> NDArray[np.int32]:
         message = array("i")
         for id, start, logits, tokens, blocks in step:
             known = self._blocks[id]
@@ -26,10 +26,10 @@ class Changes:
             message.extend((id, start, logits, len(tokens), kept, len(new), *tokens, *new))
         return np.frombuffer(message, np.int32)
 
-    def decode(self, message: NDArray[np.int32]) -> list[Piece]:
+    def decode(self, message: NDArray[np.int32]) -> list[RowInputs]:
         numbers, step = iter(message.tolist()), []
         for id in numbers:
             start, logits, count, kept, new = islice(numbers, 5)
-            step.append(Piece(id, start, logits, list(islice(numbers, count)), self._blocks[id]))
+            step.append(RowInputs(id, start, logits, list(islice(numbers, count)), self._blocks[id]))
             self._blocks[id][kept:] = islice(numbers, new)
         return step
