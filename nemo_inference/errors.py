@@ -11,6 +11,10 @@ class StartupError(Exception):
 class QueryError(RuntimeError):
     """A query was refused, or ended without its answer."""
 
+    def copy(self) -> "QueryError":
+        """Raising an error adds to its traceback, so each thread raises its own copy."""
+        return type(self)(*self.args)
+
 
 class InvalidRequestError(QueryError):
     def __init__(self, field: str | None, problem: str) -> None:

@@ -1,79 +1,78 @@
-"""The blocks of the KV cache: who holds them, and which can be found again by what they hold."""
+"""The blocks of the paged KV cache: their reference counts, and the prefix cache that finds them by hash."""
 
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
 
 
 class BlockPool:
-    """A block is held, or else free. A full one may have a name, under which it is shared, and which it keeps
-    while it is free. Nameless blocks are handed out first, then fresh ones, then the named that has been free longest.
-    """
+    """A full block may be cached under its hash, and stays cached while it is free. Allocation takes uncached free
+    blocks first, then those never used, and then evicts the least recently used cached block."""
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self._holders: list[int] = []  # how many each block has; later blocks have never been used
-        self._blank: list[int] = []
-        self._kept: OrderedDict[int, None] = OrderedDict()  # free and named, the oldest first
-        self._names: dict[int, bytes] = {}
-        self._named: dict[bytes, int] = {}
+        self._ref_counts: list[int] = []  # the blocks past its end have never been used
+        self._uncached: list[int] = []
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # free and cached, the least recently used first
+        self._hashes: dict[int, bytes] = {}
+        self._by_hash: dict[bytes, int] = {}
 
     @property
     def free(self) -> int:
-        return self.size - len(self._holders) + len(self._blank) + len(self._kept)
+        return self.size - len(self._ref_counts) + len(self._uncached) + len(self._evictable)
 
-    def take(self, count: int) -> list[int]:
+    def allocate(self, count: int) -> list[int]:
         """The caller has checked that `count` are free."""
-        return [self._take_one() for _ in range(count)]
+        return [self._allocate_one() for _ in range(count)]
 
-    def share(self, name: bytes) -> int | None:
-        """Hold the block of this name too, if there is one."""
-        if (block := self._named.get(name)) is not None:
-            self._holders[block] += 1
-            self._kept.pop(block, None)
+    def acquire_cached(self, block_hash: bytes) -> int | None:
+        """A prefix hit: allocate a reference to the block that is cached under this hash, if there is one."""
+        if (block := self._by_hash.get(block_hash)) is not None:
+            self._ref_counts[block] += 1
+            self._evictable.pop(block, None)
         return block
 
     def is_unshared(self, block: int) -> bool:
-        return self._holders[block] == 1
+        return self._ref_counts[block] == 1
 
-    def give_back(self, blocks: Sequence[int]) -> None:
-        """The last goes first, because it is of no use without those before it."""
+    def release(self, blocks: Sequence[int]) -> None:
+        """A sequence's last block is evicted first, because it is of no use without those before it."""
         for block in reversed(blocks):
-            self._holders[block] -= 1
-            if self._holders[block]:
+            self._ref_counts[block] -= 1
+            if self._ref_counts[block]:
                 continue
-            if block in self._names:
-                self._kept[block] = None
+            if block in self._hashes:
+                self._evictable[block] = None
             else:
-                self._blank.append(block)
+                self._uncached.append(block)
 
-    def name(self, block: int, name: bytes) -> None:
-        if name not in self._named:
-            self._named[name], self._names[block] = block, name
+    def cache(self, block: int, block_hash: bytes) -> None:
+        if block_hash not in self._by_hash:
+            self._by_hash[block_hash], self._hashes[block] = block, block_hash
 
-    def forget(self, blocks: Iterable[int]) -> None:
+    def evict(self, blocks: Iterable[int]) -> None:
         for block in blocks:
-            if name := self._names.pop(block, None):
-                del self._named[name]
-            if block in self._kept:
-                del self._kept[block]
-                self._blank.append(block)
+            if block_hash := self._hashes.pop(block, None):
+                del self._by_hash[block_hash]
+            if block in self._evictable:
+                del self._evictable[block]
+                self._uncached.append(block)
 
     def accounts_for(self, held: list[int]) -> bool:
-        """The invariant: each block is held as often as counted or is free once, and only named ones are shared."""
+        """The invariant: each block is held as often as counted or is free once, and only cached ones are shared."""
         counts = Counter(held)
         return (
-            len(self._holders) <= self.size
-            and sorted([*counts, *self._blank, *self._kept]) == list(range(len(self._holders)))
-            and all(self._holders[block] == count for block, count in counts.items())
-            and all(block in self._names for block in [*self._kept, *(it for it in counts if counts[it] > 1)])
-            and self._named == {name: block for block, name in self._names.items()}
+            len(self._ref_counts) <= self.size
+            and sorted([*counts, *self._uncached, *self._evictable]) == list(range(len(self._ref_counts)))
+            and all(self._ref_counts[block] == count for block, count in counts.items())
+            and all(block in self._hashes for block in [*self._evictable, *(it for it in counts if counts[it] > 1)])
+            and self._by_hash == {block_hash: block for block, block_hash in self._hashes.items()}
         )
 
-    def _take_one(self) -> int:
-        if not self._blank and len(self._holders) < self.size:
-            self._holders.append(1)
-            return len(self._holders) - 1
-        if not self._blank:
-            self.forget([next(iter(self._kept))])
-        self._holders[block := self._blank.pop()] = 1
+    def _allocate_one(self) -> int:
+        if not self._uncached and len(self._ref_counts) < self.size:
+            self._ref_counts.append(1)
+            return len(self._ref_counts) - 1
+        if not self._uncached:
+            self.evict([next(iter(self._evictable))])
+        self._ref_counts[block := self._uncached.pop()] = 1
         return block

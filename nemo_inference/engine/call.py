@@ -1,4 +1,4 @@
-"""A caller's end of the batch buffer."""
+"""A caller's end of the batch buffer: who it is, its call, and the state of each of the call's queries."""
 
 import math
 import time
@@ -8,7 +8,7 @@ from queue import Empty, SimpleQueue
 from typing import Protocol
 
 from nemo_inference.errors import CancelledError, DeadlineError, QueryError
-from nemo_inference.query import Output, Ticket
+from nemo_inference.query import Output, Query, Ticket
 
 _CANCELLED = "the request was cancelled"
 
@@ -16,15 +16,15 @@ _CANCELLED = "the request was cancelled"
 @dataclass(frozen=True)
 class Caller:
     client: str = ""
-    most_queries: float = math.inf  # of this client's, in the buffer at once
+    most_queries: float = math.inf  # that this client may have in the buffer at once
     deadline: float | None = None  # by `time.monotonic`
     has_left: Callable[[], bool] = lambda: False  # asked between steps
-    tenant: str = ""  # these two are its queries' `Owner`'s
+    tenant: str = ""  # these two as in `Owner`
     background: bool = False
-    on_mail: Callable[[], None] = lambda: None  # under the buffer's lock, for one that waits on many calls
+    on_mail: Callable[[], None] = lambda: None  # called under the buffer's lock when outputs reach the mailbox
 
     def lapse(self, now: float) -> QueryError | None:
-        """Why it no longer waits, if it does not."""
+        """The error that ends its queries, if its deadline has passed or it has left."""
         if self.deadline is not None and self.deadline <= now:
             return DeadlineError("the request ran out of time (timeout, or --request-timeout)")
         return CancelledError(_CANCELLED) if self.has_left() else None
@@ -50,7 +50,7 @@ class Call:
     mailbox: SimpleQueue[tuple[int, list[Output]]] = field(default_factory=SimpleQueue)
     prompt_tokens: int = 0
     new_tokens: int = 0
-    cached_tokens: dict[int, int] = field(default_factory=dict)  # of each query's prompt, once it has a token
+    cached_tokens: dict[int, int] = field(default_factory=dict)  # prefix cache hits by query, from its first token on
 
     def __iter__(self) -> Iterator[tuple[int, list[Output]]]:
         unfinished = len(self.tickets)
@@ -80,6 +80,22 @@ class Call:
         deadline = self.caller.deadline
         try:
             return self.mailbox.get(timeout=None if deadline is None else max(0, deadline - time.monotonic()))
-        except Empty:  # the caller keeps its own time, so that it leaves even if a step is stuck
+        except Empty:  # the caller enforces its own deadline, so that it leaves even if a step is stuck
             self.buffer.expire()
             return self._receive()
+
+
+@dataclass(slots=True, eq=False)
+class QueryState:
+    """The buffer's record of one unfinished query. Times are by `time.monotonic`."""
+
+    ticket: Ticket
+    query: Query
+    call: Call
+    index: int  # among the call's queries
+    arrived_at: float
+    replica: int | None = None  # once it is routed
+    has_started: bool = False
+    last_token_at: float | None = None
+    unsent: list[Output] = field(default_factory=list)
+    sent_at: float = -math.inf

@@ -1,10 +1,10 @@
-"""Whose turn it is: live work before background work, then among clients, then among one client's requests."""
+"""Fair scheduling: live work before background work, then equal shares for clients, then for a client's requests."""
 
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from nemo_inference.query import Owner
 
@@ -13,7 +13,7 @@ T = TypeVar("T", bound=Hashable)
 
 @dataclass(eq=False, slots=True)
 class _Share:
-    """A client's, or a request's."""
+    """The items of one client, or of one request."""
 
     turn: int  # the lowest has first claim on a step's tokens
     members: int = 0
@@ -21,8 +21,13 @@ class _Share:
     waiting: OrderedDict[Any, None] = field(default_factory=OrderedDict)  # a client's requests, or a request's items
 
 
+class Swap(NamedTuple, Generic[T]):
+    waiting: T
+    victim: T
+
+
 class FairQueue(Generic[T]):
-    """Items wait, and then run. Whoever runs the fewest goes next, and equals take turns."""
+    """Items wait, and then run. The owner with the fewest running items goes next, and equal owners take turns."""
 
     def __init__(self) -> None:
         self.running: dict[T, None] = {}  # in the order in which they started
@@ -33,10 +38,6 @@ class FairQueue(Generic[T]):
 
     def __len__(self) -> int:
         return len(self._items)
-
-    def held_by(self, client: str) -> int:
-        """Live items."""
-        return share.members if (share := self._shares.get((client, False))) else 0
 
     def add(self, item: T, owner: Owner) -> None:
         self._items[item] = self._join((owner.client, owner.background)), self._join(owner), owner
@@ -57,7 +58,7 @@ class FairQueue(Generic[T]):
 
     def next(self) -> T | None:
         clients = self._waiting[0] or self._waiting[1]
-        return self._first_of(_poorest(clients)) if clients else None
+        return self._first_of(_least_served(clients)) if clients else None
 
     def start(self, item: T) -> None:
         self._dequeue(item)
@@ -75,35 +76,36 @@ class FairQueue(Generic[T]):
             queue[entry] = None
             queue.move_to_end(entry, last=False)
 
-    def richest(self) -> T:
-        """The youngest of those who run the most. It is never the oldest, which therefore always makes progress."""
-        return max(reversed(self.running), key=self._wealth)
+    def preemption_victim(self) -> T:
+        """The newest item of the owner that runs the most. The oldest item is spared, so it always makes progress."""
+        return max(reversed(self.running), key=self._usage)
 
-    def debt(self) -> tuple[T, T] | None:
-        """A waiting item, and a running one that owes it a place, because its owner would still run no fewer."""
+    def fair_swap(self) -> Swap[T] | None:
+        """A waiting item, and a running one to pause for it: a background one for a live one, or else one whose client
+        (or, within a client, whose request) runs at least two more items."""
         if not self.running or (first := self.next()) is None:
             return None
-        ranked = sorted(self.running, key=self._wealth)
-        is_background, runs, _ = self._wealth(first)
-        if self._wealth(ranked[-1])[:2] > (is_background, runs + 1):
-            return first, ranked[-1]
-        for client, richest in {self._items[item][0]: item for item in ranked}.items():
-            if client.waiting and self._wealth(richest)[2] > self._wealth(own := self._first_of(client))[2] + 1:
-                return own, richest
+        ranked = sorted(self.running, key=self._usage)
+        is_background, runs, _ = self._usage(first)
+        if self._usage(ranked[-1])[:2] > (is_background, runs + 1):
+            return Swap(first, ranked[-1])
+        for client, victim in {self._items[item][0]: item for item in ranked}.items():
+            if client.waiting and self._usage(victim)[2] > self._usage(own := self._first_of(client))[2] + 1:
+                return Swap(own, victim)
         return None
 
-    def in_turn(self, items: Iterable[T]) -> list[T]:
-        """In the order of their claims on one step. The first one's owner then goes to the back."""
+    def round_robin(self, items: Iterable[T]) -> list[T]:
+        """Order items by their claim on a step's tokens. The first one's owner goes last in the next step."""
         ordered = sorted(items, key=lambda item: (self._items[item][0].turn, self._items[item][1].turn))
         for share in self._items[ordered[0]][:2] if ordered else ():
             share.turn = next(self._clock)
         return ordered
 
     def _first_of(self, client: _Share) -> T:
-        item: T = next(iter(_poorest(client.waiting).waiting))
+        item: T = next(iter(_least_served(client.waiting).waiting))
         return item
 
-    def _wealth(self, item: T) -> tuple[bool, int, int]:
+    def _usage(self, item: T) -> tuple[bool, int, int]:
         client, request, owner = self._items[item]
         return owner.background, client.running, request.running
 
@@ -127,8 +129,8 @@ class FairQueue(Generic[T]):
             share.running += change
 
 
-def _poorest(shares: Iterable[_Share]) -> _Share:
-    """Few run anything, however many wait, so the search is short."""
+def _least_served(shares: Iterable[_Share]) -> _Share:
+    """However many owners wait, at most a batch of them run anything, so the search is short."""
     seen = []
     for share in shares:
         if not share.running:

@@ -1,4 +1,4 @@
-"""Constrained output: llguidance says which tokens a Lark grammar allows next."""
+"""Structured output: llguidance says which tokens a Lark grammar allows next."""
 
 import json
 import logging
@@ -22,9 +22,9 @@ _LIMITS = LLParserLimits(verbose_errors=False)  # a verbose error quotes the out
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
 
 COMPILE_SECONDS = 10
-_HARMLESS_CHARACTERS = 4096
-_TRIALS = threading.Semaphore(2)  # at once; each takes a core
-# With half the stack of the server's threads.
+_TRIAL_ABOVE_CHARACTERS = 4096
+_TRIALS = threading.Semaphore(2)  # trial compilations at once; each takes a core
+# The trial has half the stack of the server's threads, so a grammar that passes it is safe in them.
 _TRIAL = """
 import resource, sys, threading, llguidance
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -34,7 +34,7 @@ threading.Thread(target=llguidance.LLMatcher.validate_grammar, args=[sys.stdin.r
 
 
 class Grammar:
-    """One query's place in a grammar. `field` is where the request asked for it."""
+    """One query's state in a grammar. `field` is the request's field that asked for it, for errors."""
 
     def __init__(self, field: str, matcher: LLMatcher) -> None:
         self._field = field
@@ -69,8 +69,8 @@ class GrammarCompiler:
         if self._tokenizer is None:
             raise InvalidRequestError(field, "it needs a byte-level or SentencePiece tokenizer with an EOS token")
         source = LLMatcher.grammar_from_lark(_OPTIONS + lark)
-        if len(lark) > _HARMLESS_CHARACTERS and (harm := _trial(source)):
-            raise InvalidRequestError(field, harm)
+        if len(lark) > _TRIAL_ABOVE_CHARACTERS and (problem := _trial(source)):
+            raise InvalidRequestError(field, problem)
         grammar = Grammar(field, LLMatcher(self._tokenizer, source, log_level=0, limits=_LIMITS))
         grammar.allowed()  # finds a bad grammar now, and does the costly first step here
         return grammar

@@ -1,4 +1,4 @@
-"""The engine: a thread for each replica, and their stopping."""
+"""The engine: starts a thread for each replica's loop, and shuts them down."""
 
 import logging
 import threading
@@ -36,7 +36,7 @@ class Engine:
         self._stopping.set()
 
     def wait(self, timeout: float) -> bool:
-        """Until it takes no more queries."""
+        """Wait until the engine stops admitting queries. Returns False on a timeout."""
         return self._stopping.wait(timeout)
 
     def stop(self) -> None:

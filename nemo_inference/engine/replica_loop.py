@@ -1,4 +1,4 @@
-"""One replica's work: drain the buffer, run a step, deliver its outputs, and find whose fault a failure is."""
+"""One replica's work: drain the buffer, run a step, deliver its outputs, and recover from failed steps."""
 
 import logging
 from collections import deque
@@ -19,8 +19,8 @@ class ReplicaLoop:
     def __init__(self, buffer: BatchBuffer, replica: int, scheduler: Scheduler, runner: Runner) -> None:
         self._buffer, self._replica, self._scheduler, self._runner = buffer, replica, scheduler, runner
         self._in_flight: deque[Step] = deque()
-        self._suspects: list[set[Ticket]] = []  # each group gets a step to itself, the last first
-        self._most_tokens = scheduler.step_tokens
+        self._suspects: list[set[Ticket]] = []  # halves of failed steps; each is retried alone, the last first
+        self._max_step_tokens = scheduler.step_tokens
         self._good_steps = 0
 
     @property
@@ -36,7 +36,7 @@ class ReplicaLoop:
         """Returns False once the buffer is closed."""
         if (drained := self._buffer.drain(wait, self._replica)) is None:
             return False
-        for ticket in drained.retired:
+        for ticket in drained.aborted:
             self._scheduler.drop(ticket)
         for ticket, query in drained.arrived.items():
             self._scheduler.add(ticket, query)
@@ -44,7 +44,7 @@ class ReplicaLoop:
         return True
 
     def _step(self, suspects: set[Ticket] | None) -> None:
-        """Start a step, and finish the oldest. Where several may be in flight, these are not the same."""
+        """Submit a step, and collect the oldest in flight, which is the same one if the runner's depth is 1."""
         step, runner, in_flight = self._scheduler.plan(suspects), self._runner, self._in_flight
         steps = [*in_flight, step]
         try:
@@ -62,24 +62,24 @@ class ReplicaLoop:
             self._abandon_steps()
             self._recover([step for step in steps if step], error, is_retry=bool(suspects))
             return
-        if self._scheduler.distrust(outputs):
+        if self._scheduler.begin_nan_retry(outputs):
             self._abandon_steps()
-            self._take_back([row for step in steps for row in step])
+            self._rewind([row for step in steps for row in step])
             return
         self._buffer.deliver(self._scheduler.apply(outputs))
         self._good_steps += 1
         if self._good_steps % _STEPS_TO_REGROW == 0:
-            self._scheduler.step_tokens = min(self._most_tokens, 2 * self._scheduler.step_tokens)
+            self._scheduler.step_tokens = min(self._max_step_tokens, 2 * self._scheduler.step_tokens)
 
     def _recover(self, steps: list[Step], error: Exception, is_retry: bool) -> None:
-        """The queries go back to where they were. With no memory they try a smaller step, and else in two halves."""
+        """Rewind the failed steps. Out of memory, halve the token budget; otherwise bisect to find the bad query."""
         scheduler, rows = self._scheduler, [row for step in steps for row in step]
         tokens = max(sum(row.stop - row.start for row in step) for step in steps)
         shrinks = isinstance(error, MemoryError) and tokens > 1
         if is_retry and len(rows) == 1 and not shrinks:
             scheduler.rewind(rows)
-            return self._blame(rows[0], error)
-        tickets = self._take_back(rows)
+            return self._fail_query(rows[0], error)
+        tickets = self._rewind(rows)
         if shrinks:
             scheduler.step_tokens, self._good_steps = tokens // 2, 0
             log.warning("out of memory in a step of %d tokens; steps now have at most %d", tokens, tokens // 2)
@@ -89,15 +89,15 @@ class ReplicaLoop:
             log.warning("a step failed, and its %d queries are retried apart", len(tickets), exc_info=error)
         return None
 
-    def _take_back(self, rows: list[Row]) -> list[Ticket]:
+    def _rewind(self, rows: list[Row]) -> list[Ticket]:
         """Returns the new tickets of the queries that are still awaited."""
         self._scheduler.rewind(rows)
         issued = self._buffer.reissue(dict.fromkeys(row.ticket for row in rows))
-        self._scheduler.rename(issued)
+        self._scheduler.reassign_tickets(issued)
         return list(issued.values())
 
-    def _blame(self, row: Row, error: Exception) -> None:
-        """A query has failed twice, the second time alone. If the plainest of steps fails too, the fault is not its."""
+    def _fail_query(self, row: Row, error: Exception) -> None:
+        """Fail a query whose retry failed with no other in its step. If a dummy step fails too, the model is broken."""
         try:
             unshared = row.blocks[row.start // BLOCK_TOKENS]
             self._runner.submit([Row(row.ticket, Query([0], 1), [0], 0, 1, [unshared], 1, True)])
@@ -108,7 +108,7 @@ class ReplicaLoop:
         failure = StepError("the model failed on this query; the server's log has the cause")
         self._buffer.deliver(self._scheduler.apply([Output(row.ticket, error=failure)]))
         if isinstance(error, MemoryError):
-            self._scheduler.step_tokens = self._most_tokens
+            self._scheduler.step_tokens = self._max_step_tokens
 
     def _abandon_steps(self) -> None:
         """Leave the runner with nothing in flight. Nobody waits for these outputs, or for their errors."""

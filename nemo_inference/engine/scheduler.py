@@ -1,11 +1,11 @@
 """Decides which tokens each step computes, and when a query ends.
 
-There are no prompt and decode phases. A sequence has known tokens and computed tokens, and a step
-spends its token budget on closing that gap: first where it is one token, and then by turns. A step counts
+Prefill and decode are not separate phases. A step spends its token budget on the sequences' uncomputed tokens:
+first on those that are decoding, and then on chunks of prefill, in the fair queue's order. A step counts
 as done once it is planned, so the next can be planned while it runs.
 
 A pipeline has a step in each stage. They hold different sequences, or a prompt's chunks in turn, and a stage
-waits unless they cost about the same, so both the decoding sequences and the prompts are dealt out evenly.
+waits unless they cost about the same, so both the decoding sequences and the prompts are divided evenly.
 """
 
 import logging
@@ -20,18 +20,18 @@ from nemo_inference.step import BLOCK_TOKENS, Row, Step, blocks_for
 
 log = logging.getLogger(__name__)
 
-# In a pipeline, the prompts at hand are spread over so many rounds, in chunks of at least so many tokens.
+# In a pipeline, the prompts at hand are spread over this many rounds, in chunks of at least this many tokens.
 _SPREAD = 4
 _LEAST_CHUNK = 32
 
-# Background work fills a step up to this part of the budget. Alone, that is about the least that keeps the
-# arithmetic busy, since a newcomer must wait for the step. Beside live work, it is what costs little more time.
+# Background work adds tokens to a step only up to this part of the budget. Alone, that is about the least that keeps
+# the processor busy, since a new live query must wait for the step. Beside live work, it barely lengthens the step.
 _BACKGROUND_ALONE = 1 / 4
 _BACKGROUND_BESIDE = 1 / 32
 
 
 class Scheduler:
-    """Guesses fill a step up to `draft_budget`."""
+    """Speculative decoding adds draft tokens to a step until it holds `draft_budget` tokens."""
 
     def __init__(
         self,
@@ -55,7 +55,7 @@ class Scheduler:
         self._draft_budget = draft_budget
         self._sequences: dict[Ticket, TokenSequence] = {}
         self._queue: FairQueue[TokenSequence] = FairQueue()
-        self._paused: dict[TokenSequence, None] = {}  # they wait again, and keep their blocks until another needs them
+        self._paused: dict[TokenSequence, None] = {}  # waiting again; they keep their blocks until others need them
 
     @property
     def idle(self) -> bool:
@@ -71,8 +71,8 @@ class Scheduler:
 
     def add(self, ticket: Ticket, query: Query) -> None:
         first_logit = 0 if query.scoring and query.scoring.prompt else len(query.prompt) - 1
-        last_length = min(len(query.prompt) + max(1, query.max_tokens), self.longest_prompt + 1)
-        self._sequences[ticket] = sequence = TokenSequence(ticket, query, list(query.prompt), first_logit, last_length)
+        max_length = min(len(query.prompt) + max(1, query.max_tokens), self.longest_prompt + 1)
+        self._sequences[ticket] = sequence = TokenSequence(ticket, query, list(query.prompt), first_logit, max_length)
         self._queue.add(sequence, query.owner)
 
     def drop(self, ticket: Ticket) -> None:
@@ -83,7 +83,7 @@ class Scheduler:
             sequence.release(self._pool)
 
     def plan(self, only: Container[Ticket] | None = None) -> Step:
-        """The next step, which is empty if the one in flight is all that is left to do."""
+        """The next step, which is empty if those in flight are all that is left to do. `only` is for a retry."""
         self._grow()
         self._admit()
         ready = [sequence for sequence in self._queue.running if self._is_ready(sequence)]
@@ -98,45 +98,47 @@ class Scheduler:
 
     def apply(self, outputs: list[Output]) -> list[Output]:
         """Record the oldest step's results, and return those that a caller should see."""
-        wanted, misguessed = [], None
+        wanted, rejected = [], None
         for output in outputs:
-            if output.ticket == misguessed or not (sequence := self._sequences.get(output.ticket)):
-                continue  # it follows a wrong guess, or the query has ended meanwhile
+            if output.ticket == rejected or not (sequence := self._sequences.get(output.ticket)):
+                continue  # it follows a rejected draft token, or the query has ended meanwhile
             if output.token is not None:
-                misguessed = None if sequence.accept(output.token) else output.ticket
-                output = self._judged(sequence, output)
+                rejected = None if sequence.accept(output.token) else output.ticket
+                output = self._check_finish(sequence, output)
             if output.error:
-                self._pool.forget(filter(self._pool.is_unshared, sequence.blocks))
+                self._pool.evict(filter(self._pool.is_unshared, sequence.blocks))
             if output.is_last:
                 self.drop(output.ticket)
             if output.token is not None or output.logprobs or output.is_last:
                 wanted.append(output)
         return wanted
 
-    def distrust(self, outputs: Sequence[Output]) -> bool:
-        """Whether a step must be rewound, so that a sequence computes for itself the blocks that it had borrowed.
+    def begin_nan_retry(self, outputs: Sequence[Output]) -> bool:
+        """Whether the step must be rewound, so that sequences with NaN or infinite logits recompute their prefix hits.
 
-        A value that is not finite spoils the others in its tile, even earlier ones, so the fault may be the lender's.
+        Such a value corrupts the others in its tile, even earlier ones, so a cached block may carry another's fault.
         """
         failed = [self._sequences.get(it.ticket) for it in outputs if isinstance(it.error, NotFiniteError)]
-        borrowers = [sequence for sequence in failed if sequence and sequence.borrowed]
-        for sequence in borrowers:
-            sequence.may_borrow = False
-        return bool(borrowers)
+        retried = [sequence for sequence in failed if sequence and sequence.prefix_hits]
+        for sequence in retried:
+            sequence.reads_cache = False
+        return bool(retried)
 
     def rewind(self, rows: Sequence[Row]) -> None:
         """Take back the rows of all the steps that have been planned and not applied."""
-        spoilt = {block for row in rows for block in row.blocks[row.start // BLOCK_TOKENS : blocks_for(row.stop)]}
-        spoilt |= {it.blocks[index] for it in self._sequences.values() if not it.may_borrow for index in it.borrowed}
-        self._pool.forget(spoilt)
+        invalid = {block for row in rows for block in row.blocks[row.start // BLOCK_TOKENS : blocks_for(row.stop)]}
+        invalid |= {
+            it.blocks[index] for it in self._sequences.values() if not it.reads_cache for index in it.prefix_hits
+        }
+        self._pool.evict(invalid)
         for row in rows:
             if sequence := self._sequences.get(row.ticket):
                 sequence.rewind(row)
         for it in self._sequences.values():
-            if any(it.blocks[index] in spoilt or index >= it.named for index in it.borrowed):
+            if any(it.blocks[index] in invalid or index >= it.hashed_blocks for index in it.prefix_hits):
                 it.release(self._pool)
 
-    def rename(self, tickets: Mapping[Ticket, Ticket]) -> None:
+    def reassign_tickets(self, tickets: Mapping[Ticket, Ticket]) -> None:
         for old, new in tickets.items():
             self._sequences[new] = sequence = self._sequences.pop(old)
             sequence.ticket = new
@@ -149,20 +151,20 @@ class Scheduler:
         return sequence.needs_step and (may_await or sequence.length == len(sequence.tokens))
 
     def _rows(self, ready: list[TokenSequence], budget: int, is_retry: bool = False) -> list[Row]:
-        decoding = [sequence for sequence in ready if sequence.gap == 1]
-        prompts = [sequence for sequence in ready if sequence.gap > 1] if len(decoding) < len(ready) else []
+        decoding = [sequence for sequence in ready if sequence.uncomputed == 1]
+        prompts = [sequence for sequence in ready if sequence.uncomputed > 1] if len(decoding) < len(ready) else []
         if self._stages > 1 and not is_retry:
-            decoding, budget = self._share(decoding, prompts, budget)
+            decoding, budget = self._micro_batch(decoding, prompts, budget)
         if len(decoding) >= budget:  # as when memory has run out
             decoding, prompts = [], decoding + prompts
         if not prompts and not is_retry and (spare := min(budget, self._draft_budget) - self.running) > 0:
             for sequence in decoding:
-                sequence.guess(self._pool, spare)
+                sequence.propose_drafts(self._pool, spare)
                 spare -= len(sequence.drafts)
         rows = [self._advance(sequence, 1) for sequence in decoding]
         budget -= len(rows)
-        for sequence in self._queue.in_turn(prompts) if budget > 0 else ():
-            sequence.borrow(self._pool)
+        for sequence in self._queue.round_robin(prompts) if budget > 0 else ():
+            sequence.match_prefix(self._pool)
             rows.append(row := self._advance(sequence, budget))
             if not (budget := budget - (row.stop - row.start)):
                 break
@@ -171,10 +173,10 @@ class Scheduler:
     def _advance(self, sequence: TokenSequence, budget: int) -> Row:
         row = sequence.advance(budget)
         if self._prefix_cache:
-            sequence.lend(self._pool)
+            sequence.cache_full_blocks(self._pool)
         return row
 
-    def _judged(self, sequence: TokenSequence, output: Output) -> Output:
+    def _check_finish(self, sequence: TokenSequence, output: Output) -> Output:
         if len(sequence.tokens) == len(sequence.query.prompt) + 1:
             output.cached_tokens = sequence.cached_tokens
         try:
@@ -184,20 +186,20 @@ class Scheduler:
             return Output(output.ticket, error=StepError("a stop rule failed; the server's log has the cause"))
         return output
 
-    def _share(
+    def _micro_batch(
         self, decoding: list[TokenSequence], prompts: list[TokenSequence], budget: int
     ) -> tuple[list[TokenSequence], int]:
-        """One stage's share of the decoding sequences, and its budget."""
-        chosen = decoding[: -(-sum(sequence.gap == 1 for sequence in self._queue.running) // self._stages)]
-        chunk = max(_LEAST_CHUNK, sum(sequence.gap for sequence in prompts) // (_SPREAD * self._stages))
+        """The decoding sequences and the token budget of one step in a pipeline."""
+        chosen = decoding[: -(-sum(sequence.uncomputed == 1 for sequence in self._queue.running) // self._stages)]
+        chunk = max(_LEAST_CHUNK, sum(sequence.uncomputed for sequence in prompts) // (_SPREAD * self._stages))
         return chosen, min(budget, len(chosen) + chunk)
 
     def _grow(self) -> None:
-        """Give each running sequence blocks for its known tokens, at the cost of those who run the most."""
+        """Give each running sequence blocks for its known tokens, preempting others if the cache is full."""
         running = self._queue.running
         for sequence in [sequence for sequence in running if sequence.missing_blocks]:
             while sequence in running and not self._take_blocks(sequence):
-                self._pause(self._queue.richest())
+                self._pause(self._queue.preemption_victim())
 
     def _admit(self) -> None:
         """Start the sequences whose turn it is, while there is room for all their known tokens."""
@@ -205,22 +207,22 @@ class Scheduler:
             if self.running < self._batch_size and self._take_blocks(sequence):
                 self._paused.pop(sequence, None)
                 self._queue.start(sequence)
-            elif debt := self._queue.debt():
-                self._pause(debt[1])
+            elif swap := self._queue.fair_swap():
+                self._pause(swap.victim)
             else:
                 return
 
     def _take_blocks(self, sequence: TokenSequence) -> bool:
-        """All that it misses, or none. Those that it can share come first, then free ones, then the paused's."""
+        """Get all of its missing blocks or none: prefix hits first, then free blocks, then paused sequences'."""
         if is_new := not sequence.blocks:
-            sequence.borrow(self._pool)
+            sequence.match_prefix(self._pool)
         while sequence.missing_blocks > self._pool.free:
             if not (other := next((it for it in self._paused if it is not sequence), None)):
                 if is_new:
                     sequence.release(self._pool)
                 return False
             self._preempt(other)
-        sequence.blocks = sequence.blocks + self._pool.take(sequence.missing_blocks)
+        sequence.blocks = sequence.blocks + self._pool.allocate(sequence.missing_blocks)
         return True
 
     def _pause(self, sequence: TokenSequence) -> None:

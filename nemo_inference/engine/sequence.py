@@ -16,29 +16,29 @@ class TokenSequence:
     query: Query
     tokens: list[int]
     next_logit: int  # the first position whose logits are still needed; preemption keeps it
-    last_length: int  # at which it ends, if nothing stops it before
+    max_length: int  # the length at which it ends, if nothing stops it before
     computed: int = 0  # tokens whose keys and values are in the cache
     blocks: list[int] = field(default_factory=list)  # replaced and never changed, since rows keep it
-    named: int = 0  # leading blocks that have been offered for sharing, or borrowed
-    borrowed: list[int] = field(default_factory=list)  # the indices of those that another computed
-    may_borrow: bool = True
-    drafts: list[int] = field(default_factory=list)  # that the step in flight checks
+    hashed_blocks: int = 0  # leading blocks that it has put in the prefix cache, or found there
+    prefix_hits: list[int] = field(default_factory=list)  # the indices of the blocks that were prefix hits
+    reads_cache: bool = True  # False in a NaN retry
+    drafts: list[int] = field(default_factory=list)  # the draft tokens that the step in flight verifies
     proposer: NgramProposer = field(default_factory=NgramProposer)
-    _first_hits: int | None = None  # blocks borrowed before it was preempted; later ones may be its own work
-    _names: list[bytes] = field(default_factory=list)
+    _first_hits: int | None = None  # prefix hits before its first preemption; later ones may be its own blocks
+    _block_hashes: list[bytes] = field(default_factory=list)
 
     @property
     def length(self) -> int:
-        """With the token that a step in flight is sampling."""
+        """Including the token that a step in flight is sampling."""
         return max(len(self.tokens), self.next_logit + 1)
 
     @property
-    def gap(self) -> int:
+    def uncomputed(self) -> int:
         return self.length - self.computed
 
     @property
     def needs_step(self) -> bool:
-        return self.length < self.last_length
+        return self.length < self.max_length
 
     @property
     def missing_blocks(self) -> int:
@@ -46,7 +46,9 @@ class TokenSequence:
 
     @property
     def cached_tokens(self) -> int:
-        return BLOCK_TOKENS * (len(self.borrowed) if self._first_hits is None else self._first_hits) * self.may_borrow
+        return (
+            BLOCK_TOKENS * (len(self.prefix_hits) if self._first_hits is None else self._first_hits) * self.reads_cache
+        )
 
     def advance(self, budget: int) -> Row:
         start, length = self.computed, self.length
@@ -54,82 +56,73 @@ class TokenSequence:
         logits = max(0, stop - self.next_logit)
         self.next_logit += logits
         tokens, drafts = self.tokens + self.drafts if self.drafts else self.tokens, len(self.drafts)
-        return Row(
-            self.ticket,
-            self.query,
-            tokens,
-            start,
-            stop + drafts,
-            self.blocks,
-            logits + drafts,
-            stop == length,
-            drafts,
-        )
+        samples = stop == length
+        return Row(self.ticket, self.query, tokens, start, stop + drafts, self.blocks, logits + drafts, samples, drafts)
 
     def rewind(self, row: Row) -> None:
         self.computed = min(self.computed, row.start)
-        self.named = min(self.named, self.computed // BLOCK_TOKENS)
+        self.hashed_blocks = min(self.hashed_blocks, self.computed // BLOCK_TOKENS)
         self.next_logit -= row.logits - row.drafts
         self.drafts = []
 
-    def guess(self, pool: BlockPool, most: int) -> None:
-        """For its next row, which is one token otherwise. A grammar's state cannot run ahead."""
+    def propose_drafts(self, pool: BlockPool, most: int) -> None:
+        """Add draft tokens to its next decode row. Not under a grammar, whose state cannot run ahead."""
         if self.query.allowed or self.length > len(self.tokens):
             return
         room = (len(self.blocks) + bool(pool.free)) * BLOCK_TOKENS
-        self.drafts = self.proposer.guess(self.tokens, min(most, min(room, self.last_length - 1) - self.length))
+        self.drafts = self.proposer.propose(self.tokens, min(most, min(room, self.max_length - 1) - self.length))
         if blocks_for(self.length + len(self.drafts)) > len(self.blocks):
-            self.blocks = self.blocks + pool.take(1)
+            self.blocks = self.blocks + pool.allocate(1)
 
     def accept(self, token: int) -> bool:
-        """Returns whether it had been guessed, so that the step's next token for it is good too."""
+        """Returns whether it is the next draft token, so that the step's next output is valid too."""
         self.tokens.append(token)
-        was_guessed = self.drafts[:1] == [token]
-        self.drafts = self.drafts[1:] if was_guessed else []
-        self.computed += was_guessed
-        self.next_logit += was_guessed
-        return was_guessed
+        matches = self.drafts[:1] == [token]
+        self.drafts = self.drafts[1:] if matches else []
+        self.computed += matches
+        self.next_logit += matches
+        return matches
 
     def finish(self) -> Finish | None:
         if self.tokens[-1] in self.query.stop_ids or any(rule(self.tokens) for rule in self.query.stop_rules):
             return Finish.STOP
-        return Finish.LENGTH if len(self.tokens) >= self.last_length else None
+        return Finish.LENGTH if len(self.tokens) >= self.max_length else None
 
-    def borrow(self, pool: BlockPool) -> None:
-        """Skip the blocks that another has computed, up to the first position whose logits are needed."""
+    def match_prefix(self, pool: BlockPool) -> None:
+        """Take cached blocks instead of computing them, up to the first position whose logits are needed."""
         first, found = self.computed // BLOCK_TOKENS, []
         for index in range(first, min(self.next_logit, len(self.tokens)) // BLOCK_TOKENS):
-            if not self.may_borrow or (block := pool.share(self._name(index))) is None:
+            if not self.reads_cache or (block := pool.acquire_cached(self._block_hash(index))) is None:
                 break
             found.append(block)
         if found:
-            self.named = end = first + len(found)
-            pool.give_back(self.blocks[first:end])
+            self.hashed_blocks = end = first + len(found)
+            pool.release(self.blocks[first:end])
             self.blocks = self.blocks[:first] + found + self.blocks[end:]
-            self.borrowed += range(first, end)
+            self.prefix_hits += range(first, end)
             self.computed = end * BLOCK_TOKENS
 
-    def lend(self, pool: BlockPool) -> None:
-        """Name the blocks that are full. Those that a step is yet to fill count, because steps run in order,
-        and each writes all its keys before it reads any."""
-        while (self.named + 1) * BLOCK_TOKENS <= min(self.computed, len(self.tokens)):
-            pool.name(self.blocks[self.named], self._name(self.named))
-            self.named += 1
+    def cache_full_blocks(self, pool: BlockPool) -> None:
+        """Put the full blocks in the prefix cache. Those that a planned step is yet to fill count, because steps run
+        in order, and each writes all its keys before it reads any."""
+        while (self.hashed_blocks + 1) * BLOCK_TOKENS <= min(self.computed, len(self.tokens)):
+            pool.cache(self.blocks[self.hashed_blocks], self._block_hash(self.hashed_blocks))
+            self.hashed_blocks += 1
 
     def release(self, pool: BlockPool) -> None:
-        if self._first_hits is None and self.computed > BLOCK_TOKENS * len(self.borrowed):
-            self._first_hits = len(self.borrowed)
-        pool.give_back(self.blocks)
-        self.blocks, self.borrowed, self.drafts, self.computed, self.named = [], [], [], 0, 0
+        if self._first_hits is None and self.computed > BLOCK_TOKENS * len(self.prefix_hits):
+            self._first_hits = len(self.prefix_hits)
+        pool.release(self.blocks)
+        self.blocks, self.prefix_hits, self.drafts, self.computed, self.hashed_blocks = [], [], [], 0, 0
 
-    def _name(self, index: int) -> bytes:
-        """A digest of all that a block's keys and values depend on, and of who may share it."""
-        while (count := len(self._names)) <= index:
+    def _block_hash(self, index: int) -> bytes:
+        """A hash of all that a block's keys and values depend on, and of the tenant that may share it."""
+        while (count := len(self._block_hashes)) <= index:
             start, stop = count * BLOCK_TOKENS, (count + 1) * BLOCK_TOKENS
-            before = self._names[-1] if count else hashlib.sha256(self.query.owner.tenant.encode()).digest()
+            before = self._block_hashes[-1] if count else hashlib.sha256(self.query.owner.tenant.encode()).digest()
             digest = hashlib.sha256(before + array("i", self.tokens[start:stop]).tobytes())
             for image in self.query.images:
                 if start <= image.start < stop:
                     digest.update(b"%d,%d," % (image.start, len(image.digest)) + image.digest)
-            self._names.append(digest.digest())
-        return self._names[index]
+            self._block_hashes.append(digest.digest())
+        return self._block_hashes[index]

@@ -1,4 +1,4 @@
-"""Tokens to text, at a cost in proportion to the tokens."""
+"""Incremental detokenization and stop strings, at a cost in proportion to the tokens."""
 
 import codecs
 from collections import deque
@@ -33,7 +33,7 @@ class TextStream:
         self._tokens = 0
         self._held: deque[str] = deque()
         self._held_length = 0
-        self._doubtful = ""  # the longest end of the text that a stop string begins with
+        self._partial_stop = ""  # the longest end of the text that a stop string begins with
 
     def add(self, token: int, final: bool) -> list[str]:
         """The parts of the tokens that are now settled, oldest first. At the end, that is all of them."""
@@ -63,7 +63,7 @@ class TextStream:
 
     def _match(self, part: str) -> int:
         """How many characters at the end of the text do, or yet may, lie at or past a stop string."""
-        stops, known, text = self._rules.stop_strings, len(self._doubtful), self._doubtful + part
+        stops, known, text = self._rules.stop_strings, len(self._partial_stop), self._partial_stop + part
         if not stops:
             return 0
         if self._tokens > self._rules.min_tokens:
@@ -73,7 +73,7 @@ class TextStream:
                 return len(text) - start
         while not any(stop.startswith(text) for stop in stops):
             text = text[1:]
-        self._doubtful = text
+        self._partial_stop = text
         return len(text)
 
 

@@ -104,9 +104,9 @@ def test_the_pool_never_reaches_past_the_most_blocks_held_at_once(seed):
     rng, pool, owners, peak = random.Random(seed), BlockPool(40), [], 0
     for _ in range(300):
         if owners and rng.random() < 0.5:
-            pool.give_back(owners.pop(rng.randrange(len(owners))))
+            pool.release(owners.pop(rng.randrange(len(owners))))
         else:
-            owners.append(pool.take(rng.randint(0, min(5, pool.free))))
+            owners.append(pool.allocate(rng.randint(0, min(5, pool.free))))
         held = [block for blocks in owners for block in blocks]
         peak = max(peak, len(held))
         assert pool.accounts_for(held)
@@ -116,7 +116,7 @@ def test_the_pool_never_reaches_past_the_most_blocks_held_at_once(seed):
 
 def test_the_pool_s_invariant_notices_a_leak_and_a_double_return():
     pool = BlockPool(4)
-    blocks = pool.take(2)
+    blocks = pool.allocate(2)
     assert not pool.accounts_for(blocks[:1])
-    pool.give_back(blocks)
+    pool.release(blocks)
     assert not pool.accounts_for(blocks)

@@ -57,9 +57,9 @@ def test_the_engine_ends_a_query_at_its_deadline_though_its_caller_is_not_waitin
     buffer = BatchBuffer(1, 0, 0)
     call = buffer.put([QUERY], caller=Caller(deadline=time.monotonic() + 0.2))
     buffer.drain(wait=False)
-    while not (retired := buffer.drain(wait=False).retired):
+    while not (aborted := buffer.drain(wait=False).aborted):
         assert time.monotonic() < call.caller.deadline + PATIENCE
-    assert retired == call.tickets
+    assert aborted == call.tickets
     assert time.monotonic() >= call.caller.deadline
     with pytest.raises(DeadlineError):
         call.results()
@@ -72,7 +72,7 @@ def test_one_query_s_error_ends_the_rest_of_its_call():
     buffer.deliver([Output(call.tickets[1], error=DeadlineError("late"))])
     with pytest.raises(DeadlineError):
         call.results()
-    assert buffer.drain(wait=False).retired == call.tickets[:1]
+    assert buffer.drain(wait=False).aborted == call.tickets[:1]
 
 
 def test_a_crowd_of_streams_gets_first_tokens_at_once_and_then_several_at_a_time(monkeypatch):
@@ -106,7 +106,7 @@ def test_a_query_goes_to_the_least_loaded_replica_or_waits_for_the_first_with_ro
     assert arrived() == [tickets[4:], []]
 
 
-def test_a_cancelled_query_is_retired_from_its_own_replica_alone():
+def test_a_cancelled_query_is_aborted_from_its_own_replica_alone():
     buffer = BatchBuffer(1, 4, 0, replicas=2)
     calls = [buffer.put([QUERY]) for _ in range(4)]
     for replica in range(2):

@@ -60,16 +60,16 @@ def received(call, count):
     return outputs
 
 
-def spoil_loans(scheduler, rng):
-    """Now and then a borrower's logits are not finite, through its lender's fault."""
-    distrust = scheduler.distrust
+def corrupt_prefix_hits(scheduler, rng):
+    """Now and then a sequence's logits are not finite, through the fault of a block from the prefix cache."""
+    begin_nan_retry = scheduler.begin_nan_retry
 
-    def spoiling(outputs):
-        borrowers = {ticket for ticket, sequence in scheduler._sequences.items() if sequence.borrowed}
-        spoilt = [it.ticket for it in outputs if it.ticket in borrowers and rng.random() < 0.02]
-        return distrust([Output(ticket, error=NotFiniteError()) for ticket in spoilt])
+    def corrupting(outputs):
+        with_hits = {ticket for ticket, sequence in scheduler._sequences.items() if sequence.prefix_hits}
+        corrupt = [it.ticket for it in outputs if it.ticket in with_hits and rng.random() < 0.02]
+        return begin_nan_retry([Output(ticket, error=NotFiniteError()) for ticket in corrupt])
 
-    scheduler.distrust = spoiling
+    scheduler.begin_nan_retry = corrupting
 
 
 def simulate(monkeypatch, seed):
@@ -78,7 +78,7 @@ def simulate(monkeypatch, seed):
     limits = rng.randint(1, 8), rng.randint(3, 12), rng.choice([8, 20, 200]), rng.randint(1, 3)
     world = World(monkeypatch, rng, *limits, depth, stages, faults=0.03, draft_budget=rng.choice([0, 12]))
     for scheduler in world.schedulers:
-        spoil_loans(scheduler, rng)
+        corrupt_prefix_hits(scheduler, rng)
     calls, cancelled, openings = {}, set(), [[], *(rng.choices(range(50), k=70) for _ in range(2))]
 
     def query():
@@ -141,7 +141,7 @@ def shares(steps, measure):
     return list(counts.values())
 
 
-def test_slots_are_shared_among_clients_and_then_among_a_client_s_requests(monkeypatch):
+def test_a_batch_s_rows_are_shared_among_clients_and_then_among_a_client_s_requests(monkeypatch):
     world = World(monkeypatch, random.Random(0), batch=12)
     for client, expected in ("a", [12]), ("b", [6, 6]), ("b", [6, 3, 3]), ("c", [4, 2, 2, 4]):
         world.put(client, 15, tokens=500)
