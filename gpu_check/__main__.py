@@ -1,4 +1,4 @@
-"""Runs the GPU tests, checks the logits and the promise, measures speed, and writes one report."""
+"""Runs the GPU tests, checks the logits and batch invariance, measures speed, and writes one report."""
 
 import gc
 import importlib.metadata
@@ -98,7 +98,7 @@ _PARTS = {
     "tests": "The tests marked gpu",
     "reference": "The torch back end",
     "ours": "Our kernels",
-    "baselines": "The same engine without the promise",
+    "baselines": "The same engine without batch invariance",
     "transformers": "transformers",
 }
 
@@ -110,7 +110,7 @@ def main(
     rounds: Annotated[int, typer.Option(help="Each rate of our engine is the median of so many.", min=1)] = 3,
     tune: Annotated[bool, typer.Option("--tune", help="Time candidate matrix tiles, and do nothing else.")] = False,
 ) -> None:
-    """Prove and measure the GPU back end, with random weights. Without a GPU, rehearse that at a tiny size."""
+    """Prove and measure the GPU back end, with random weights. Without a GPU, do a dry run at a tiny size."""
     on_gpu = torch.cuda.is_available()
     shape = shape or ("llama-3-8b" if on_gpu else "tiny")
     if shape not in SHAPES:

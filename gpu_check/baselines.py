@@ -1,6 +1,5 @@
-"""The same engine on cuBLAS and on torch's fused attention, which do not keep the promise."""
+"""The same engine on cuBLAS and on torch's fused attention, which are not batch-invariant."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -42,18 +41,14 @@ class CublasAndFlash(Cublas):
     name = "cuBLAS and FlashAttention"
     longest = 512
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._attend: Callable[[Any, Tensor, Tensor], Tensor] = self._flash  # type: ignore[assignment]
-
-    def plan(self, batch: Batch) -> Any:
-        work, starts = super().plan(batch), batch.starts
+    def _cut(self, batch: Batch, window: int, tile_tokens: int) -> Any:
+        work, starts = super()._cut(batch, window, tile_tokens), batch.starts
         lengths = (batch.positions[(starts[1:] - 1).clamp(min=0)] + 1) * (starts[1:] > starts[:-1])
         first_keys = torch.nn.functional.pad(batch.blocks[:, 0] * BLOCK_TOKENS, [0, 1])
         return _Sequences(work.positions, work.slots, starts, first_keys, lengths)
 
-    def _flash(self, plan: _Sequences, queries: Tensor, cache: Tensor) -> Tensor:
-        heads = queries.unflatten(1, (self.architecture.heads, -1))
+    def _attend(self, kernel: object, plan: Any, queries: Tensor, cache: Tensor) -> Tensor:
+        heads = queries.unflatten(1, (-1, cache.shape[-1]))
         sizes = plan.starts, plan.first_keys, min(len(queries), self.longest), self.longest
         mixed: Tensor = torch.ops.aten._flash_attention_forward(
             heads, *cache.unbind(2), *sizes, 0.0, True, False, seqused_k=plan.lengths

@@ -17,7 +17,6 @@ import torch
 from torch import Tensor
 
 from gpu_check import load
-from nemo_inference.architecture import Architecture
 from nemo_inference.bench.workloads import Request
 from nemo_inference.checkpoints.random_weights import random_checkpoint
 from nemo_inference.kernels.choice import Backend
@@ -112,10 +111,10 @@ class _OtherKernels(Backend):
         super().__init__(settings, torch.bfloat16)
         self._kind = kind
 
-    def kernels(self, shard: Architecture, device: torch.device, threads: int) -> Kernels[Any, Any]:
+    def kernels(self, device: torch.device, threads: int) -> Kernels:
         from nemo_inference.kernels.cuda.gpu import Gpu
 
-        made: Kernels[Any, Any] = self._kind(shard, self.dtype, device, Gpu.of(device))
+        made: Kernels = self._kind(self.dtype, device, Gpu.of(device))
         return made
 
 

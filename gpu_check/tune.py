@@ -33,12 +33,13 @@ def tune(shape: Architecture, shown: int = 4) -> Iterator[str]:
     """A line for each matrix and number of rows, with the quickest tiles. Each must give the table's bits."""
     with ProcessPoolExecutor(min(16, usable_cores()), multiprocessing.get_context("spawn")) as pool:
         list(pool.map(_compile, _CANDIDATES))
-    gpu, width = Gpu.of(torch.device("cuda")), shape.width
+    gpu, width = Gpu.of(torch.device("cuda")), shape.hidden_size
+    attention, mlp = shape.layers[0].attention, shape.layers[0].mlp
     for name, outputs, inputs, kind in (
-        ("qkv", (shape.heads + 2 * shape.groups) * shape.head_size, width, _PLAIN),
-        ("projection", width, shape.heads * shape.head_size, _ADDING),
-        ("fc1", 2 * shape.mlp_width, width, _GATED),
-        ("fc2", width, shape.mlp_width, _ADDING),
+        ("qkv", (attention.num_heads + 2 * attention.num_kv_heads) * attention.head_size, width, _PLAIN),
+        ("projection", width, attention.num_heads * attention.head_size, _ADDING),
+        ("fc1", 2 * mlp.intermediate_size, width, _GATED),
+        ("fc2", width, mlp.intermediate_size, _ADDING),
         ("logits", shape.vocab_size, width, _PLAIN),
     ):
         matrices = [kind(_random(outputs, inputs)) for _ in range(1 + _COLD_BYTES // (2 * outputs * inputs))]

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from nemo_inference.offline.generator import Generator
 
 __all__ = ["Generator"]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 
 def __getattr__(name: str) -> Any:

@@ -18,6 +18,32 @@ from nemo_inference.checkpoints.layout import slots
 
 _SAMPLE_ROWS = 4
 _SAMPLE_TEXT = " Two  words,\n\t12345 naïve 東京."
+_STORED_KEYS = {  # by `Architecture.options`' names
+    "num_layers": "layers",
+    "hidden_size": "width",
+    "vocab_size": "vocab size",
+    "context_length": "context length",
+    "norm.kind": "norm",
+    "norm.epsilon": "norm epsilon",
+    "norm.plus_one": "norm plus one",
+    "tied_embeddings": "tied embeddings",
+    "embedding_scale": "embedding scale",
+    "learned_positions": "learned positions",
+    "attention.num_heads": "heads",
+    "attention.num_kv_heads": "groups",
+    "attention.head_size": "head size",
+    "attention.rotary.frequencies": "rotary frequencies",
+    "attention.rotary.interleaved": "rotary interleaved",
+    "attention.window": "window",
+    "attention.scale": "attention scale",
+    "attention.query_key_norms": "query key norms",
+    "attention.qkv_bias": "qkv bias",
+    "attention.projection_bias": "projection bias",
+    "mlp.intermediate_size": "mlp width",
+    "mlp.activation": "activation",
+    "mlp.gated": "gated",
+    "mlp.bias": "mlp bias",
+}
 
 
 def model_fingerprint(checkpoint: Checkpoint, chat_template: str | None) -> dict[str, Any]:
@@ -40,31 +66,14 @@ def weights_fingerprint(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def shape_fingerprint(shape: Architecture) -> dict[str, Any]:
-    return {
-        "layers": shape.layers,
-        "width": shape.width,
-        "heads": shape.heads,
-        "groups": shape.groups,
-        "head size": shape.head_size,
-        "mlp width": shape.mlp_width,
-        "vocab size": shape.vocab_size,
-        "context length": shape.context_length,
-        "norm": shape.norm,
-        "norm epsilon": shape.norm_epsilon,
-        "activation": shape.activation,
-        "gated": shape.gated,
-        "tied embeddings": shape.tied_embeddings,
-        "norm plus one": shape.norm_plus_one,
-        "query key norms": shape.query_key_norms,
-        "qkv bias": shape.qkv_bias,
-        "projection bias": shape.projection_bias,
-        "mlp bias": shape.mlp_bias,
-        "embedding scale": shape.embedding_scale,
-        "learned positions": shape.learned_positions,
-        "rotary interleaved": shape.rotary_interleaved,
-        "window": shape.window,
-        "rotary frequencies": _digest([f"{it:.3g}" for it in shape.rotary_frequencies]),  # their last bits may vary
-    }
+    facts = {_STORED_KEYS[name]: value for name, value in shape.options().items()}
+    facts["rotary frequencies"] = _digest(_rounded(facts["rotary frequencies"]))
+    return facts
+
+
+def _rounded(frequencies: Any) -> Any:
+    """Their last bits may vary from one processor to another."""
+    return f"{frequencies:.3g}" if isinstance(frequencies, float) else list(map(_rounded, frequencies or ()))
 
 
 def _sample(checkpoint: Checkpoint) -> Iterator[Tensor]:

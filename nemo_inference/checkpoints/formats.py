@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import fields, is_dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -97,9 +97,22 @@ def _reconfigured(checkpoint: Checkpoint, made_up: dict[str, Any], config: dict[
     """A Hugging Face model, with the changes that a caller made to its made-up config."""
     if config.get("tokenizer") and any(config["tokenizer"].get(key) != it for key, it in made_up["tokenizer"].items()):
         raise StartupError("a config cannot change a Hugging Face model's tokenizer; name one with --tokenizer")
-    before, after = (describe(it, checkpoint.architecture.vocab_size) for it in (made_up, config))
-    changes = {name: it for name, it in asdict(after.architecture).items() if it != getattr(before.architecture, name)}
-    architecture = replace(checkpoint.architecture, **changes)
-    if list(slots(architecture)) != list(slots(checkpoint.architecture)):
-        raise StartupError(f"the config changes the model's {', '.join(changes)}, which its weights do not fit")
-    return replace(checkpoint, architecture=architecture, rope=after.rope, nemo_config=config)
+    mine = checkpoint.architecture
+    (before, _), (after, rope) = (describe(it, mine.vocab_size) for it in (made_up, config))
+    architecture = _changed(mine, before, after)
+    if list(slots(architecture)) != list(slots(mine)):
+        changes = ", ".join(before.differences(after))
+        raise StartupError(f"the config changes the model's {changes}, which its weights do not fit")
+    return replace(checkpoint, architecture=architecture, rope=rope, nemo_config=config)
+
+
+def _changed(mine: Any, before: Any, after: Any) -> Any:
+    """`mine`, with what changed from `before` to `after`. What NeMo's keys cannot say stays as it is."""
+    if before == after:
+        return mine
+    if is_dataclass(before) and len({type(mine), type(before), type(after)}) == 1:
+        names = [it.name for it in fields(before)]
+        return replace(mine, **{name: _changed(*(getattr(it, name) for it in (mine, before, after))) for name in names})
+    if isinstance(before, tuple) and len(mine) == len(before) == len(after):
+        return tuple(map(_changed, mine, before, after))
+    return after

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from nemo_inference.architecture import Architecture
+from nemo_inference.architecture import Architecture, AttentionSpec, LayerSpec, MlpSpec
 from nemo_inference.checkpoints import names
 
 
@@ -43,8 +43,8 @@ class _Module(NamedTuple):
 
 def slots(shape: Architecture) -> Iterator[Slot]:
     yield from _slots(None, _outer_modules(shape))
-    for layer in range(shape.layers):
-        yield from _slots(layer, _layer_modules(shape))
+    for index, layer in enumerate(shape.layers):
+        yield from _slots(index, _layer_modules(shape, layer))
 
 
 def parameters(shape: Architecture) -> int:
@@ -56,8 +56,14 @@ def rank_parameters(whole: Architecture, tensor: int, pipeline: int = 1) -> int:
     shard = whole.shard(tensor)
     if pipeline == 1:
         return parameters(shard)
-    layer = sum(math.prod(slot.shape) for slot in _slots(0, _layer_modules(shard)))
-    return len(whole.stages(pipeline)[0]) * layer + parameters(replace(shard, layers=0, tied_embeddings=True))
+    stages = [tuple(shard.layers[index] for index in stage) for stage in whole.stages(pipeline)]
+    return max(parameters(replace(shard, layers=layers, tied_embeddings=True)) for layers in set(stages))
+
+
+def lost_options(shape: Architecture, written: Architecture) -> list[str]:
+    """The options of `shape` that a file which reads back as `written` lacks. It may add biases of zero."""
+    options = shape.options()
+    return [name for name in shape.differences(written) if not (name.endswith("bias") and options.get(name) is False)]
 
 
 def _slots(layer: int | None, modules: list[_Module]) -> Iterator[Slot]:
@@ -69,29 +75,38 @@ def _slots(layer: int | None, modules: list[_Module]) -> Iterator[Slot]:
 
 def _outer_modules(shape: Architecture) -> list[_Module]:
     modules = [
-        _Module(names.WORDS, (shape.vocab_size,), shape.width, False),
-        _norm(names.FINAL_NORM, shape, shape.width),
+        _Module(names.WORDS, (shape.vocab_size,), shape.hidden_size, False),
+        _norm(names.FINAL_NORM, shape, shape.hidden_size),
     ]
     if shape.learned_positions:
-        modules.append(_Module(names.POSITIONS, (shape.context_length,), shape.width, False))
+        modules.append(_Module(names.POSITIONS, (shape.context_length,), shape.hidden_size, False))
     if not shape.tied_embeddings:
-        modules.append(_Module(names.OUTPUT, (shape.vocab_size,), shape.width, False))
+        modules.append(_Module(names.OUTPUT, (shape.vocab_size,), shape.hidden_size, False))
     return modules
 
 
-def _layer_modules(shape: Architecture) -> list[_Module]:
-    queries, keys = shape.heads * shape.head_size, shape.groups * shape.head_size
-    head_norms = (names.QUERY_NORM, names.KEY_NORM) if shape.query_key_norms else ()
+def _layer_modules(shape: Architecture, layer: LayerSpec) -> list[_Module]:
+    return [*_attention_modules(shape, layer.attention), *_mlp_modules(shape, layer.mlp)]
+
+
+def _attention_modules(shape: Architecture, spec: AttentionSpec) -> list[_Module]:
+    queries, keys = spec.num_heads * spec.head_size, spec.num_kv_heads * spec.head_size
+    head_norms = (names.QUERY_NORM, names.KEY_NORM) if spec.query_key_norms else ()
     return [
-        *(_norm(name, shape, shape.head_size) for name in head_norms),
-        _norm(names.ATTENTION_NORM, shape, shape.width),
-        _Module(names.QKV, (queries, keys, keys), shape.width, shape.qkv_bias, shape.groups),
-        _Module(names.PROJECTION, (shape.width,), queries, shape.projection_bias),
-        _norm(names.MLP_NORM, shape, shape.width),
-        _Module(names.FC1, (shape.mlp_width,) * (1 + shape.gated), shape.width, shape.mlp_bias),
-        _Module(names.FC2, (shape.width,), shape.mlp_width, shape.mlp_bias),
+        *(_norm(name, shape, spec.head_size) for name in head_norms),
+        _norm(names.ATTENTION_NORM, shape, shape.hidden_size),
+        _Module(names.QKV, (queries, keys, keys), shape.hidden_size, spec.qkv_bias, spec.num_kv_heads),
+        _Module(names.PROJECTION, (shape.hidden_size,), queries, spec.projection_bias),
     ]
 
 
-def _norm(name: str, shape: Architecture, width: int) -> _Module:
-    return _Module(name, (width,), None, shape.norm == "layer")
+def _mlp_modules(shape: Architecture, spec: MlpSpec) -> list[_Module]:
+    return [
+        _norm(names.MLP_NORM, shape, shape.hidden_size),
+        _Module(names.FC1, (spec.intermediate_size,) * (1 + spec.gated), shape.hidden_size, spec.bias),
+        _Module(names.FC2, (shape.hidden_size,), spec.intermediate_size, spec.bias),
+    ]
+
+
+def _norm(name: str, shape: Architecture, size: int) -> _Module:
+    return _Module(name, (size,), None, shape.norm.kind == "layer")

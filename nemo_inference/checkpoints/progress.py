@@ -28,7 +28,7 @@ def watched(checkpoint: Checkpoint) -> Checkpoint:
     progress, heap, shape = _Progress(), _Heap(), checkpoint.architecture
 
     def show_progress(layers: range) -> None:
-        elsewhere = (FINAL_NORM, OUTPUT) if layers.stop < shape.layers else ()
+        elsewhere = (FINAL_NORM, OUTPUT) if layers.stop < shape.num_layers else ()
         mine = (slot for slot in slots(shape) if slot.layer in (None, *layers) and slot.module not in elsewhere)
         progress.expect({slot.name: math.prod(slot.shape) * checkpoint.dtype.itemsize for slot in mine})
 

@@ -12,7 +12,7 @@ from tokenizers import decoders, models, pre_tokenizers
 from torch import Tensor
 from transformers import PreTrainedTokenizerFast
 
-from nemo_inference.architecture import Architecture
+from nemo_inference.architecture import Architecture, AttentionSpec, LayerSpec, MlpSpec, NormSpec, RotarySpec
 from nemo_inference.checkpoints.checkpoint import Checkpoint
 from nemo_inference.checkpoints.layout import slots
 from nemo_inference.checkpoints.rope import Rope
@@ -27,18 +27,20 @@ _TEMPLATE = "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>{% endfo
 _ROW_STEP = 17
 
 
-def _llama(layers: int, width: int, heads: int, groups: int, mlp_width: int, vocab_size: int = 128_256) -> Architecture:
-    size = width // heads
-    frequencies = Rope(ROTARY_BASE).frequencies(size)
-    sizes = layers, width, heads, groups, size, mlp_width, vocab_size, 8192
-    return Architecture(*sizes, "rms", 1e-5, "silu", gated=True, tied_embeddings=False, rotary_frequencies=frequencies)
+def llama_shape(
+    layers: int, hidden_size: int, heads: int, kv_heads: int, intermediate_size: int, vocab_size: int = 128_256
+) -> Architecture:
+    head_size = hidden_size // heads
+    attention = AttentionSpec(heads, kv_heads, head_size, RotarySpec(Rope(ROTARY_BASE).frequencies(head_size)))
+    layer = LayerSpec(attention, MlpSpec(intermediate_size, "silu", gated=True))
+    return Architecture((layer,) * layers, hidden_size, vocab_size, 8192, NormSpec("rms", 1e-5), tied_embeddings=False)
 
 
 SHAPES = {
-    "tiny": _llama(2, 64, 4, 2, 128, 512),
-    "llama-3.2-1b": replace(_llama(16, 2048, 32, 8, 8192), tied_embeddings=True),
-    "llama-3-8b": _llama(32, 4096, 32, 8, 14336),
-    "llama-3-70b": _llama(80, 8192, 64, 8, 28672),
+    "tiny": llama_shape(2, 64, 4, 2, 128, 512),
+    "llama-3.2-1b": replace(llama_shape(16, 2048, 32, 8, 8192), tied_embeddings=True),
+    "llama-3-8b": llama_shape(32, 4096, 32, 8, 14336),
+    "llama-3-70b": llama_shape(80, 8192, 64, 8, 28672),
 }
 
 

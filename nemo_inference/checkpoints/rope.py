@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -21,6 +22,7 @@ class Rope:
     stretch: float | None = None  # divides the positions
     llama3: Llama3Scaling | None = None
 
+    @cache  # noqa: B019 (a few small records, which every layer asks for)
     def frequencies(self, head_size: int) -> tuple[float, ...]:
         """In float32, as the models were trained."""
         channels = int(head_size * self.share)

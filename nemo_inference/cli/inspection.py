@@ -1,5 +1,6 @@
 """`nemo-inference inspect`."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated
 
@@ -7,7 +8,7 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
-from nemo_inference.architecture import Architecture
+from nemo_inference.architecture import Architecture, AttentionSpec, MlpSpec
 from nemo_inference.cli.models import HparamsFile, Model, TokenizerName, open_model
 from nemo_inference.settings import DType
 
@@ -32,7 +33,7 @@ def inspect(
     name = _dtype_name(checkpoint) if dtype == DType.AUTO else dtype.value
     typer.echo(f"\nMemory for each rank, in {name}{_on_cpu(name, _dtype_name(checkpoint))}:")
     console.print(_memory(shape, 4 if name == "float32" else 2))
-    typer.echo(f"\n--pipeline-parallel, up to {shape.layers}, divides these by about its number of stages.")
+    typer.echo(f"\n--pipeline-parallel, up to {shape.num_layers}, divides these by about its number of stages.")
     if tensors:
         typer.echo()
         for slot in slots(shape):
@@ -52,14 +53,14 @@ def _facts(checkpoint: "Checkpoint") -> Iterator[tuple[str, str]]:
     from nemo_inference.checkpoints.layout import parameters
 
     shape, tokenizer = checkpoint.architecture, checkpoint.tokenizer
-    biases = {"QKV": shape.qkv_bias, "projection": shape.projection_bias, "MLP": shape.mlp_bias}
-    window = f", a window of {shape.window}" * bool(shape.window) + ", query and key norms" * shape.query_key_norms
+    first, norm = shape.layers[0], shape.norm
+    biases = {"QKV": first.attention.qkv_bias, "projection": first.attention.projection_bias, "MLP": first.mlp.bias}
     yield "Format", checkpoint.format
     yield "Parameters", f"{parameters(shape):,} in {len(checkpoint.tensors)} tensors, {_dtype_name(checkpoint)}"
-    yield "Layers", f"{shape.layers} of width {shape.width}"
-    yield "Attention", f"{shape.heads} heads of size {shape.head_size}, {shape.groups} key-value heads{window}"
-    yield "MLP", f"width {shape.mlp_width}, {'gated ' * shape.gated}{shape.activation}"
-    yield "Norm", f"{shape.norm} norm{', times 1 + its weight' * shape.norm_plus_one}, epsilon {shape.norm_epsilon:g}"
+    yield "Layers", f"{shape.num_layers} of width {shape.hidden_size}"
+    yield from _by_kind("Attention", [_attention(layer.attention) for layer in shape.layers])
+    yield from _by_kind("MLP", [_mlp(layer.mlp) for layer in shape.layers])
+    yield "Norm", f"{norm.kind} norm{', times 1 + its weight' * norm.plus_one}, epsilon {norm.epsilon:g}"
     yield "Biases", ", ".join(name for name, is_there in biases.items() if is_there) or "none"
     yield "Positions", f"{shape.context_length}, {_positions(checkpoint)}"
     yield "Vocabulary", f"{shape.vocab_size} ids, {'tied' if shape.tied_embeddings else 'untied'} embeddings"
@@ -69,6 +70,21 @@ def _facts(checkpoint: "Checkpoint") -> Iterator[tuple[str, str]]:
     yield "Chat", ", ".join(checkpoint.nemo_chat_formats) or ("Jinja" if tokenizer.source.chat_template else "none")
     if checkpoint.vision:
         yield "Images", "taken in chat; the vision tower, which rank 0 holds, is not checked or counted here"
+
+
+def _by_kind(label: str, layers: list[str]) -> Iterator[tuple[str, str]]:
+    """A line for each kind of layer."""
+    for text, count in Counter(layers).items():
+        yield label, text if count == len(layers) else f"{text} (in {count} of the layers)"
+
+
+def _attention(spec: AttentionSpec) -> str:
+    extras = f", a window of {spec.window}" * bool(spec.window) + ", query and key norms" * spec.query_key_norms
+    return f"{spec.num_heads} heads of size {spec.head_size}, {spec.num_kv_heads} key-value heads{extras}"
+
+
+def _mlp(spec: MlpSpec) -> str:
+    return f"width {spec.intermediate_size}, {'gated ' * spec.gated}{spec.activation}"
 
 
 def _positions(checkpoint: "Checkpoint") -> str:
@@ -89,7 +105,7 @@ def _memory(shape: Architecture, value_bytes: int) -> Table:
         table.add_column(heading, justify="right")
     for ranks in shape.tensor_parallel_sizes():
         shard = shape.shard(ranks)
-        token = 2 * shard.layers * shard.groups * shard.head_size
+        token = sum(2 * it.attention.num_kv_heads * it.attention.head_size for it in shard.layers)
         counts = (parameters(shard), token, token * shard.context_length)
         table.add_row(str(ranks), *(_size(count * value_bytes) for count in counts))
     return table

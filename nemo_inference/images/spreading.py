@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 from nemo_inference.images.thread_pool import ThreadPool
 from nemo_inference.images.turns import Check
 from nemo_inference.kernels.cpu.packing import Packer
+from nemo_inference.kernels.weights import Parameters
 
 _LINEAR_ROWS, _GELU_ROWS = 256, 64  # in a part
 
@@ -34,7 +35,7 @@ class Spreader:
         for parent in [parent for module in modules for parent in module.modules() if any(parent.children())]:
             for name, child in parent.named_children():
                 if isinstance(child, nn.Linear):
-                    matrix = packer.matrix(child.weight, child.bias)
+                    matrix = packer.matrix(packer.pack(Parameters(child.weight, child.bias)))
                     setattr(parent, name, _Layer(partial(self._linear, matrix, child.out_features)))
 
     @contextmanager
@@ -50,7 +51,7 @@ class Spreader:
 
     def _linear(self, matrix: Any, outputs: int, input: Tensor) -> Tensor:
         def run(rows: Tensor, out: Tensor) -> None:
-            self._machine().linear(None, matrix, rows.numpy(), out.numpy())
+            self._machine().linear(matrix, rows.numpy(), out.numpy())
 
         return self._by_rows(input, outputs, _LINEAR_ROWS, run)
 

@@ -2,12 +2,10 @@
 
 import importlib.util
 import logging
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from nemo_inference.architecture import Architecture
 from nemo_inference.cluster.launcher import assigned
 from nemo_inference.errors import StartupError
 from nemo_inference.kernels.cpu.backend import CpuKernels
@@ -48,20 +46,20 @@ class Backend:
             log.info("float16 runs as float32 on a CPU")
             self.dtype = torch.float32
 
-    def kernels(self, shard: Architecture, device: torch.device, threads: int) -> Kernels[Any, Any]:
+    def kernels(self, device: torch.device, threads: int) -> Kernels:
         if self.path and (native := native_module()):
             torch.set_num_threads(1)  # torch's idle threads spin, on the cores that ours need
-            return CpuKernels(shard, self.dtype, native, self.path, threads, self.int8)
+            return CpuKernels(self.dtype, native, self.path, threads, self.int8)
         if self.triton:
             from nemo_inference.kernels.cuda.backend import TritonKernels
             from nemo_inference.kernels.cuda.gpu import Gpu
 
             torch.set_num_threads(threads)
-            return TritonKernels(shard, self.dtype, device, Gpu.of(device))
+            return TritonKernels(self.dtype, device, Gpu.of(device))
         reason = self._obstacle and f": {self._obstacle}"
         log.warning("running on the torch back end, slowly, and answers may depend on their batch%s", reason)
         torch.set_num_threads(threads)
-        return TorchKernels(shard, self.dtype, device)
+        return TorchKernels(self.dtype, device)
 
 
 def _obstacle(choice: KernelChoice, on_gpu: bool) -> str:

@@ -1,42 +1,14 @@
-"""What a back end provides. Activations are float32 tensors of [tokens, width]."""
+"""What a back end provides. Tensors that go in and come out are float32, with one row for each token."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from nemo_inference.architecture import Architecture
-
-
-class Weights(NamedTuple):
-    """A linear layer's [outputs, inputs], or a norm's [width], with its bias."""
-
-    weight: Tensor
-    bias: Tensor | None = None
-
-
-@dataclass(frozen=True)
-class Branch:
-    """Half of a layer: a norm, a linear layer, attention or an activation, and a second linear layer.
-
-    For attention, the rows of `first` go group by group: its queries, its key, its value. For a
-    gated MLP they are all the gates, then all the ups.
-    """
-
-    norm: Weights
-    first: Weights
-    second: Weights
-    adds_residual: bool  # true on one rank, so that the sum across ranks holds the residual once
-    query_norm: Weights | None = None
-    key_norm: Weights | None = None
-
-
-class Half(NamedTuple):
-    branch: Branch
-    layer: int | None = None  # of the cache, for attention; None for an MLP
+from nemo_inference.kernels.ops import Program
+from nemo_inference.kernels.weights import WeightStore
 
 
 class Batch(NamedTuple):
@@ -66,74 +38,39 @@ class Draw(NamedTuple):
 NO_TOKEN = -1
 """Sampled from logits that hold NaN or +infinity, or nothing finite."""
 
-Plan = TypeVar("Plan")
-Table = TypeVar("Table")
+Compiled = Callable[[Tensor, Batch | None], Tensor]
+"""A program's input buffer to its output buffer. Only the attention and select ops need the batch."""
+
+Reducer = Callable[[Tensor], None]
+"""Replaces a tensor by its sum over the tensor-parallel ranks."""
 
 
-class Kernels(ABC, Generic[Plan, Table]):
-    """One rank's arithmetic. `architecture` is that rank's shard, and `dtype` that of weights and cache."""
+class Kernels(ABC):
+    """One rank's arithmetic. `dtype` is that of the weights and the KV cache."""
 
     name: str
-    supports_graphs = False  # takes a padded batch, and reads no tensor on the host
-    draft_budget = 0  # the runner's, on this back end
+    supports_graphs = False  # it takes a padded batch and reads no tensor on the host, so a CUDA graph can hold it
+    draft_budget = 0  # a step of so many tokens costs little more than a step of one; 0 turns speculation off
 
-    def __init__(self, architecture: Architecture, dtype: torch.dtype, device: torch.device) -> None:
-        self.architecture = architecture
+    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         self.dtype = dtype
         self.device = device
 
-    @property
-    def weight_size(self) -> int:
-        """The bytes of one weight of a loaded matrix."""
-        return self.dtype.itemsize
+    @abstractmethod
+    def compile(self, program: Program, weights: WeightStore, all_reduce: Reducer) -> Compiled:
+        """Load the weights that the program names, and add a layer to the KV cache for each attention op."""
+
+    @abstractmethod
+    def embedding(self, name: str, weights: WeightStore) -> Callable[[Tensor], Tensor]:
+        """A function from token ids to their rows of a matrix, which a linear op may share."""
 
     @property
     @abstractmethod
     def block_bytes(self) -> int:
-        """The size of one block of the KV cache, over all layers."""
+        """The size of one block of the KV cache, over the layers of all that has been compiled."""
 
     @abstractmethod
     def allocate_cache(self, blocks: int) -> None: ...
-
-    @abstractmethod
-    def plan(self, batch: Batch) -> Plan:
-        """Work out once what the attention of every layer needs."""
-
-    @abstractmethod
-    def attention(self, branch: Branch, layer: int) -> Callable[[Plan, Tensor], None]:
-        """A function that applies the branch to the residual stream in place, and fills the cache."""
-
-    @abstractmethod
-    def mlp(self, branch: Branch) -> Callable[[Tensor], None]:
-        """A function that applies the branch to the residual stream in place."""
-
-    def chain(self, halves: Iterable[Half]) -> Callable[[Plan, Tensor], None]:
-        """A function that applies the halves in turn. Each is let go before the next is read."""
-
-        def load(half: Half) -> Callable[[Plan, Tensor], None]:
-            if half.layer is not None:
-                return self.attention(half.branch, half.layer)
-            mlp = self.mlp(half.branch)
-            return lambda _, hidden: mlp(hidden)
-
-        loaded = list(map(load, halves))
-
-        def apply(plan: Plan, hidden: Tensor) -> None:
-            for half in loaded:
-                half(plan, hidden)
-
-        return apply
-
-    @abstractmethod
-    def table(self, weight: Tensor) -> Table:
-        """Hold a [vocabulary, width] matrix once, for both `lookup` and `head`."""
-
-    @abstractmethod
-    def lookup(self, table: Table, ids: Tensor) -> Tensor: ...
-
-    @abstractmethod
-    def head(self, norm: Weights, table: Table) -> Callable[[Tensor], Tensor]:
-        """A function from the residual stream to logits."""
 
     @abstractmethod
     def log_softmax(self, logits: Tensor) -> Tensor: ...
@@ -141,11 +78,3 @@ class Kernels(ABC, Generic[Plan, Table]):
     @abstractmethod
     def sample(self, logits: Tensor, draws: Tensor) -> Tensor:
         """An int32 token for each row. `draws` has the fields of each row's `Draw`, as float64."""
-
-    def _float_norm(self, norm: Weights) -> Weights:
-        """A norm's weights as float32 on the device, with the "1 +" already added."""
-        scale = norm.weight.to(self.device, torch.float32, copy=True) + float(self.architecture.norm_plus_one)
-        return Weights(scale, self._float_bias(norm))
-
-    def _float_bias(self, weights: Weights) -> Tensor | None:
-        return None if weights.bias is None else weights.bias.to(self.device, torch.float32, copy=True)

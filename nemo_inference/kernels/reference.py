@@ -1,9 +1,8 @@
-"""The torch back end: the readable reference, on any device.
+"""The torch back end: the readable reference, on any device. It runs each op as it stands, and fuses none.
 
-Torch orders its sums by the shape of the whole batch, so this back end does not keep the promise.
+Torch orders its sums by the shape of the whole batch, so this back end is not batch-invariant.
 """
 
-import math
 from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
@@ -13,8 +12,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from nemo_inference.architecture import Activation
-from nemo_inference.kernels.interface import NO_TOKEN, Batch, Branch, Draw, Kernels, Weights
+from nemo_inference.architecture import Activation, NormSpec, RotarySpec
+from nemo_inference.kernels.eager import EagerKernels, ForwardContext, Launch
+from nemo_inference.kernels.interface import NO_TOKEN, Batch, Draw
+from nemo_inference.kernels.ops import Attention, Linear, Norm
+from nemo_inference.kernels.weights import WeightStore
 from nemo_inference.step import BLOCK_TOKENS
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -29,80 +31,15 @@ _WIDENED_AT_ONCE = 1 << 20  # elements of a 16-bit matrix; few enough to stay in
 
 
 class _Span(NamedTuple):
+    """One sequence's part of a step."""
+
     tokens: slice
-    slots: Tensor  # [keys]: where the sequence lies in the cache
+    slots: Tensor  # [keys]: where the whole sequence lies in the cache
     visible: Tensor  # [tokens, keys]
 
 
-class _Plan(NamedTuple):
-    spans: list[_Span]
-    slots: Tensor  # [tokens]: where the step's own tokens go
-    cos: Tensor  # [tokens, 1, 1, pairs]
-    sin: Tensor
-
-
-class TorchKernels(Kernels[_Plan, Tensor]):
+class TorchKernels(EagerKernels):
     name = "torch"
-
-    @property
-    def block_bytes(self) -> int:
-        return math.prod(self._cache_shape(1)) * self.dtype.itemsize
-
-    def allocate_cache(self, blocks: int) -> None:
-        self._cache = torch.empty(self._cache_shape(blocks), dtype=self.dtype, device=self.device)
-
-    def plan(self, batch: Batch) -> _Plan:
-        spans, written = [], []
-        for blocks, (begin, end) in zip(batch.blocks, pairwise(batch.starts.tolist()), strict=True):
-            positions = batch.positions[begin:end].long()
-            keys = torch.arange(int(positions[-1]) + 1, device=self.device)
-            slots = blocks[keys // BLOCK_TOKENS].long() * BLOCK_TOKENS + keys % BLOCK_TOKENS
-            age = positions[:, None] - keys
-            spans.append(_Span(slice(begin, end), slots, (age >= 0) & (age < (self.architecture.window or len(keys)))))
-            written.append(slots[positions])
-        frequencies = torch.tensor(self.architecture.rotary_frequencies, device=self.device)
-        angles = batch.positions.view(-1, 1, 1, 1) * frequencies
-        return _Plan(spans, torch.cat(written), angles.cos(), angles.sin())
-
-    def attention(self, branch: Branch, layer: int) -> Callable[[_Plan, Tensor], None]:
-        shape = self.architecture
-        enter, leave = self._ends(branch)
-        query_norm, key_norm = self._norm(branch.query_norm), self._norm(branch.key_norm)
-
-        def apply(plan: _Plan, hidden: Tensor) -> None:
-            qkv = enter(hidden).view(len(hidden), shape.groups, -1, shape.head_size)
-            queries = self._rotate(query_norm(qkv[:, :, :-2]), plan).flatten(1, 2)
-            keys = self._rotate(key_norm(qkv[:, :, -2:-1]), plan)
-            cache = self._cache[layer]
-            cache[plan.slots] = torch.cat([keys, qkv[:, :, -1:]], dim=2).to(self.dtype)
-            mixed = [_attend(queries[span.tokens], cache[span.slots].float(), span.visible) for span in plan.spans]
-            leave(torch.cat(mixed), hidden)
-
-        return apply
-
-    def mlp(self, branch: Branch) -> Callable[[Tensor], None]:
-        enter, leave = self._ends(branch)
-        activation, gated = _ACTIVATIONS[self.architecture.activation], self.architecture.gated
-
-        def apply(hidden: Tensor) -> None:
-            inner = enter(hidden)
-            if gated:
-                gate, up = inner.chunk(2, dim=-1)
-                leave(activation(gate) * up, hidden)
-            else:
-                leave(activation(inner), hidden)
-
-        return apply
-
-    def table(self, weight: Tensor) -> Tensor:
-        return weight.to(self.device, self.dtype, copy=True)
-
-    def lookup(self, table: Tensor, ids: Tensor) -> Tensor:
-        return table[ids].float()
-
-    def head(self, norm: Weights, table: Tensor) -> Callable[[Tensor], Tensor]:
-        normalize = self._norm(norm)
-        return lambda hidden: _product(normalize(hidden), table)
 
     def log_softmax(self, logits: Tensor) -> Tensor:
         return logits.log_softmax(-1)
@@ -111,38 +48,81 @@ class TorchKernels(Kernels[_Plan, Tensor]):
         tokens = [_sample(row, Draw(*draw)) for row, draw in zip(logits, draws.tolist(), strict=True)]
         return torch.tensor(tokens, dtype=torch.int32, device=self.device)
 
-    def _cache_shape(self, blocks: int) -> tuple[int, ...]:
-        shape = self.architecture
-        return shape.layers, blocks * BLOCK_TOKENS, shape.groups, 2, shape.head_size
+    def _norm(self, op: Norm, weights: WeightStore, dtype: torch.dtype) -> Launch:
+        normalize = self._normalizer(op.weight, op.spec, weights)
+        return lambda context: normalize(context.buffers[op.input])
 
-    def _ends(self, branch: Branch) -> tuple[Callable[[Tensor], Tensor], Callable[[Tensor, Tensor], object]]:
-        """The way from the residual stream into a branch, and the way back."""
-        normalize, first, second = self._norm(branch.norm), self._linear(branch.first), self._linear(branch.second)
-        merge = Tensor.add_ if branch.adds_residual else Tensor.copy_
-        return lambda hidden: first(normalize(hidden)), lambda inner, hidden: merge(hidden, second(inner))
+    def _linear(self, op: Linear, weights: WeightStore, dtype: torch.dtype) -> Launch:
+        matrix = weights.table(op.weight, self.device, self.dtype)
+        activate = _ACTIVATIONS[op.activation] if op.activation else lambda x: x
 
-    def _linear(self, weights: Weights) -> Callable[[Tensor], Tensor]:
-        weight, bias = self.table(weights.weight), self._float_bias(weights)
-        return lambda x: _product(x, weight) if bias is None else _product(x, weight) + bias
+        def launch(context: ForwardContext) -> Tensor:
+            out = _product(context.buffers[op.input], matrix.data)
+            if matrix.bias is not None:
+                out += matrix.bias
+            if not op.gated:
+                return activate(out)
+            gate, up = out.chunk(2, dim=-1)
+            return activate(gate) * up
 
-    def _norm(self, weights: Weights | None) -> Callable[[Tensor], Tensor]:
-        if weights is None:
-            return lambda x: x
-        (scale, bias), epsilon = self._float_norm(weights), self.architecture.norm_epsilon
-        if self.architecture.norm == "layer":
-            return lambda x: functional.layer_norm(x, scale.shape, scale, bias, epsilon)
-        return lambda x: functional.rms_norm(x, scale.shape, scale, epsilon)
+        return launch
 
-    def _rotate(self, heads: Tensor, plan: _Plan) -> Tensor:
-        pairs = plan.cos.shape[-1]
-        if self.architecture.rotary_interleaved:
-            first, second = slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)
-        else:
-            first, second = slice(0, pairs), slice(pairs, 2 * pairs)
-        x, y, turned = heads[..., first], heads[..., second], heads.clone()
-        turned[..., first] = x * plan.cos - y * plan.sin
-        turned[..., second] = y * plan.cos + x * plan.sin
-        return turned
+    def _attention(self, op: Attention, weights: WeightStore, layer: int) -> Launch:
+        spec, norms = op.spec, op.head_norms
+        head_norms = norms and [self._normalizer(name, norms.spec, weights) for name in (norms.query, norms.key)]
+
+        def launch(context: ForwardContext) -> Tensor:
+            qkv = context.buffers[op.input].unflatten(1, (spec.num_kv_heads, -1, spec.head_size))
+            queries, keys, values = qkv.split([spec.queries_per_kv, 1, 1], dim=2)
+            if head_norms:
+                queries, keys = head_norms[0](queries), head_norms[1](keys)
+            angles = context.once(_angles, spec.rotary)
+            queries, keys = (_rotate(heads, *angles, spec.rotary.interleaved) for heads in (queries, keys))
+            (spans, slots), cache = context.once(_spans, spec.window), self._cache_layers[layer]
+            cache[slots] = torch.cat([keys, values], dim=2).to(self.dtype)
+            queries = queries.flatten(1, 2)
+            return torch.cat(
+                [_attend(queries[it.tokens], cache[it.slots].float(), it.visible, spec.scale) for it in spans]
+            )
+
+        return launch
+
+    def _normalizer(self, name: str, spec: NormSpec, weights: WeightStore) -> Callable[[Tensor], Tensor]:
+        norm = weights.norm(name, spec, self.device)
+        if spec.kind == "layer":
+            return lambda x: functional.layer_norm(x, norm.shape, norm.data, norm.bias, spec.epsilon)
+        return lambda x: functional.rms_norm(x, norm.shape, norm.data, spec.epsilon)
+
+
+def _spans(batch: Batch, window: int) -> tuple[list[_Span], Tensor]:
+    """Each sequence's part of the step, and where in the cache each of the step's tokens goes."""
+    spans, written = [], []
+    for blocks, (begin, end) in zip(batch.blocks, pairwise(batch.starts.tolist()), strict=True):
+        positions = batch.positions[begin:end].long()
+        keys = torch.arange(int(positions[-1]) + 1, device=positions.device)
+        slots = blocks[keys // BLOCK_TOKENS].long() * BLOCK_TOKENS + keys % BLOCK_TOKENS
+        age = positions[:, None] - keys
+        spans.append(_Span(slice(begin, end), slots, (age >= 0) & (age < (window or len(keys)))))
+        written.append(slots[positions])
+    return spans, torch.cat(written)
+
+
+def _angles(batch: Batch, rotary: RotarySpec) -> tuple[Tensor, Tensor]:
+    """Cosines and sines, [tokens, 1, 1, pairs]."""
+    angles = batch.positions.view(-1, 1, 1, 1) * torch.tensor(rotary.frequencies, device=batch.positions.device)
+    return angles.cos(), angles.sin()
+
+
+def _rotate(heads: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    pairs = cos.shape[-1]
+    if interleaved:
+        first, second = slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)
+    else:
+        first, second = slice(0, pairs), slice(pairs, 2 * pairs)
+    x, y, rotated = heads[..., first], heads[..., second], heads.clone()
+    rotated[..., first] = x * cos - y * sin
+    rotated[..., second] = y * cos + x * sin
+    return rotated
 
 
 def _product(x: Tensor, weight: Tensor) -> Tensor:
@@ -155,11 +135,11 @@ def _product(x: Tensor, weight: Tensor) -> Tensor:
     return torch.cat([functional.linear(x, part.float()) for part in parts], dim=-1)
 
 
-def _attend(queries: Tensor, cached: Tensor, visible: Tensor) -> Tensor:
-    """[tokens, heads, head size] and [keys, groups, 2, head size] give [tokens, heads * head size]."""
+def _attend(queries: Tensor, cached: Tensor, visible: Tensor, scale: float | None) -> Tensor:
+    """[tokens, heads, head size] and [keys, key-value heads, 2, head size] give [tokens, heads * head size]."""
     keys, values = cached.permute(2, 1, 0, 3)
     mixed = functional.scaled_dot_product_attention(
-        queries.transpose(0, 1)[None], keys[None], values[None], visible, enable_gqa=True
+        queries.transpose(0, 1)[None], keys[None], values[None], visible, scale=scale, enable_gqa=True
     )
     return mixed[0].transpose(0, 1).flatten(1)
 

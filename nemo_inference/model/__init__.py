@@ -1,1 +1,1 @@
-"""Megatron's `GPTModel` with our layer."""
+"""Megatron's `GPTModel` around our compiled layers."""

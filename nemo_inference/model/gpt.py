@@ -10,7 +10,10 @@ from torch import Tensor
 
 from nemo_inference.checkpoints.checkpoint import Checkpoint
 from nemo_inference.kernels.interface import Batch, Kernels
-from nemo_inference.model.layers import Embedding, Layers, OutputLayer, StepInputs
+from nemo_inference.kernels.ops import Linear
+from nemo_inference.kernels.weights import WeightStore
+from nemo_inference.model.layers import Embedding, Layers, OutputLayer
+from nemo_inference.model.lowering import lower_layers
 from nemo_inference.model.shard import Shard
 from nemo_inference.model.tensor_parallel import TensorParallelGroup
 from nemo_inference.parallel import RANK_ORDER, Layout
@@ -31,22 +34,25 @@ class Model:
     def __init__(
         self,
         checkpoint: Checkpoint,
-        kernels: Kernels[Any, Any],
+        kernels: Kernels,
         tp_group: TensorParallelGroup | None = None,
         layers: range | None = None,
     ) -> None:
         self.tp_group = tp_group = tp_group or TensorParallelGroup()
         self.shard = shard = Shard(checkpoint, tp_group.rank, tp_group.size)
+        weights = WeightStore(shard.read)
         self.kernels = kernels
-        layers = layers or range(shard.whole.layers)
-        self.is_first, self.is_last = layers.start == 0, layers.stop == shard.whole.layers
+        layers = layers or range(shard.whole.num_layers)
+        self.is_first, self.is_last = layers.start == 0, layers.stop == shard.whole.num_layers
         self.gpt = _skeleton(self)
-        # Megatron's own two ends need unpacked weights, which would hold a tied embedding twice.
-        self.gpt.embedding = Embedding(shard, kernels, tp_group) if self.is_first else None
-        self.gpt.decoder.layers[0].load(shard, kernels, tp_group, layers)
+        # Megatron's own embedding and output layer need unpacked weights, which would hold a tied matrix twice.
+        self.gpt.embedding = Embedding(shard, kernels, weights, tp_group) if self.is_first else None
+        program = lower_layers(shard.architecture, layers, tp_group.size)
+        self.gpt.decoder.layers[0].program = kernels.compile(program, weights, tp_group.all_reduce)
         if self.is_last:
-            self.gpt.output_layer = OutputLayer(shard, kernels, tp_group, self.gpt.embedding)
+            self.gpt.output_layer = OutputLayer(shard, kernels, weights, tp_group)
         self.gpt.eval()
+        self.weight_size = max(weights.itemsize(op.weight) for op in program.ops if isinstance(op, Linear))
 
     def __call__(
         self, batch: Batch, hidden: Tensor | None = None, images: tuple[Tensor, Tensor] | None = None
@@ -54,13 +60,12 @@ class Model:
         """The last stage gives its first rank float32 logits, [wanted tokens, vocabulary].
         Any other gives the residual stream, which the next takes as `hidden`, and overwrites.
         The first may take `images`: the indices of some tokens, and embeddings to use in place of theirs."""
-        inputs = StepInputs(self.kernels.plan(batch), batch.wanted)
         if not self.is_first:
             self.gpt.set_input_tensor(hidden)
         embedded = None
         if images:
             embedded = self.gpt.embedding(batch.tokens, batch.positions).index_copy_(0, *images)
-        out: Tensor = self.gpt(batch.tokens, batch.positions, None, decoder_input=embedded, packed_seq_params=inputs)
+        out: Tensor = self.gpt(batch.tokens, batch.positions, None, decoder_input=embedded, packed_seq_params=batch)
         return out[0] if self.is_last else out
 
 
@@ -78,13 +83,14 @@ def start_group(layout: Layout, kind: Literal["tp", "pp"], timeout: int) -> Any:
 def _skeleton(model: Model) -> Any:
     """The stage with no weights. Positions and the final norm are our modules' work."""
     shard, shape = model.shard, model.shard.whole
+    attention = shape.layers[0].attention
     config = TransformerConfig(
         num_layers=1,
-        hidden_size=shape.width,
-        num_attention_heads=shape.heads,
-        num_query_groups=shape.groups,
-        kv_channels=shape.head_size,
-        ffn_hidden_size=shape.mlp_width,
+        hidden_size=shape.hidden_size,
+        num_attention_heads=attention.num_heads,
+        num_query_groups=attention.num_kv_heads,
+        kv_channels=attention.head_size,
+        ffn_hidden_size=shape.layers[0].mlp.intermediate_size,
         tensor_model_parallel_size=shard.size,
         use_cpu_initialization=True,
         perform_initialization=False,

@@ -1,11 +1,12 @@
-"""Which part of each weight one tensor-parallel rank reads."""
+"""Which part of each weight one tensor-parallel rank reads. It follows from the shapes of the whole and the shard."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from nemo_inference.checkpoints.checkpoint import Checkpoint
-from nemo_inference.kernels.interface import Weights
+from nemo_inference.checkpoints.layout import Slot, slots
+from nemo_inference.kernels.weights import Parameters
 from nemo_inference.storage.tensor import ALL
 
 
@@ -16,42 +17,34 @@ class Shard:
         self.rank = rank
         self.size = size
         self._tensors = checkpoint.tensors
+        pairs = zip(slots(self.whole), slots(self.architecture), strict=True)
+        self._slots = {whole.name: (whole, mine) for whole, mine in pairs}
 
-    def copied(self, module: str) -> Weights:
-        return Weights(self._tensors[module + ".weight"].read(), self._bias(module, [ALL]))
+    def read(self, module: str) -> Parameters:
+        """Where ranks split a matrix's columns, only rank 0 gets its bias, so that their sum holds it once."""
+        whole, mine = self._slots[module + ".weight"]
+        bias = self._slots.get(module + ".bias") if self.rank == 0 or whole.columns == mine.columns else None
+        return Parameters(self._read(whole, mine), self._read(*bias) if bias else None)
 
-    def qkv(self, module: str) -> Weights:
-        """This rank's groups, or its share of one group's queries with a copy of that group's key and value."""
-        whole, size = self.whole, self.whole.head_size
-        group_rows = (whole.heads // whole.groups + 2) * size
-        if self.size <= whole.groups:
-            return self._rows(module, [self._run(self.architecture.groups * group_rows)])
-        group, share = divmod(self.rank, self.size // whole.groups)
-        queries, end = self.architecture.heads * size, (group + 1) * group_rows
-        first = group * group_rows + share * queries
-        return self._rows(module, [slice(first, first + queries), slice(end - 2 * size, end)])
+    def _read(self, whole: Slot, mine: Slot) -> Tensor:
+        columns = ALL
+        if whole.columns != mine.columns:
+            columns = slice(self.rank * mine.columns[0], (self.rank + 1) * mine.columns[0])
+        parts = [self._tensors[whole.name].read(rows, columns) for rows in self._rows(whole, mine)]
+        tensor = parts[0] if len(parts) == 1 else torch.cat(parts)
+        missing = mine.shape[0] - len(tensor)  # the end of a vocabulary that the ranks do not divide
+        return functional.pad(tensor, [0, 0, 0, missing]) if missing else tensor
 
-    def column_parallel(self, module: str, outputs: int, parts: int) -> Weights:
-        """This rank's `outputs` rows from each of `parts` equal parts, such as gate and up."""
-        return self._rows(module, [self._run(outputs, part * outputs * self.size) for part in range(parts)])
-
-    def row_parallel(self, module: str, inputs: int) -> Weights:
-        """This rank's columns. Only rank 0 has the bias, so that the sum holds it once."""
-        weight = self._tensors[module + ".weight"].read(ALL, self._run(inputs))
-        return Weights(weight, None if self.rank else self._bias(module, [ALL]))
-
-    def vocabulary(self, module: str) -> Tensor:
-        count = self.architecture.vocab_size
-        weight = self._tensors[module + ".weight"].read(self._run(count))
-        return functional.pad(weight, [0, 0, 0, count - len(weight)]) if len(weight) < count else weight
-
-    def _run(self, count: int, offset: int = 0) -> slice:
-        return slice(offset + self.rank * count, offset + (self.rank + 1) * count)
-
-    def _rows(self, module: str, rows: list[slice]) -> Weights:
-        weight = torch.cat([self._tensors[module + ".weight"].read(run) for run in rows])
-        return Weights(weight, self._bias(module, rows))
-
-    def _bias(self, module: str, rows: list[slice]) -> Tensor | None:
-        bias = self._tensors.get(module + ".bias")
-        return None if bias is None else torch.cat([bias.read(run) for run in rows])
+    def _rows(self, whole: Slot, mine: Slot) -> list[slice]:
+        """This rank's share of each of the tensor's parts, such as queries, keys and values, in the stored order."""
+        runs: list[slice] = []
+        stored = [whole.rows_of(part) for part in range(len(whole.parts))]
+        for group in range(mine.groups):
+            for all_rows, my_rows, places in zip(whole.parts, mine.parts, stored, strict=True):
+                copies = self.size * my_rows // all_rows  # the ranks that hold the same rows, as of a key-value head
+                count = my_rows // mine.groups
+                index, offset = divmod(self.rank // copies * my_rows + group * count, all_rows // whole.groups)
+                start = places[index].start + offset
+                stop = min(start + count, places[index].stop)
+                runs.append(slice(runs.pop().start if runs and runs[-1].stop == start else start, stop))
+        return runs

@@ -27,7 +27,7 @@ class CudaGraphRunner:
         self._buffers = Batch(
             zeros(step_tokens), zeros(step_tokens), zeros(self._rows + 1), zeros(self._rows, blocks), zeros(self._rows)
         )
-        self._hidden = zeros(0 if model.is_first else step_tokens, model.shard.whole.width, dtype=torch.float32)
+        self._hidden = zeros(0 if model.is_first else step_tokens, model.shard.whole.hidden_size, dtype=torch.float32)
         self._out = torch.empty_like(self._forward(step_tokens))
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
 

@@ -8,8 +8,9 @@ from nemo_inference.settings import Settings
 
 def describe(settings: Settings, runner: ModelRunner) -> Description:
     ranks, kernels, shape = runner.ranks, runner.stage.model.kernels, runner.stage.model.shard.whole
-    layer_weights = shape.layers * shape.layer_weights
-    output_weights = shape.vocab_size * shape.width
+    layer_weights, output_weights = shape.layer_weights, shape.vocab_size * shape.hidden_size
+    attentions = [layer.attention for layer in shape.layers]
+    windows = [it.window for it in attentions]
     return Description(
         kernels=kernels.name,
         device=kernels.device.type,
@@ -23,7 +24,7 @@ def describe(settings: Settings, runner: ModelRunner) -> Description:
         vocab_size=shape.vocab_size,
         layer_weights=layer_weights,
         output_weights=output_weights,
-        weight_bytes=(layer_weights + output_weights) * kernels.weight_size,
-        attention_width=2 * shape.layers * shape.heads * shape.head_size,
-        window=shape.window,
+        weight_bytes=(layer_weights + output_weights) * runner.stage.model.weight_size,
+        attention_width=sum(2 * it.num_heads * it.head_size for it in attentions),
+        window=max(windows) if all(windows) else 0,
     )

@@ -2,7 +2,6 @@
 
 import logging
 from contextlib import nullcontext
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -31,7 +30,7 @@ _PROBE_TOKENS = 300  # more than a span of keys
 
 @torch.inference_mode()
 def load_stage(
-    checkpoint: Checkpoint, settings: Settings, kernels: Kernels[Any, Any], ranks: Ranks, step_tokens: int
+    checkpoint: Checkpoint, settings: Settings, kernels: Kernels, ranks: Ranks, step_tokens: int
 ) -> tuple[Stage, int]:
     """Also gives the blocks that every rank's cache has."""
     whole, tp_group, pipe = checkpoint.architecture, *_connect(settings, ranks)
@@ -50,8 +49,8 @@ def load_stage(
             room = usable_memory() // ranks.on_this_machine
             blocks = cache_blocks(settings, whole, kernels.block_bytes, int(HOST_CACHE_SHARE * room), room)
         kernels.allocate_cache(blocks := ranks.minimum(blocks))
-        replay = _replay(model, settings, blocks, step_tokens) if kernels.supports_graphs else None
-    return Stage(model, replay, pipe), blocks
+        graphs = _graph_runner(model, settings, blocks, step_tokens) if kernels.supports_graphs else None
+    return Stage(model, graphs, pipe), blocks
 
 
 def _connect(settings: Settings, ranks: Ranks) -> tuple[TensorParallelGroup, Pipe]:
@@ -61,9 +60,8 @@ def _connect(settings: Settings, ranks: Ranks) -> tuple[TensorParallelGroup, Pip
     tensor = start_group(ranks.layout, "tp", settings.step_timeout)
     pipeline = start_group(ranks.layout, "pp", settings.step_timeout) if ranks.has_nccl else None
     (pipe := Pipe(ranks, pipeline)).open()
-    return ShmTensorParallelGroup(tensor, ranks.communicator) if ranks.communicator else TensorParallelGroup(
-        tensor
-    ), pipe
+    tp_group = ShmTensorParallelGroup(tensor, ranks.communicator) if ranks.communicator else TensorParallelGroup(tensor)
+    return tp_group, pipe
 
 
 def _profile(model: Model, memory: GpuMemory, settings: Settings, step_tokens: int) -> int:
@@ -72,7 +70,7 @@ def _profile(model: Model, memory: GpuMemory, settings: Settings, step_tokens: i
 
     def run(step: Step) -> None:
         batch = to_batch(step, kernels.device)
-        logits = model(batch, None if model.is_first else stream_for(batch, whole.width))
+        logits = model(batch, None if model.is_first else stream_for(batch, whole.hidden_size))
         if model.is_last and model.tp_group.rank == 0:
             metadata = upload(Sampler(step, whole.vocab_size).metadata.arrays(), kernels.device)
             sample(kernels, logits, SamplingMetadata.from_arrays(metadata))
@@ -91,18 +89,18 @@ def _profile(model: Model, memory: GpuMemory, settings: Settings, step_tokens: i
         kernels.allocate_cache(0)
 
 
-def _replay(model: Model, settings: Settings, blocks: int, step_tokens: int) -> CudaGraphRunner:
+def _graph_runner(model: Model, settings: Settings, blocks: int, step_tokens: int) -> CudaGraphRunner:
     longest = min(model.shard.whole.context_length, blocks * BLOCK_TOKENS)
-    replay = CudaGraphRunner(model, step_tokens, settings.max_batch_size, blocks_for(longest))
+    graphs = CudaGraphRunner(model, step_tokens, settings.max_batch_size, blocks_for(longest))
     if model.kernels.device.type == "cuda" and (model.tp_group.size == 1 or "nccl" in dist.get_backend()):
-        replay.capture()
-        if sizes := differing_sizes(model, replay, min(longest, step_tokens, _PROBE_TOKENS)):
+        graphs.capture()
+        if sizes := differing_sizes(model, graphs, min(longest, step_tokens, _PROBE_TOKENS)):
             message = "answers may depend on their batch: this GPU rounds otherwise in steps of %s tokens"
             log.log(logging.WARNING if model.is_first else logging.ERROR, message, sizes)  # other ranks log only errors
-    return replay
+    return graphs
 
 
-def differing_sizes(model: Model, replay: CudaGraphRunner, length: int) -> list[int]:
+def differing_sizes(model: Model, graphs: CudaGraphRunner, length: int) -> list[int]:
     """The sizes of step at which a decoded token has other logits than it had as a prompt's last.
 
     Tiles of different shapes use different tensor-core instructions. That these round alike is true
@@ -110,6 +108,6 @@ def differing_sizes(model: Model, replay: CudaGraphRunner, length: int) -> list[
     """
     whole, device = model.shard.whole, model.kernels.device
     prompt, last = (to_batch([prompt_row(whole, 0, length, start)], device) for start in (0, length - 1))
-    hidden = None if model.is_first else stream_for(last, whole.width)
-    expected = model(prompt, stream_for(prompt, whole.width))[-1:].view(torch.int32)
-    return [size for size in replay.sizes if not torch.equal(replay(last, hidden, size).view(torch.int32), expected)]
+    hidden = None if model.is_first else stream_for(last, whole.hidden_size)
+    expected = model(prompt, stream_for(prompt, whole.hidden_size))[-1:].view(torch.int32)
+    return [size for size in graphs.sizes if not torch.equal(graphs(last, hidden, size).view(torch.int32), expected)]

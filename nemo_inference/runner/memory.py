@@ -40,7 +40,7 @@ def too_large(whole: Architecture, dtype: torch.dtype, layout: Layout, free: int
         layout.tensor * layout.pipeline,
         [size for size in whole.tensor_parallel_sizes() if size <= _NODE_GPUS],
     )
-    layouts = [*map(Layout, sizes), *(Layout(sizes[-1], stages) for stages in range(2, whole.layers + 1))]
+    layouts = [*map(Layout, sizes), *(Layout(sizes[-1], stages) for stages in range(2, whole.num_layers + 1))]
     fitting = (it for it in layouts if it.size > ranks and weights(it) <= _WEIGHT_SHARE * fraction * free)
     remedies = []
     if better := next(fitting, None):

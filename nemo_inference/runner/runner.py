@@ -1,7 +1,6 @@
 """A model, loaded on every rank."""
 
 import logging
-from dataclasses import replace
 
 import torch
 
@@ -23,14 +22,12 @@ class ModelRunner:
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings, backend: Backend | None = None) -> None:
         whole, layout = checkpoint.architecture, settings.layout
-        shard, stages = whole.shard(layout.tensor), whole.stages(layout.pipeline)
+        whole.shard(layout.tensor), whole.stages(layout.pipeline)  # they refuse a layout before any rank starts
         backend = backend or Backend(settings, checkpoint.dtype)
         self.ranks = ranks = Ranks(settings, backend.on_gpu)
         step_tokens = max(backend.step_tokens, settings.max_batch_size)
         with ranks.waiting():
-            kernels = backend.kernels(
-                replace(shard, layers=len(stages[ranks.coordinates.stage])), ranks.device, ranks.threads
-            )
+            kernels = backend.kernels(ranks.device, ranks.threads)
             if ranks.size > 1:
                 device = torch.cuda.get_device_name(ranks.device) if backend.on_gpu else "CPU"
                 ranks.connect(_facts(checkpoint, settings, f"{kernels.name} on {device}", backend.dtype))

@@ -133,7 +133,7 @@ class Sampler:
         self.metadata.vocabulary_rows = _indices(vocabulary) if vocabulary else None
 
 
-def sample(kernels: Kernels[Any, Any], logits: Tensor, metadata: SamplingMetadata[Tensor]) -> SamplerOutput[Tensor]:
+def sample(kernels: Kernels, logits: Tensor, metadata: SamplingMetadata[Tensor]) -> SamplerOutput[Tensor]:
     """`logits` holds each row's logits in turn, and is overwritten."""
     result: SamplerOutput[Tensor] = SamplerOutput()
     # Log-probabilities are the model's own, so they are taken before the logits processors run.

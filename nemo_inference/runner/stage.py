@@ -83,7 +83,7 @@ class Stage:
         model = self.model
         if self.async_scheduling:
             model.tp_group.share(batch.tokens)
-        hidden = None if model.is_first else self._pipe.receive(len(batch.tokens), model.shard.whole.width)
+        hidden = None if model.is_first else self._pipe.receive(len(batch.tokens), model.shard.whole.hidden_size)
         # No graph replays a step with images.
         out = model(batch, images=images) if images else (self.graph_runner or model)(batch, hidden)
         if not model.is_last:

@@ -58,47 +58,47 @@ class Block:
 
 
 @dataclass(frozen=True)
-class Tile:
+class Chunk:
     corner: Shape
     shape: Shape
     block: Callable[[], Block]  # finding it may take a read
 
-    def narrow(self, axis: int, start: int, stop: int) -> "Tile | None":
+    def narrow(self, axis: int, start: int, stop: int) -> "Chunk | None":
         corner = self.corner[axis]
         low, high = max(start, corner), min(stop, corner + self.shape[axis])
         if low >= high:
             return None
-        return Tile(
+        return Chunk(
             _with(self.corner, axis, low - start),
             _with(self.shape, axis, high - low),
             lambda: self.block().narrow(axis, low - corner, high - corner),
         )
 
-    def first(self) -> "Tile":
-        return Tile(self.corner[1:], self.shape[1:], lambda: self.block().first())
+    def first(self) -> "Chunk":
+        return Chunk(self.corner[1:], self.shape[1:], lambda: self.block().first())
 
 
 @dataclass(frozen=True)
-class TiledTensor:
+class ChunkedTensor:
     """`name` is as in the checkpoint. `dtype` may be one that we cannot read, such as an optimizer's counter's."""
 
     name: str
     dtype: str
     shape: Shape
-    tiles: Sequence[Tile]
+    chunks: Sequence[Chunk]
 
     @classmethod
-    def of(cls, name: str, block: Block) -> "TiledTensor":
-        return cls(name, block.dtype, block.shape, [Tile((0,) * len(block.shape), block.shape, lambda: block)])
+    def of(cls, name: str, block: Block) -> "ChunkedTensor":
+        return cls(name, block.dtype, block.shape, [Chunk((0,) * len(block.shape), block.shape, lambda: block)])
 
-    def narrow(self, axis: int, start: int, stop: int) -> "TiledTensor":
-        tiles = [part for tile in self.tiles if (part := tile.narrow(axis, start, stop))]
-        return replace(self, shape=_with(self.shape, axis, stop - start), tiles=tiles)
+    def narrow(self, axis: int, start: int, stop: int) -> "ChunkedTensor":
+        chunks = [part for chunk in self.chunks if (part := chunk.narrow(axis, start, stop))]
+        return replace(self, shape=_with(self.shape, axis, stop - start), chunks=chunks)
 
-    def select(self, index: int) -> "TiledTensor":
+    def select(self, index: int) -> "ChunkedTensor":
         """One entry along the first axis."""
-        tiles = [tile.first() for tile in self.narrow(0, index, index + 1).tiles]
-        return replace(self, shape=self.shape[1:], tiles=tiles)
+        chunks = [chunk.first() for chunk in self.narrow(0, index, index + 1).chunks]
+        return replace(self, shape=self.shape[1:], chunks=chunks)
 
     def read(self, rows: slice = ALL, columns: slice = ALL) -> Tensor:
         wanted = self
@@ -106,29 +106,29 @@ class TiledTensor:
             start, stop, _ = run.indices(size)
             wanted = wanted.narrow(axis, start, max(start, stop))
         out = torch.empty(wanted.shape, dtype=DTYPES[self.dtype])
-        for tile in wanted.tiles:
-            place = tuple(slice(start, start + size) for start, size in zip(tile.corner, tile.shape, strict=True))
-            tile.block().copy_to(out[place])
+        for chunk in wanted.chunks:
+            place = tuple(slice(start, start + size) for start, size in zip(chunk.corner, chunk.shape, strict=True))
+            chunk.block().copy_to(out[place])
         return out
 
     def is_covered(self) -> bool:
-        """Whether each value is in exactly one tile: then all the tiles' signed corners cancel but the outer ones."""
-        inner = _signed_corners((tile.corner, tile.shape) for tile in self.tiles)
+        """Whether each value is in exactly one chunk: then all the chunks' signed corners cancel but the outer ones."""
+        inner = _signed_corners((chunk.corner, chunk.shape) for chunk in self.chunks)
         return inner == _signed_corners([((0,) * len(self.shape), self.shape)])
 
 
-def concatenate(parts: Sequence[TiledTensor], axis: int) -> TiledTensor:
+def concatenate(parts: Sequence[ChunkedTensor], axis: int) -> ChunkedTensor:
     first, size = parts[0], 0
-    tiles: list[Tile] = []
+    chunks: list[Chunk] = []
     for part in parts:
         if len(part.shape) <= axis or (part.dtype, part.shape) != (first.dtype, first.shape):
             raise StartupError(f"{describe(first)} cannot be joined with {describe(part)}")
-        tiles += (replace(tile, corner=_with(tile.corner, axis, tile.corner[axis] + size)) for tile in part.tiles)
+        chunks += (replace(chunk, corner=_with(chunk.corner, axis, chunk.corner[axis] + size)) for chunk in part.chunks)
         size += part.shape[axis]
-    return replace(first, shape=_with(first.shape, axis, size), tiles=tiles)
+    return replace(first, shape=_with(first.shape, axis, size), chunks=chunks)
 
 
-def describe(tensor: TiledTensor) -> str:
+def describe(tensor: ChunkedTensor) -> str:
     return f"{tensor.name} ({tensor.dtype}, shape {list(tensor.shape)})"
 
 

@@ -5,7 +5,9 @@ import pytest
 
 from nemo_inference.bench import limit
 from nemo_inference.description import Description
+from nemo_inference.settings import KernelChoice
 from tests.support.models import load_reference
+from tests.support.servers import in_process
 
 
 @pytest.fixture
@@ -58,3 +60,9 @@ def test_the_replay_computes_each_token_once(engine, seed):
 def test_the_limit_is_only_for_our_kernels_on_this_machines_cores(engine, change, reason):
     assert limit.obstacle(engine) is None
     assert reason in limit.obstacle(replace(engine, **change))
+
+
+def test_a_back_end_that_never_speculates_does_not_report_it(engine, tiny_model):
+    assert engine.speculation
+    with in_process(tiny_model, kernels=KernelChoice.TORCH) as server:
+        assert not server.stats()["engine"]["speculation"]

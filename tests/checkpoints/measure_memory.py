@@ -36,7 +36,7 @@ CONFIG = {
 
 def legacy_archive(folder):
     shard = describe(build.CONFIG | CONFIG, 50688).architecture.shard(SAVED_RANKS)
-    values = (torch.randn(shard.vocab_size * shard.width) * 0.02).bfloat16()
+    values = (torch.randn(shard.vocab_size * shard.hidden_size) * 0.02).bfloat16()
     build.start(folder, **CONFIG)
     for rank in range(SAVED_RANKS):
         state = {

@@ -13,7 +13,7 @@ import torch
 
 from nemo_inference.checkpoints.formats import open_checkpoint
 from nemo_inference.errors import StartupError
-from nemo_inference.storage.chunks import Tile, TiledTensor
+from nemo_inference.storage.chunks import Chunk, ChunkedTensor
 from tests.checkpoints import builders as build
 from tests.checkpoints.builders import assert_holds, random_weights, read_all, refusal
 from tests.checkpoints.recordings import fixture, unpack
@@ -162,12 +162,12 @@ def test_a_stack_of_the_wrong_height_and_a_missing_chunk_are_named(tmp_path):
 def test_tiles_cover_a_tensor_only_if_each_value_is_in_exactly_one():
     rng, verdicts = random.Random(0), set()
     for _ in range(2000):
-        counts, tiles = torch.zeros(2, 3), []
+        counts, chunks = torch.zeros(2, 3), []
         for _ in range(rng.randint(1, 3)):
             (top, bottom), (left, right) = (sorted(rng.sample(range(size + 1), 2)) for size in counts.shape)
             counts[top:bottom, left:right] += 1
-            tiles.append(Tile((top, left), (bottom - top, right - left), None))
-        verdicts.add(is_covered := TiledTensor("", "float32", (2, 3), tiles).is_covered())
+            chunks.append(Chunk((top, left), (bottom - top, right - left), None))
+        verdicts.add(is_covered := ChunkedTensor("", "float32", (2, 3), chunks).is_covered())
         assert is_covered == bool((counts == 1).all())
     assert verdicts == {True, False}
 

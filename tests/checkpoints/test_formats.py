@@ -128,9 +128,9 @@ def test_an_mcore_lightning_checkpoint_is_a_folder_and_hparams_win_when_given(tm
     folder = save(tmp_path / "checkpoints/gpt-1.5", build.stacked(WEIGHTS), lightning({}))
     (hparams := tmp_path / "hparams.yaml").write_text(yaml.safe_dump({"cfg": CONFIG | {"layernorm_epsilon": 0.5}}))
     for path in folder, f"{folder}.ckpt":
-        assert assert_holds(path, WEIGHTS).architecture.norm_epsilon == 1e-5
-        assert assert_holds(path, WEIGHTS, hparams_file=str(hparams)).architecture.norm_epsilon == 0.5
-    assert assert_holds(tmp_path, WEIGHTS).architecture.norm_epsilon == 0.5
+        assert assert_holds(path, WEIGHTS).architecture.norm.epsilon == 1e-5
+        assert assert_holds(path, WEIGHTS, hparams_file=str(hparams)).architecture.norm.epsilon == 0.5
+    assert assert_holds(tmp_path, WEIGHTS).architecture.norm.epsilon == 0.5
     assert "is not one" in refusal(fixture("legacy_gpt_tp2"), hparams_file=str(hparams))
 
 
@@ -147,7 +147,9 @@ def test_a_given_config_replaces_the_stored_one_but_the_files_say_how_they_are_c
     config = read_config(model) | {"tensor_model_parallel_size": 4, "rotary_base": 100}
     stored, changed = open_checkpoint(model), open_checkpoint(model, config=config)
     torch.testing.assert_close(read_all(changed), read_all(stored), rtol=0, atol=0)
-    assert changed.architecture.rotary_frequencies == pytest.approx([100 ** (-n / 4) for n in range(4)])
+    assert changed.architecture.layers[0].attention.rotary.frequencies == pytest.approx(
+        [100 ** (-n / 4) for n in range(4)]
+    )
 
 
 def test_a_hugging_face_model_s_made_up_config_can_be_edited(tiny_model):
@@ -155,7 +157,7 @@ def test_a_hugging_face_model_s_made_up_config_can_be_edited(tiny_model):
     assert (config["num_layers"], config["num_query_groups"], config["activation"]) == (2, 2, "fast-swiglu")
     assert open_checkpoint(tiny_model, config=config).architecture == shape
     assert open_checkpoint(tiny_model, config=config | {"encoder_seq_length": 900}).architecture.context_length == 900
-    assert "changes the model's mlp_width" in refusal(tiny_model, config=config | {"ffn_hidden_size": 8})
+    assert "changes the model's mlp.intermediate_size" in refusal(tiny_model, config=config | {"ffn_hidden_size": 8})
 
 
 def test_padded_ids_are_never_generated(tmp_path):
@@ -211,7 +213,7 @@ def test_a_hub_repository_may_be_an_unpacked_archive(repository):
 def test_progress_is_a_bar_on_a_terminal_and_a_line_in_a_log(monkeypatch, caplog):
     def read_with_progress():
         checkpoint = open_checkpoint(str(fixture("legacy_gpt_tp2")))
-        checkpoint.show_progress(range(checkpoint.architecture.layers))
+        checkpoint.show_progress(range(checkpoint.architecture.num_layers))
         read_all(checkpoint)
 
     caplog.set_level(logging.INFO, "nemo_inference")

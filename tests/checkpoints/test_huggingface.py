@@ -28,7 +28,7 @@ def refusal(folder):
     ("changes", "named"),
     [
         ({"model_type": "mixtral"}, "'mixtral' is not supported"),
-        ({"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 1}, "layer_types that mix"),
+        ({"num_hidden_layers": 10**9}, "from 1 to 10,000 layers"),
         ({"is_causal": False}, "is_causal is supported only as true"),
         ({"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk_attention_config"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),

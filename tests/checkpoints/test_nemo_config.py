@@ -15,31 +15,37 @@ UNFUSED = {"bias_activation_fusion": False}
 @pytest.mark.parametrize(
     ("keys", "fields"),
     [
-        ({"activation": "gelu"}, {"activation": "gelu_tanh", "gated": False}),
-        ({"activation": "geglu", **UNFUSED}, {"activation": "gelu", "gated": True}),
-        ({"activation": "fast-reglu"}, {"activation": "relu", "gated": True}),
-        ({"activation": "approx-gelu"}, {"activation": "gelu_sigmoid"}),
-        ({"openai_gelu": True}, {"activation": "silu"}),
-        ({"openai_gelu": True, **UNFUSED}, {"activation": "gelu_tanh", "gated": True}),
-        ({"normalization": "RMSNorm", "layernorm_zero_centered_gamma": True, **MCORE}, {"norm_plus_one": True}),
-        ({"layernorm_zero_centered_gamma": True, "qkv_bias": True, "bias": False}, {"norm_plus_one": False}),
-        ({"qkv_bias": True, "bias": False, **MCORE}, {"qkv_bias": True, "projection_bias": False, "mlp_bias": False}),
-        ({"ffn_hidden_size": None, "encoder_seq_length": None, **MCORE}, {"mlp_width": 64, "context_length": 512}),
+        ({"activation": "gelu"}, {"mlp.activation": "gelu_tanh", "mlp.gated": False}),
+        ({"activation": "geglu", **UNFUSED}, {"mlp.activation": "gelu", "mlp.gated": True}),
+        ({"activation": "fast-reglu"}, {"mlp.activation": "relu", "mlp.gated": True}),
+        ({"activation": "approx-gelu"}, {"mlp.activation": "gelu_sigmoid"}),
+        ({"openai_gelu": True}, {"mlp.activation": "silu"}),
+        ({"openai_gelu": True, **UNFUSED}, {"mlp.activation": "gelu_tanh", "mlp.gated": True}),
+        ({"normalization": "RMSNorm", "layernorm_zero_centered_gamma": True, **MCORE}, {"norm.plus_one": True}),
+        ({"layernorm_zero_centered_gamma": True, "qkv_bias": True, "bias": False}, {"norm.plus_one": False}),
+        (
+            {"qkv_bias": True, "bias": False, **MCORE},
+            {"attention.qkv_bias": True, "attention.projection_bias": False, "mlp.bias": False},
+        ),
+        (
+            {"ffn_hidden_size": None, "encoder_seq_length": None, **MCORE},
+            {"mlp.intermediate_size": 64, "context_length": 512},
+        ),
         ({"encoder_seq_length": 20}, {"context_length": 20}),
-        ({"encoder_seq_length": 20, **ROPE}, {"context_length": 32, "head_size": 8}),
+        ({"encoder_seq_length": 20, **ROPE}, {"context_length": 32, "attention.head_size": 8}),
         ({"apply_embedding_scaling": True}, {"embedding_scale": 4}),
-        ({"rotary_interleaved": True, **ROPE, **MCORE}, {"rotary_interleaved": True}),
+        ({"rotary_interleaved": True, **ROPE, **MCORE}, {"attention.rotary.interleaved": True}),
         (
             {"rotary_percentage": 0.5, "rotary_base": 16, "seq_len_interpolation_factor": 2, **ROPE},
-            {"rotary_frequencies": (0.5, 0.125)},
+            {"attention.rotary.frequencies": (0.5, 0.125)},
         ),
-        ({"transformer_engine": True, "virtual_pipeline_model_parallel_size": 2, **MCORE}, {"layers": 4}),
-        ({"peft": {"peft_scheme": "none"}, "num_moe_experts": 1, "window_size": None}, {"window": 0}),
+        ({"transformer_engine": True, "virtual_pipeline_model_parallel_size": 2, **MCORE}, {"num_layers": 4}),
+        ({"peft": {"peft_scheme": "none"}, "num_moe_experts": 1, "window_size": None}, {"attention.window": 0}),
     ],
 )
 def test_keys_mean_what_they_mean_to_nemo(keys, fields):
-    shape = describe(CONFIG | keys, 1).architecture
-    assert {name: getattr(shape, name) for name in fields} == fields
+    options = describe(CONFIG | keys, 1).architecture.options()
+    assert {name: options[name] for name in fields} == fields
 
 
 @pytest.mark.parametrize(

@@ -94,7 +94,10 @@ def test_nemo_opens_the_config_and_tokenizer_of_our_archive(tmp_path, model):
     checkpoint, connector = open_checkpoint(str(model)), SaveRestoreConnector()
     write_nemo(checkpoint, archive := tmp_path / "new.nemo")
     config = connector.restore_from(None, str(archive), return_config=True, map_location="cpu")
-    assert (config.num_layers, config.hidden_size) == (checkpoint.architecture.layers, checkpoint.architecture.width)
+    assert (config.num_layers, config.hidden_size) == (
+        checkpoint.architecture.num_layers,
+        checkpoint.architecture.hidden_size,
+    )
     connector._unpack_nemo_file(str(archive), str(folder := tmp_path / "unpacked"))
     section = config.tokenizer
     paths = {key: str(folder / it.removeprefix("nemo:")) for key, it in section.items() if str(it).startswith("nemo:")}

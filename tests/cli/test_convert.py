@@ -137,7 +137,7 @@ def test_smollm2_comes_back_from_an_archive_with_the_same_bits(tmp_path):
 
 
 def test_a_model_that_transformers_lacks_is_refused_with_the_difference(tmp_path):
-    with pytest.raises(StartupError, match=r"the nearest, nemotron, differs in gated$"):
+    with pytest.raises(StartupError, match=r"the nearest, nemotron, differs in mlp.gated$"):
         convert(fixture("legacy_swiglu_tp2"), tmp_path / "new")
     assert not os.listdir(tmp_path)
 

@@ -1,12 +1,11 @@
 import random
-from dataclasses import replace
 
 import pytest
 
-from nemo_inference.architecture import Architecture
+from nemo_inference.checkpoints.random_weights import SHAPES, llama_shape
+from tests.support.shapes import changed
 
-SMOL = Architecture(30, 576, 9, 3, 64, 1536, 49_152, 8192, "rms", 1e-5, "silu", True, True)
-LLAMA_70B = Architecture(80, 8192, 64, 8, 128, 28_672, 128_256, 8192, "rms", 1e-5, "silu", True, False)
+SMOL, LLAMA_70B = llama_shape(30, 576, 9, 3, 1536, 49_152), SHAPES["llama-3-70b"]
 
 
 @pytest.mark.parametrize(
@@ -19,8 +18,8 @@ def test_the_last_stage_gives_up_layers_only_for_costly_logits(shape, sizes):
 def test_stages_hold_each_layer_once_and_none_is_empty_or_larger_than_the_first():
     rng = random.Random(0)
     for _ in range(500):
-        shape = replace(SMOL, layers=rng.randint(1, 40), vocab_size=rng.randint(1, 10 ** rng.randint(3, 6)))
-        stages = shape.stages(count := rng.randint(1, shape.layers))
-        assert [layer for stage in stages for layer in stage] == list(range(shape.layers))
+        shape = changed(SMOL, num_layers=rng.randint(1, 40), vocab_size=rng.randint(1, 10 ** rng.randint(3, 6)))
+        stages = shape.stages(count := rng.randint(1, shape.num_layers))
+        assert [layer for stage in stages for layer in stage] == list(range(shape.num_layers))
         assert len(stages) == count
         assert all(0 < len(stage) <= len(stages[0]) for stage in stages)

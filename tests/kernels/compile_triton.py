@@ -10,15 +10,17 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from nemo_inference.architecture import Architecture
+from nemo_inference.architecture import Architecture, AttentionSpec, LayerSpec, MlpSpec, NormSpec, RotarySpec
+from nemo_inference.checkpoints.layout import slots
 from nemo_inference.kernels.cuda.backend import TritonKernels
 from nemo_inference.kernels.cuda.gpu import Gpu
-from nemo_inference.kernels.interface import Batch, Branch, Weights
+from nemo_inference.kernels.interface import Batch
+from nemo_inference.kernels.weights import Parameters, WeightStore
+from nemo_inference.model.lowering import lower_layers, lower_output_layer
 from nemo_inference.runner.cuda_graphs import padded_sizes
 
-LLAMA = Architecture(
-    1, 4096, 32, 8, 128, 14336, 128_256, 8192, "rms", 1e-5, "silu", True, False, rotary_frequencies=(1.0,) * 64
-)
+_LAYER = LayerSpec(AttentionSpec(32, 8, 128, RotarySpec((1.0,) * 64)), MlpSpec(14336, "silu", True))
+LLAMA = Architecture((_LAYER,) * 2, 4096, 128_256, 8192, NormSpec("rms", 1e-5), False)
 COMPILED = {}
 
 
@@ -53,17 +55,17 @@ def empty(*size, dtype=torch.float32):
 def compile_all(capability, processors, shared_bytes):
     triton.runtime.driver.set_active(NoDriver(capability))
     gpu = AbsentGpu(capability, processors, shared_bytes, capability >= 90)
-    kernels, norm = TritonKernels(LLAMA, torch.bfloat16, torch.device("meta"), gpu), Weights(empty(4096))
-    attention = kernels.attention(Branch(norm, Weights(empty(6144, 4096)), Weights(empty(4096, 4096)), True), 0)
-    mlp = kernels.mlp(Branch(norm, Weights(empty(28672, 4096)), Weights(empty(4096, 14336)), True))
-    head = kernels.head(norm, kernels.table(empty(128_256, 4096)))
+    kernels = TritonKernels(torch.bfloat16, torch.device("meta"), gpu)
+    shapes = {slot.name: slot.shape for slot in slots(LLAMA)}
+    weights = WeightStore(lambda module: Parameters(empty(*shapes[module + ".weight"])))
+    programs = lower_layers(LLAMA, range(1), 1), lower_output_layer(LLAMA)
+    layer, head = (kernels.compile(program, weights, None) for program in programs)
     kernels.allocate_cache(10_000)
     for tokens in padded_sizes(2048):
         rows = min(tokens, 256)
         sizes = [tokens], [tokens], [rows + 1], [rows, 256], [rows]
-        attention(kernels.plan(Batch(*(empty(*size, dtype=torch.int32) for size in sizes))), empty(tokens, 4096))
-        mlp(empty(tokens, 4096))
-        logits = head(empty(rows, 4096))
+        layer(empty(tokens, 4096), Batch(*(empty(*size, dtype=torch.int32) for size in sizes)))
+        logits = head(empty(rows, 4096), None)
     kernels.sample(kernels.log_softmax(logits), empty(rows, 5, dtype=torch.float64))
     return list(COMPILED.values())
 

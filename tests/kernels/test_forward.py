@@ -8,7 +8,7 @@ import torch
 from nemo_inference.checkpoints import names
 from nemo_inference.kernels.cpu.built import native_module
 from nemo_inference.kernels.reference import TorchKernels
-from tests.support.shapes import all_logits, build, random_architecture, random_checkpoint, random_prompts
+from tests.support.shapes import all_logits, build, changed, random_architecture, random_checkpoint, random_prompts
 
 CPU = torch.device("cpu")
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["float32", "bfloat16"])
@@ -23,9 +23,9 @@ def test_every_path_is_compiled():
 @pytest.mark.parametrize("seed", range(20))
 def test_logits_match_the_torch_back_end(cpu_kernels, dtype, seed):
     shape = random_architecture(seed)
-    prompts, kernels = random_prompts(shape, [1, 33, 100]), cpu_kernels(shape, dtype)
-    expected = torch.cat(all_logits(build(TorchKernels(shape, dtype, CPU)), prompts))
-    error = (torch.cat(all_logits(build(kernels), prompts)) - expected).abs()
+    prompts, kernels = random_prompts(shape, [1, 33, 100]), cpu_kernels(dtype)
+    expected = torch.cat(all_logits(build(TorchKernels(dtype, CPU), shape), prompts))
+    error = (torch.cat(all_logits(build(kernels, shape), prompts)) - expected).abs()
     if dtype == torch.float32:
         assert error.max() < 5e-5
     elif kernels.name == "avx512_bf16":  # it rounds each product's inputs too
@@ -41,9 +41,9 @@ def test_logits_match_the_torch_back_end(cpu_kernels, dtype, seed):
 def test_a_row_has_the_same_bits_in_any_batch_chunking_cache_and_thread_count(cpu_kernels, dtype, seed):
     shape = random_architecture(seed)
     prompts = random_prompts(shape, [1, 2, 31, 32, 70, 150])
-    lone = build(cpu_kernels(shape, dtype, threads=1))
+    lone = build(cpu_kernels(dtype, threads=1), shape)
     alone = [all_logits(lone, [prompt])[0] for prompt in prompts]
-    crowded = build(cpu_kernels(shape, dtype, threads=3))
+    crowded = build(cpu_kernels(dtype, threads=3), shape)
     for rng in None, random.Random(seed):
         crowded.kernels._cache[:] = 0x7FC07FC0  # the blocks' last owners left NaN
         assert all(map(torch.equal, all_logits(crowded, prompts, rng), alone))
@@ -53,32 +53,33 @@ def test_a_row_has_the_same_bits_in_any_batch_chunking_cache_and_thread_count(cp
 def test_float32_has_the_same_bits_from_weights_that_stay_in_bfloat16(cpu_kernels, seed):
     shape, logits = random_architecture(seed), {}
     for saved in torch.bfloat16, torch.float32:
-        checkpoint, kernels = random_checkpoint(shape), cpu_kernels(shape, torch.float32)
+        checkpoint, kernels = random_checkpoint(shape), cpu_kernels(torch.float32)
         for held in checkpoint.tensors.values():
             held.tensor = held.tensor.bfloat16().to(saved)
-        logits[saved] = torch.cat(all_logits(build(kernels, checkpoint), random_prompts(shape, [1, 40])))
-        assert kernels.weight_size == saved.itemsize
+        logits[saved] = torch.cat(all_logits(model := build(kernels, checkpoint), random_prompts(shape, [1, 40])))
+        assert model.weight_size == saved.itemsize
     assert torch.equal(*logits.values())
 
 
 def test_a_step_of_several_bands_of_rows_has_the_same_bits(cpu_kernels):
-    shape = replace(random_architecture(1), mlp_width=1500)
-    model, prompts = build(cpu_kernels(shape, torch.bfloat16)), random_prompts(shape, [40, 45, 46])
+    shape = random_architecture(1, mlp={"intermediate_size": 1500})
+    model, prompts = build(cpu_kernels(torch.bfloat16), shape), random_prompts(shape, [40, 45, 46])
     assert all(map(torch.equal, all_logits(model, prompts), [all_logits(model, [prompt])[0] for prompt in prompts]))
 
 
 def test_interleaved_rotation_is_rotation_by_halves_with_the_channels_reordered():
-    halves = replace(random_architecture(0), query_key_norms=False, qkv_bias=False, rotary_interleaved=False)
-    neighbours = replace(halves, rotary_interleaved=True)
-    reordered, order = random_checkpoint(neighbours), torch.arange(halves.head_size).view(2, -1).T.flatten()
-    for layer in range(halves.layers):
+    halves = random_architecture(0, attention={"query_key_norms": False, "qkv_bias": False})
+    spec = halves.layers[0].attention
+    neighbours = changed(halves, attention={"rotary": replace(spec.rotary, interleaved=True)})
+    reordered, order = random_checkpoint(neighbours), torch.arange(spec.head_size).view(2, -1).T.flatten()
+    for layer in range(halves.num_layers):
         weight = reordered.tensors[names.layer_prefix(layer) + names.QKV + ".weight"].tensor
-        heads = weight.view(halves.groups, -1, halves.head_size, halves.width)
+        heads = weight.view(spec.num_kv_heads, -1, spec.head_size, halves.hidden_size)
         heads[:, :-1] = heads[:, :-1, order]
     prompts = random_prompts(halves, [50])
     torch.testing.assert_close(
-        all_logits(build(TorchKernels(neighbours, torch.float32, CPU), reordered), prompts),
-        all_logits(build(TorchKernels(halves, torch.float32, CPU)), prompts),
+        all_logits(build(TorchKernels(torch.float32, CPU), reordered), prompts),
+        all_logits(build(TorchKernels(torch.float32, CPU), halves), prompts),
     )
 
 
@@ -88,6 +89,6 @@ def test_interleaved_rotation_is_rotation_by_halves_with_the_channels_reordered(
 def test_the_torch_back_end_in_chunks_is_close_to_one_float32_step(device, dtype, tolerance, seed):
     shape = random_architecture(seed)
     prompts = random_prompts(shape, [1, 33, 100])
-    expected = all_logits(build(TorchKernels(shape, torch.float32, CPU)), prompts)
-    chunked = all_logits(build(TorchKernels(shape, dtype, torch.device(device))), prompts, random.Random(seed))
+    expected = all_logits(build(TorchKernels(torch.float32, CPU), shape), prompts)
+    chunked = all_logits(build(TorchKernels(dtype, torch.device(device)), shape), prompts, random.Random(seed))
     assert (torch.cat(chunked) - torch.cat(expected)).abs().mean() < tolerance

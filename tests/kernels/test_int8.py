@@ -1,13 +1,14 @@
 import random
-from dataclasses import replace
 
 import pytest
 import torch
 
+from nemo_inference.architecture import NormSpec
 from nemo_inference.checkpoints import names
 from nemo_inference.kernels.cpu.packing import to_int8
-from nemo_inference.kernels.interface import Weights
+from nemo_inference.kernels.ops import Linear, Norm, Program
 from nemo_inference.kernels.reference import TorchKernels
+from nemo_inference.kernels.weights import Parameters, WeightStore
 from tests.support.shapes import all_logits, build, random_architecture, random_checkpoint, random_prompts
 
 
@@ -29,8 +30,8 @@ def test_logits_match_the_torch_back_end_on_rounded_weights(cpu_kernels, seed):
     for name, held in checkpoint.tensors.items():
         if held.tensor.dim() == 2 and not name.startswith(names.POSITIONS):
             held.tensor = rounded(held.tensor)
-    expected = all_logits(build(TorchKernels(shape, torch.float32, torch.device("cpu")), checkpoint), prompts)
-    logits = all_logits(build(cpu_kernels(shape, torch.float32, int8=True)), prompts)
+    expected = all_logits(build(TorchKernels(torch.float32, torch.device("cpu")), checkpoint), prompts)
+    logits = all_logits(build(cpu_kernels(torch.float32, int8=True), shape), prompts)
     assert (torch.cat(logits) - torch.cat(expected)).abs().max() < 5e-3
 
 
@@ -38,17 +39,18 @@ def test_logits_match_the_torch_back_end_on_rounded_weights(cpu_kernels, seed):
 def test_a_row_has_the_same_bits_in_any_batch(cpu_kernels, seed):
     shape = random_architecture(seed)
     prompts = random_prompts(shape, [1, 2, 31, 70])
-    lone, crowded = (build(cpu_kernels(shape, torch.bfloat16, threads=threads, int8=True)) for threads in (1, 3))
+    lone, crowded = (build(cpu_kernels(torch.bfloat16, threads=threads, int8=True), shape) for threads in (1, 3))
     alone = [all_logits(lone, [prompt])[0] for prompt in prompts]
     assert all(map(torch.equal, all_logits(crowded, prompts, random.Random(seed)), alone))
 
 
 def test_the_largest_sums_do_not_overflow_and_what_is_not_finite_stays_so(cpu_kernels):
-    shape = replace(random_architecture(0), width=30_000, vocab_size=2, norm="rms", norm_plus_one=False)
-    kernels, ones = cpu_kernels(shape, torch.float32, int8=True), torch.ones(shape.width)
-    head = kernels.head(Weights(ones), kernels.table(torch.stack([ones, -ones])))
+    ones = torch.ones(30_000)
+    weights = WeightStore({"norm": Parameters(ones), "head": Parameters(torch.stack([ones, -ones]))}.__getitem__)
+    ops = Norm("x", "normed", "norm", NormSpec("rms", 1e-5)), Linear("normed", "y", "head")
+    head = cpu_kernels(torch.float32, int8=True).compile(Program(ops, "x", "y"), weights, None)
     hidden = 1000 * torch.stack([ones, 0 * ones, ones, ones])
     hidden[2, 5], hidden[3, 5] = torch.nan, torch.inf
-    logits = head(hidden)
+    logits = head(hidden, None)
     torch.testing.assert_close(logits[:2], torch.tensor([[30_000.0, -30_000], [0, 0]]), rtol=2e-3, atol=0)
     assert not logits[2:].isfinite().any()

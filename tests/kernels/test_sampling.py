@@ -10,18 +10,16 @@ from nemo_inference.kernels.reference import TorchKernels
 from nemo_inference.query import Sampling
 from nemo_inference.runner.sampler import uniform
 from tests.support.backends import CPU_PATHS, ON_TRITON, cpu_path, interpreted, triton_kernels
-from tests.support.shapes import random_architecture
 
-SHAPE = random_architecture(0)
-REFERENCE = TorchKernels(SHAPE, torch.float32, torch.device("cpu"))
+REFERENCE = TorchKernels(torch.float32, torch.device("cpu"))
 ALMOST_ONE = 1 - 2**-48
 
 
 @pytest.fixture(params=[*CPU_PATHS, *ON_TRITON])
 def kernels(request):
     if request.param in CPU_PATHS:
-        return cpu_path(request)(SHAPE, torch.float32)
-    return triton_kernels(SHAPE, torch.float32)
+        return cpu_path(request)(torch.float32)
+    return triton_kernels(torch.float32)
 
 
 def random_logits(*size):
@@ -62,7 +60,7 @@ def test_draws_match_the_torch_back_end(kernels, size):
 )
 @pytest.mark.parametrize("varying", ["seed", "stream", "position"])
 def test_tokens_follow_the_distribution_that_transformers_gives(cpu_kernels, temperature, top_k, top_p, min_p, varying):
-    kernels = cpu_kernels(SHAPE, torch.float32)
+    kernels = cpu_kernels(torch.float32)
     logits, count = random_logits(1, 40) / 2, 10_000
     warped = logits
     for warper in TemperatureLogitsWarper(temperature), TopKLogitsWarper(top_k or 40), TopPLogitsWarper(top_p):

@@ -41,6 +41,12 @@ TINY = {
     **FAMILIES,
     "mistral with no window": {"kind": "mistral", "sliding_window": None},
     "qwen3 with a window": {"kind": "qwen3", "use_sliding_window": True, "sliding_window": 9, "max_window_layers": 0},
+    "qwen2 with a window in its last layer": {
+        "kind": "qwen2",
+        "use_sliding_window": True,
+        "sliding_window": 9,
+        "max_window_layers": 1,
+    },
     "nemotron with biases": {"kind": "nemotron", "attention_bias": True, "mlp_bias": True},
     "llama in float16": {"dtype": torch.float16},
     "gpt2": {"kind": "gpt2"},

@@ -7,10 +7,9 @@ from safetensors.torch import load_file
 
 from nemo_inference.checkpoints.huggingface.reader import open_checkpoint
 from nemo_inference.checkpoints.huggingface.weights import JoinedTensor
+from nemo_inference.checkpoints.layout import slots
 from nemo_inference.checkpoints.names import QKV, layer_prefix
 from nemo_inference.errors import StartupError
-from nemo_inference.kernels.reference import TorchKernels
-from nemo_inference.model.layers import Embedding, Layers
 from nemo_inference.model.shard import Shard
 from nemo_inference.model.tensor_parallel import TensorParallelGroup
 from tests.support.models import DISTILGPT2
@@ -29,12 +28,11 @@ def test_each_rank_reads_only_its_own_shard(tiny_model, monkeypatch):
     for rank, size in (0, 1), (0, 2), (1, 2):
         counts.append(0)
         shard = Shard(checkpoint, rank, size)
-        kernels = TorchKernels(shard.architecture, torch.float32, torch.device("cpu"))
-        Embedding(shard, kernels, TensorParallelGroup())
-        Layers().load(shard, kernels, TensorParallelGroup(), range(1))
+        for slot in slots(shard.architecture):
+            shard.read(slot.name.removesuffix(slot.ending))
     whole, first, second = counts
     assert first + second == whole
-    assert first - second == 48  # the odd row of the vocabulary
+    assert first - second == 2 * 48  # the odd row of the vocabulary, in the embedding and the output layer
 
 
 def test_a_size_that_cannot_split_the_model_is_refused_with_those_that_can():
@@ -46,7 +44,7 @@ def test_four_ranks_share_out_the_queries_of_two_groups_and_copy_their_keys_and_
     checkpoint, stored = open_checkpoint(tiny_model), load_file(f"{tiny_model}/model.safetensors")
     query, key, value = (stored[f"model.layers.0.self_attn.{name}_proj.weight"].split(12) for name in "qkv")
     for rank in range(4):
-        weight = Shard(checkpoint, rank, 4).qkv(layer_prefix(0) + QKV).weight
+        weight = Shard(checkpoint, rank, 4).read(layer_prefix(0) + QKV).weight
         assert torch.equal(weight, torch.cat([query[rank], key[rank // 2], value[rank // 2]]))
 
 

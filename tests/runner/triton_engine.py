@@ -21,11 +21,11 @@ from nemo_inference.settings import DType, KernelChoice, Settings
 
 CHECKPOINT = random_checkpoint("tiny")
 if not HAS_GPU:
-    CHECKPOINT = replace(CHECKPOINT, architecture=replace(CHECKPOINT.architecture, layers=2, vocab_size=64))
+    CHECKPOINT = replace(CHECKPOINT, architecture=replace(CHECKPOINT.architecture, vocab_size=64))
 VOCAB_SIZE = CHECKPOINT.architecture.vocab_size
 _ODD = np.arange(VOCAB_SIZE) % 2 == 1
 _BIAS = LogitBias(np.array([7, 9]), np.array([6, 5.5], np.float32))
-_EMBEDDINGS = np.random.default_rng(0).standard_normal((3, CHECKPOINT.architecture.width), np.float32)
+_EMBEDDINGS = np.random.default_rng(0).standard_normal((3, CHECKPOINT.architecture.hidden_size), np.float32)
 QUERIES = [
     Query(
         [5, 6, 7, 8, 9],

@@ -59,13 +59,13 @@ def triton_gpu():
     return Gpu(capability=90, processors=2, shared_bytes=232_448, chains=False)
 
 
-def triton_kernels(shape, dtype):
+def triton_kernels(dtype):
     gpu = triton_gpu()
     from nemo_inference.kernels.cuda.backend import TritonKernels
 
-    return TritonKernels(shape, dtype, DEVICE, gpu)
+    return TritonKernels(dtype, DEVICE, gpu)
 
 
 class TritonBackend(Backend):
-    def kernels(self, shard, device, threads):
-        return triton_kernels(shard, self.dtype)
+    def kernels(self, device, threads):
+        return triton_kernels(self.dtype)

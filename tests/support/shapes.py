@@ -1,12 +1,14 @@
 """Seeded models with every option of the kernels, held in memory."""
 
 import random
+from dataclasses import replace
+from itertools import cycle, islice
 
 import torch
 
-from nemo_inference.architecture import Architecture
-from nemo_inference.checkpoints import names
+from nemo_inference.architecture import Architecture, AttentionSpec, LayerSpec, MlpSpec, NormSpec, RotarySpec
 from nemo_inference.checkpoints.checkpoint import Checkpoint
+from nemo_inference.checkpoints.layout import slots
 from nemo_inference.model.gpt import Model
 from nemo_inference.query import Query, Ticket
 from nemo_inference.runner.batch import to_batch
@@ -16,41 +18,46 @@ from nemo_inference.storage.tensor import ALL
 ACTIVATIONS = ["gelu", "gelu_tanh", "relu", "squared_relu", "silu", "gelu_sigmoid"]
 
 
-def random_architecture(seed):
-    """Seeds 0 to 11 give each activation, plain and gated."""
+def random_architecture(seed, **changes):
+    """Seeds 0 to 11 give each activation, plain and gated. With an odd seed, the two layers differ."""
     rng = random.Random(seed)
-    groups, head_size = rng.choice([1, 2, 3]), [12, 7, 64, 80, 16, 33, 128][seed % 7]
-    pairs = [head_size // 2, head_size // 4, 0][seed % 3]
-    return Architecture(
-        layers=2,
-        width=rng.choice([48, 37, 130]),
-        heads=groups * rng.choice([1, 2, 3, 7]),
-        groups=groups,
-        head_size=head_size,
-        mlp_width=rng.choice([5, 96, 171]),
+    first = random_layer(rng, seed)
+    shape = Architecture(
+        layers=(first, random_layer(rng, seed + 2) if seed % 2 else first),
+        hidden_size=rng.choice([48, 37, 130]),
         vocab_size=rng.choice([50, 301]),
         context_length=200,
-        norm=rng.choice(["layer", "rms"]),
-        norm_epsilon=rng.choice([1e-5, 1e-2]),
-        activation=ACTIVATIONS[seed // 2 % 6],
-        gated=seed % 2 == 1,
-        rotary_frequencies=tuple((1000 ** -torch.linspace(0, 1, pairs)).tolist()),
-        rotary_interleaved=seed % 4 >= 2,
+        norm=NormSpec(rng.choice(["layer", "rms"]), rng.choice([1e-5, 1e-2]), rng.random() < 0.5),
+        tied_embeddings=rng.random() < 0.5,
         embedding_scale=2.5 if seed % 5 == 4 else 1.0,
-        learned_positions=not pairs,
-        window=rng.choice([0, 0, 1, 9, 40]),
-        **{
-            flag: rng.random() < 0.5
-            for flag in (
-                "tied_embeddings",
-                "norm_plus_one",
-                "query_key_norms",
-                "qkv_bias",
-                "projection_bias",
-                "mlp_bias",
-            )
-        },
+        learned_positions=not first.attention.rotary.frequencies,
     )
+    return changed(shape, **changes)
+
+
+def random_layer(rng, seed):
+    kv_heads, head_size = rng.choice([1, 2, 3]), [12, 7, 64, 80, 16, 33, 128][seed % 7]
+    pairs = [head_size // 2, head_size // 4, 0][seed % 3]
+    attention = AttentionSpec(
+        kv_heads * rng.choice([1, 2, 3, 7]),
+        kv_heads,
+        head_size,
+        RotarySpec(tuple((1000 ** -torch.linspace(0, 1, pairs)).tolist()), interleaved=seed % 4 >= 2),
+        window=rng.choice([0, 0, 1, 9, 40]),
+        scale=rng.choice([None, None, 0.07]),
+        **{flag: rng.random() < 0.5 for flag in ("query_key_norms", "qkv_bias", "projection_bias")},
+    )
+    mlp = MlpSpec(rng.choice([5, 96, 171]), ACTIVATIONS[seed // 2 % 6], seed % 2 == 1, rng.random() < 0.5)
+    return LayerSpec(attention, mlp)
+
+
+def changed(shape, num_layers=None, attention=None, mlp=None, **changes):
+    """`attention` and `mlp` are changes to the spec of each layer."""
+    layers = [
+        replace(it, attention=replace(it.attention, **attention or {}), mlp=replace(it.mlp, **mlp or {}))
+        for it in islice(cycle(shape.layers), num_layers or shape.num_layers)
+    ]
+    return replace(shape, layers=tuple(layers), **changes)
 
 
 class Held:
@@ -63,35 +70,21 @@ class Held:
 
 def random_checkpoint(shape):
     generator, tensors = torch.Generator().manual_seed(0), {}
-
-    def add(name, size, bias, scale, offset=0):
-        tensors[name + ".weight"] = Held(torch.randn(size, generator=generator) * scale + offset)
-        if bias:
-            tensors[name + ".bias"] = Held(torch.randn(size[0], generator=generator) * 0.3)
-
-    def linear(name, outputs, inputs, bias=False):
-        add(name, (outputs, inputs), bias, inputs**-0.5)
-
-    def norm(name, width=shape.width):
-        add(name, (width,), shape.norm == "layer", 0.2, not shape.norm_plus_one)
-
-    for name, rows in (names.WORDS, shape.vocab_size), (names.OUTPUT, shape.vocab_size), (names.POSITIONS, 200):
-        linear(name, rows, shape.width)
-    norm(names.FINAL_NORM)
-    for prefix in map(names.layer_prefix, range(shape.layers)):
-        norm(prefix + names.ATTENTION_NORM)
-        norm(prefix + names.MLP_NORM)
-        norm(prefix + names.QUERY_NORM, shape.head_size)
-        norm(prefix + names.KEY_NORM, shape.head_size)
-        linear(prefix + names.QKV, (shape.heads + 2 * shape.groups) * shape.head_size, shape.width, shape.qkv_bias)
-        linear(prefix + names.PROJECTION, shape.width, shape.heads * shape.head_size, shape.projection_bias)
-        linear(prefix + names.FC1, shape.mlp_width * (1 + shape.gated), shape.width, shape.mlp_bias)
-        linear(prefix + names.FC2, shape.width, shape.mlp_width, shape.mlp_bias)
+    for slot in slots(shape):
+        values = torch.randn(slot.shape, generator=generator)
+        if slot.columns:
+            values *= slot.columns[0] ** -0.5
+        elif slot.ending == ".bias":
+            values *= 0.3
+        else:
+            values = values * 0.2 + (not shape.norm.plus_one)
+        tensors[slot.name] = Held(values)
     return Checkpoint(shape, None, None, frozenset(), torch.float32, tensors)
 
 
-def build(kernels, checkpoint=None):
-    model = Model(checkpoint or random_checkpoint(kernels.architecture), kernels)
+def build(kernels, source):
+    """`source` is a checkpoint, or an architecture that gets random weights."""
+    model = Model(random_checkpoint(source) if isinstance(source, Architecture) else source, kernels)
     kernels.allocate_cache(64)
     return model
 

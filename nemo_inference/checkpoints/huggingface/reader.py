@@ -12,7 +12,9 @@ from transformers import AutoConfig, AutoTokenizer
 from nemo_inference.architecture import Architecture
 from nemo_inference.checkpoints.checkpoint import Checkpoint
 from nemo_inference.checkpoints.huggingface import hub
-from nemo_inference.checkpoints.huggingface.families import FAMILIES, Family, rope_of
+from nemo_inference.checkpoints.huggingface.config_keys import rope_of
+from nemo_inference.checkpoints.huggingface.families import FAMILIES
+from nemo_inference.checkpoints.huggingface.family import Family
 from nemo_inference.checkpoints.huggingface.weights import find_tensors
 from nemo_inference.checkpoints.names import OUTPUT, WORDS
 from nemo_inference.checkpoints.rope import Rope
@@ -27,6 +29,7 @@ from nemo_inference.tokenization.tokenizer import Origin, Tokenizer
 log = logging.getLogger(__name__)
 
 MOST_PADDING = 1024  # spare rows of an embedding; more suggests the wrong tokenizer
+_REQUIRED = {"quantization_config": None, "is_causal": True, "dual_chunk_attention_config": None}
 VISIONS: dict[str, type[Vision]] = {"idefics3": Idefics3}
 
 
@@ -81,7 +84,7 @@ def _read_config(path: Path) -> tuple[Family, Any]:
         config = AutoConfig.for_model(**values)
         _check_kind((text := config.get_text_config()).model_type, [*FAMILIES])
         family = FAMILIES[text.model_type]
-        for option, value in {"quantization_config": None, "is_causal": True, **family.required}.items():
+        for option, value in {**_REQUIRED, **family.required}.items():
             if any(getattr(section, option, value) != value for section in (config, text)):
                 raise StartupError(f"{option} is supported only as {json.dumps(value)}")
         if vision := VISIONS.get(config.model_type):

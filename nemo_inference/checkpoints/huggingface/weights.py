@@ -12,7 +12,7 @@ from torch import Tensor
 
 from nemo_inference.architecture import Architecture
 from nemo_inference.checkpoints import names
-from nemo_inference.checkpoints.huggingface.families import Family
+from nemo_inference.checkpoints.huggingface.family import Family
 from nemo_inference.checkpoints.layout import Slot, slots
 from nemo_inference.errors import StartupError
 from nemo_inference.storage.tensor import ALL

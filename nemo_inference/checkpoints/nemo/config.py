@@ -7,7 +7,15 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
-from nemo_inference.architecture import Activation, Architecture
+from nemo_inference.architecture import (
+    Activation,
+    Architecture,
+    AttentionSpec,
+    LayerSpec,
+    MlpSpec,
+    NormSpec,
+    RotarySpec,
+)
 from nemo_inference.checkpoints.rope import Llama3Scaling, Rope
 from nemo_inference.errors import StartupError
 from nemo_inference.storage.documents import plain, resolve_references
@@ -107,7 +115,7 @@ class Config(BaseModel):
         return rows
 
 
-class Description(NamedTuple):
+class ParsedModel(NamedTuple):
     architecture: Architecture
     rope: Rope | None
 
@@ -139,7 +147,7 @@ def parse(values: Mapping[str, Any]) -> Config:
     return config if config.mcore_gpt else config.model_copy(update=dict.fromkeys(_MCORE_KEYS, False))
 
 
-def describe(values: Mapping[str, Any], vocab_size: int) -> Description:
+def describe(values: Mapping[str, Any], vocab_size: int) -> ParsedModel:
     config = parse(values)
     heads, groups = config.num_attention_heads, config.num_query_groups or config.num_attention_heads
     if heads % groups:
@@ -148,32 +156,29 @@ def describe(values: Mapping[str, Any], vocab_size: int) -> Description:
         raise StartupError(f"the config's num_attention_heads, {heads}, does not divide hidden_size")
     head_size = config.kv_channels or config.hidden_size // heads
     rope, (activation, gated) = _rope(config, head_size), _activation(config)
-    architecture = Architecture(
-        layers=config.num_layers,
-        width=config.hidden_size,
-        heads=heads,
-        groups=groups,
-        head_size=head_size,
-        mlp_width=config.ffn_hidden_size or 4 * config.hidden_size,
-        vocab_size=vocab_size,
-        context_length=_context_length(config),
-        norm="rms" if config.normalization == "rmsnorm" else "layer",
-        norm_epsilon=config.layernorm_epsilon,
-        activation=activation,
-        gated=gated,
-        tied_embeddings=config.share_embeddings_and_output_weights,
-        norm_plus_one=config.normalization == "layernorm1p" or config.layernorm_zero_centered_gamma,
+    attention = AttentionSpec(
+        heads,
+        groups,
+        head_size,
+        RotarySpec(rope.frequencies(head_size), config.rotary_interleaved) if rope else RotarySpec(),
+        window=config.own.window,
         query_key_norms=config.qk_layernorm,
         qkv_bias=config.bias or config.qkv_bias,
         projection_bias=config.bias,
-        mlp_bias=config.bias,
+    )
+    mlp = MlpSpec(config.ffn_hidden_size or 4 * config.hidden_size, activation, gated, config.bias)
+    plus_one = config.normalization == "layernorm1p" or config.layernorm_zero_centered_gamma
+    architecture = Architecture(
+        layers=(LayerSpec(attention, mlp),) * config.num_layers,
+        hidden_size=config.hidden_size,
+        vocab_size=vocab_size,
+        context_length=_context_length(config),
+        norm=NormSpec("rms" if config.normalization == "rmsnorm" else "layer", config.layernorm_epsilon, plus_one),
+        tied_embeddings=config.share_embeddings_and_output_weights,
         embedding_scale=math.sqrt(config.hidden_size) if config.apply_embedding_scaling else 1.0,
         learned_positions=rope is None,
-        rotary_frequencies=rope.frequencies(head_size) if rope else (),
-        rotary_interleaved=config.rotary_interleaved and rope is not None,
-        window=config.own.window,
     )
-    return Description(architecture, rope)
+    return ParsedModel(architecture, rope)
 
 
 def _refuse_what_we_lack(values: Mapping[str, Any], config: Config) -> None:

@@ -9,9 +9,9 @@ from typing import Any
 
 from nemo_inference.architecture import Architecture
 from nemo_inference.checkpoints.nemo import names
-from nemo_inference.checkpoints.nemo.weights import Weights, unstacked
+from nemo_inference.checkpoints.nemo.weights import SavedWeights, unstacked
 from nemo_inference.errors import StartupError
-from nemo_inference.storage.chunks import DTYPES, Block, Shape, Tile, TiledTensor
+from nemo_inference.storage.chunks import DTYPES, Block, Chunk, ChunkedTensor, Shape
 from nemo_inference.storage.documents import read_json
 from nemo_inference.storage.files import Span, Tree, explained, require
 from nemo_inference.storage.pickles import SavedTensor, load_pickle, load_torch, sizes
@@ -19,7 +19,7 @@ from nemo_inference.storage.pickles import SavedTensor, load_pickle, load_torch,
 _ZARR_DTYPES = {"<f4": "float32", "<f2": "float16", "bfloat16": "bfloat16"}
 
 
-def read_weights(tree: Tree, shape: Architecture) -> Weights:
+def read_weights(tree: Tree, shape: Architecture) -> SavedWeights:
     match backend := read_json(require(tree, "metadata.json")).get("sharded_backend"):
         case "zarr":
             tensors = [_zarr_tensor(tree / name, name) for name in tree.names() if _is_array(tree, name)]
@@ -28,7 +28,7 @@ def read_weights(tree: Tree, shape: Architecture) -> Weights:
         case _:
             raise StartupError(f"the sharded_backend {backend!r} of {tree} is not supported; zarr and torch_dist are")
     prefix = "module." if any(tensor.name.startswith("module.") for tensor in tensors) else "model."
-    return Weights(unstacked(tensors, shape.layers), f"mcore weights in {backend}", prefix)
+    return SavedWeights(unstacked(tensors, shape.num_layers), f"mcore weights in {backend}", prefix)
 
 
 def _is_array(tree: Tree, name: str) -> bool:
@@ -37,7 +37,7 @@ def _is_array(tree: Tree, name: str) -> bool:
     return names.is_weight(name) and (is_folder or (tree / name).get(".zarray") is not None)
 
 
-def _zarr_tensor(tree: Tree, name: str) -> TiledTensor:
+def _zarr_tensor(tree: Tree, name: str) -> ChunkedTensor:
     span = require(tree, ".zarray")
     header = read_json(span)
     with explained(f"cannot use {span.name}"):
@@ -47,9 +47,9 @@ def _zarr_tensor(tree: Tree, name: str) -> TiledTensor:
         shape, chunk = sizes(header["shape"]), sizes(header["chunks"])
         counts = [-(-size // step) for size, step in zip(shape, chunk, strict=True)]
         if (dtype := _ZARR_DTYPES.get(header["dtype"])) is None:
-            return TiledTensor(name, header["dtype"], shape, [])
+            return ChunkedTensor(name, header["dtype"], shape, [])
         separator = "/" if header.get("dimension_separator") == "/" else "."
-    tiles = []
+    found = []
     for index in _grid(counts):
         file = require(tree, separator.join(map(str, index)) or "0")
         if file.size != (expected := prod(chunk) * DTYPES[dtype].itemsize):
@@ -57,8 +57,8 @@ def _zarr_tensor(tree: Tree, name: str) -> TiledTensor:
         corner = tuple(place * step for place, step in zip(index, chunk, strict=True))
         # A chunk at an edge is stored at full size.
         inside = tuple(min(step, size - start) for step, size, start in zip(chunk, shape, corner, strict=True))
-        tiles.append(Tile(corner, inside, partial(replace, Block.dense(file, dtype, chunk), shape=inside)))
-    return TiledTensor(name, dtype, shape, tiles)
+        found.append(Chunk(corner, inside, partial(replace, Block.dense(file, dtype, chunk), shape=inside)))
+    return ChunkedTensor(name, dtype, shape, found)
 
 
 def _grid(counts: list[int]) -> Iterator[Shape]:
@@ -67,7 +67,7 @@ def _grid(counts: list[int]) -> Iterator[Shape]:
         yield tuple(number // prod(counts[axis + 1 :]) % count for axis, count in enumerate(counts))
 
 
-def _torch_dist_tensors(tree: Tree) -> list[TiledTensor]:
+def _torch_dist_tensors(tree: Tree) -> list[ChunkedTensor]:
     span = require(tree, ".metadata")
     metadata = load_pickle(span)
     places: dict[str, dict[Shape, tuple[str, int, int]]] = defaultdict(dict)
@@ -84,13 +84,13 @@ def _torch_dist_tensors(tree: Tree) -> list[TiledTensor]:
                 entries[name] = _entry(entry.state)
     file, tensors = cache(partial(require, tree)), []
     for name, (dtype, shape, chunks) in entries.items():
-        tiles = []
+        found = []
         for corner, size in chunks:
             if corner in places[name]:
                 path, start, length = places[name][corner]
                 find = partial(_chunk, name, file(path).part(start, length), dtype, size)
-                tiles.append(Tile(corner, size, cache(find)))
-        tensors.append(TiledTensor(name, dtype, shape, tiles))
+                found.append(Chunk(corner, size, cache(find)))
+        tensors.append(ChunkedTensor(name, dtype, shape, found))
         if not tensors[-1].is_covered():
             raise StartupError(f"the chunks that {span.name} lists for {name} leave a gap or overlap")
     return tensors

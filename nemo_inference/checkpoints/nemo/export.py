@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from nemo_inference.architecture import Architecture
+from nemo_inference.architecture import Architecture, MlpSpec
 from nemo_inference.checkpoints.nemo.config import GATED, OWN_SECTION, UNGATED
 from nemo_inference.checkpoints.rope import Rope
 
@@ -13,31 +13,33 @@ _PRECISIONS: dict[object, int | str] = {torch.bfloat16: "bf16", torch.float16: 1
 
 
 def config_for(shape: Architecture, rope: Rope | None, dtype: torch.dtype | None) -> dict[str, Any]:
-    """Without its tokenizer. NeMo has one switch for the linear layers' biases, so it may add some of zero."""
-    bias = shape.projection_bias or shape.mlp_bias
-    activation, own = _activation(shape, bias)
-    if shape.window:
-        own["window"] = shape.window
+    """The nearest one, without its tokenizer. NeMo's keys describe one layer, for which this takes the first.
+    NeMo has one switch for the linear layers' biases, so the config may add some of zero."""
+    attention, mlp, norm = shape.layers[0].attention, shape.layers[0].mlp, shape.norm
+    bias = attention.projection_bias or mlp.bias
+    activation, own = _activation(mlp, bias)
+    if attention.window:
+        own["window"] = attention.window
     return {
         "mcore_gpt": True,
-        "num_layers": shape.layers,
-        "hidden_size": shape.width,
-        "ffn_hidden_size": shape.mlp_width,
-        "num_attention_heads": shape.heads,
-        "num_query_groups": shape.groups,
-        "kv_channels": shape.head_size,
+        "num_layers": shape.num_layers,
+        "hidden_size": shape.hidden_size,
+        "ffn_hidden_size": mlp.intermediate_size,
+        "num_attention_heads": attention.num_heads,
+        "num_query_groups": attention.num_kv_heads,
+        "kv_channels": attention.head_size,
         "encoder_seq_length": shape.context_length,
         "max_position_embeddings": shape.context_length,
-        "normalization": "rmsnorm" if shape.norm == "rms" else "layernorm1p" if shape.norm_plus_one else "layernorm",
-        "layernorm_zero_centered_gamma": shape.norm_plus_one,
-        "layernorm_epsilon": shape.norm_epsilon,
-        "qk_layernorm": shape.query_key_norms,
+        "normalization": "rmsnorm" if norm.kind == "rms" else "layernorm1p" if norm.plus_one else "layernorm",
+        "layernorm_zero_centered_gamma": norm.plus_one,
+        "layernorm_epsilon": norm.epsilon,
+        "qk_layernorm": attention.query_key_norms,
         "bias": bias,
-        "qkv_bias": shape.qkv_bias and not bias,
+        "qkv_bias": attention.qkv_bias and not bias,
         "bias_dropout_add_fusion": False,
         **activation,
-        **_positions(rope, shape.rotary_interleaved),
-        **({"window_size": [shape.window - 1, 0]} if shape.window else {}),
+        **_positions(rope, attention.rotary.interleaved),
+        **({"window_size": [attention.window - 1, 0]} if attention.window else {}),
         "share_embeddings_and_output_weights": shape.tied_embeddings,
         "apply_embedding_scaling": shape.embedding_scale != 1,
         "make_vocab_size_divisible_by": 128,
@@ -61,14 +63,14 @@ def running_keys(dtype: torch.dtype | None) -> dict[str, Any]:
     }
 
 
-def _activation(shape: Architecture, bias: bool) -> tuple[dict[str, Any], dict[str, Any]]:
+def _activation(mlp: MlpSpec, bias: bool) -> tuple[dict[str, Any], dict[str, Any]]:
     """NeMo's keys, and ours if it has no name for the activation."""
-    is_tanh = shape.activation == "gelu_tanh"
-    names = {ours: theirs for theirs, ours in (GATED if shape.gated else UNGATED).items()}
-    if (name := names.get("gelu" if is_tanh else shape.activation)) is None:
-        return {"activation": shape.activation}, {"activation": shape.activation, "gated": shape.gated}
+    is_tanh = mlp.activation == "gelu_tanh"
+    names = {ours: theirs for theirs, ours in (GATED if mlp.gated else UNGATED).items()}
+    if (name := names.get("gelu" if is_tanh else mlp.activation)) is None:
+        return {"activation": mlp.activation}, {"activation": mlp.activation, "gated": mlp.gated}
     return {
-        "activation": "fast-" * shape.gated + name,
+        "activation": "fast-" * mlp.gated + name,
         "bias_activation_fusion": is_tanh and bias,  # the fused kernel needs a bias
         "openai_gelu": is_tanh and not bias,
     }, {}

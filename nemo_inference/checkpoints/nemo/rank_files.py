@@ -5,9 +5,9 @@ import re
 from nemo_inference.architecture import Architecture
 from nemo_inference.checkpoints import names as ours
 from nemo_inference.checkpoints.nemo import names
-from nemo_inference.checkpoints.nemo.weights import Weights, by_name
+from nemo_inference.checkpoints.nemo.weights import SavedWeights, by_name
 from nemo_inference.errors import StartupError
-from nemo_inference.storage.chunks import TiledTensor, concatenate, describe
+from nemo_inference.storage.chunks import ChunkedTensor, concatenate, describe
 from nemo_inference.storage.files import Span, Tree, explained, require
 from nemo_inference.storage.pickles import SavedTensor, load_torch
 
@@ -31,21 +31,22 @@ def find_files(tree: Tree, name: str, tensor_parallel: int = 1, stages: int = 1)
     ]
 
 
-def read_weights(files: list[list[Span]], shape: Architecture) -> Weights:
-    per_stage, rest = divmod(shape.layers, len(files))
+def read_weights(files: list[list[Span]], shape: Architecture) -> SavedWeights:
+    per_stage, rest = divmod(shape.num_layers, len(files))
     if rest:
-        raise StartupError(f"the config's num_layers, {shape.layers}, cannot be split into {len(files)} stages")
-    found: list[tuple[str, TiledTensor]] = []
+        raise StartupError(f"the config's num_layers, {shape.num_layers}, cannot be split into {len(files)} stages")
+    found: list[tuple[str, ChunkedTensor]] = []
+    gated = shape.layers[0].mlp.gated
     for stage, spans in enumerate(files):
-        tensors = _join_ranks([_read_rank(span, stage * per_stage) for span in spans], spans, shape.gated)
+        tensors = _join_ranks([_read_rank(span, stage * per_stage) for span in spans], spans, gated)
         is_copied = shape.tied_embeddings and 0 < stage == len(files) - 1
         found += [(name, tensor) for name, tensor in tensors.items() if not (is_copied and name in _TIED_COPIES)]
     is_legacy = any("language_model." in tensor.name for _, tensor in found)
     format = f"{'legacy' if is_legacy else 'mcore'} weights saved at TP {len(files[0])}, PP {len(files)}"
-    return Weights(by_name(found), format, "model." + "language_model." * is_legacy, per_stage)
+    return SavedWeights(by_name(found), format, "model." + "language_model." * is_legacy, per_stage)
 
 
-def _read_rank(span: Span, first_layer: int) -> dict[str, TiledTensor]:
+def _read_rank(span: Span, first_layer: int) -> dict[str, ChunkedTensor]:
     saved, found = load_torch(span), []
     if isinstance(saved, dict):
         saved = saved.get("state_dict", saved)
@@ -57,11 +58,11 @@ def _read_rank(span: Span, first_layer: int) -> dict[str, TiledTensor]:
         if not isinstance(value, SavedTensor):
             raise StartupError(f"{name!r} in {span.name} is not a plain tensor")
         with explained(f"cannot read {name} in {span.name}"):
-            found.append((names.translate(name, first_layer), TiledTensor.of(name, value.block())))
+            found.append((names.translate(name, first_layer), ChunkedTensor.of(name, value.block())))
     return by_name(found)
 
 
-def _join_ranks(ranks: list[dict[str, TiledTensor]], spans: list[Span], gated: bool) -> dict[str, TiledTensor]:
+def _join_ranks(ranks: list[dict[str, ChunkedTensor]], spans: list[Span], gated: bool) -> dict[str, ChunkedTensor]:
     first = ranks[0]
     for rank, span in zip(ranks[1:], spans[1:], strict=True):
         for name in sorted(first.keys() ^ rank.keys()):
@@ -81,13 +82,13 @@ def _join_ranks(ranks: list[dict[str, TiledTensor]], spans: list[Span], gated: b
     return joined
 
 
-def _join(name: str, parts: list[TiledTensor]) -> TiledTensor:
+def _join(name: str, parts: list[ChunkedTensor]) -> ChunkedTensor:
     if name.endswith(_CUT_BY_COLUMNS):
         return concatenate(parts, 1)
     return concatenate(parts, 0) if name.rpartition(".")[0].endswith(_CUT_BY_ROWS) else parts[0]
 
 
-def _gate_and_up(gates: list[TiledTensor], ups: list[TiledTensor] | None) -> TiledTensor:
+def _gate_and_up(gates: list[ChunkedTensor], ups: list[ChunkedTensor] | None) -> ChunkedTensor:
     if ups is not None:
         return concatenate([*gates, *ups], 0)
     whole = concatenate(gates, 0)

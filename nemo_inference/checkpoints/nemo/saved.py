@@ -13,7 +13,7 @@ from nemo_inference.checkpoints.names import WORDS
 from nemo_inference.checkpoints.nemo import distributed, rank_files
 from nemo_inference.checkpoints.nemo.config import Config, describe, model_section, parse
 from nemo_inference.checkpoints.nemo.tokenizers import TokenizerSource
-from nemo_inference.checkpoints.nemo.weights import Weights, checked
+from nemo_inference.checkpoints.nemo.weights import SavedWeights, checked
 from nemo_inference.errors import StartupError
 from nemo_inference.storage.chunks import DTYPES
 from nemo_inference.storage.documents import read_yaml
@@ -30,7 +30,7 @@ RANK_FILE = "model_weights.ckpt"
 class Saved:
     kind: str
     config: dict[str, Any]
-    weights: Callable[[Architecture], Weights]
+    weights: Callable[[Architecture], SavedWeights]
     places: Sequence[Tree]  # where its tokenizer's files may be
 
     def open(self, values: dict[str, Any] | None, tokenizer_name: str | None, chat_template: str | None) -> Checkpoint:
@@ -65,7 +65,7 @@ def from_archive(tree: Tree, kind: str) -> Saved:
     return Saved(kind, config, partial(read_ranks, tree, RANK_FILE, config), [tree])
 
 
-def read_ranks(tree: Tree, name: str, stored_config: Mapping[str, Any], shape: Architecture) -> Weights:
+def read_ranks(tree: Tree, name: str, stored_config: Mapping[str, Any], shape: Architecture) -> SavedWeights:
     sizes = (stored_config.get(f"{kind}_model_parallel_size") for kind in ("tensor", "pipeline"))
     files = rank_files.find_files(tree, name, *(size if isinstance(size, int) else 1 for size in sizes))
     return rank_files.read_weights(files, shape)

@@ -9,14 +9,14 @@ from nemo_inference.checkpoints import names as ours
 from nemo_inference.checkpoints.layout import Slot, slots
 from nemo_inference.checkpoints.nemo import names
 from nemo_inference.errors import StartupError
-from nemo_inference.storage.chunks import DTYPES, TiledTensor
+from nemo_inference.storage.chunks import DTYPES, ChunkedTensor
 
 _STACK = re.compile(r"decoder\.layers\.(\D.*)")
 
 
 @dataclass(frozen=True)
-class Weights:
-    tensors: dict[str, TiledTensor]  # by our names
+class SavedWeights:
+    tensors: dict[str, ChunkedTensor]  # by our names
     format: str
     prefix: str = "model."
     layers_per_stage: int | None = None  # if each layer is stored under its number, and not in a stack
@@ -38,15 +38,15 @@ class Weights:
         return self.prefix + (names.legacy(name) if "language_model" in self.prefix else name)
 
 
-def by_name(tensors: Iterable[tuple[str, TiledTensor]]) -> dict[str, TiledTensor]:
-    found: dict[str, TiledTensor] = {}
+def by_name(tensors: Iterable[tuple[str, ChunkedTensor]]) -> dict[str, ChunkedTensor]:
+    found: dict[str, ChunkedTensor] = {}
     for name, tensor in tensors:
         if found.setdefault(name, tensor) is not tensor:
             raise StartupError(f"the weights hold both {found[name].name} and {tensor.name} for one place")
     return found
 
 
-def unstacked(tensors: Iterable[TiledTensor], layers: int) -> dict[str, TiledTensor]:
+def unstacked(tensors: Iterable[ChunkedTensor], layers: int) -> dict[str, ChunkedTensor]:
     """Tensors by our names, with each stack cut into its layers."""
     found = []
     for tensor in tensors:
@@ -60,7 +60,7 @@ def unstacked(tensors: Iterable[TiledTensor], layers: int) -> dict[str, TiledTen
     return by_name(found)
 
 
-def checked(weights: Weights, shape: Architecture, position_rows: int) -> dict[str, TiledTensor]:
+def checked(weights: SavedWeights, shape: Architecture, position_rows: int) -> dict[str, ChunkedTensor]:
     """Without the rows of padded ids and of positions beyond the context."""
     stored, padded = dict(weights.tensors), weights.vocabulary_rows()
     rows = {ours.WORDS: padded, ours.OUTPUT: padded, ours.POSITIONS: position_rows}

@@ -10,6 +10,7 @@ import tarfile
 import tempfile
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +21,12 @@ from torch.distributed.checkpoint.filesystem import _StorageInfo
 
 from nemo_inference.checkpoints import names as ours
 from nemo_inference.checkpoints.checkpoint import Checkpoint
-from nemo_inference.checkpoints.layout import Slot, slots
+from nemo_inference.checkpoints.layout import Slot, lost_options, slots
 from nemo_inference.checkpoints.nemo import names
 from nemo_inference.checkpoints.nemo.config import OWN_SECTION, describe
 from nemo_inference.checkpoints.nemo.export import config_for
 from nemo_inference.checkpoints.nemo.saved import CONFIG
+from nemo_inference.errors import StartupError
 from nemo_inference.storage.documents import to_yaml
 from nemo_inference.tokenization.tokenizer import Tokenizer
 
@@ -45,12 +47,14 @@ def write_nemo(checkpoint: Checkpoint, path: Path) -> None:
     config, files = _config(checkpoint)
     rows, step = checkpoint.architecture.vocab_size, config["make_vocab_size_divisible_by"]
     shape = describe(config, config.get("override_vocab_size", rows + -rows % step)).architecture
+    if lost := lost_options(checkpoint.architecture, replace(shape, vocab_size=rows)):
+        raise StartupError(f"a NeMo config cannot describe this model's {', '.join(lost)}")
     with tarfile.open(path, "x:") as archive:
         for name, data in {CONFIG: to_yaml(config), **files}.items():
             _add(archive, name, data)
         weights = _TorchDist(archive)
         for slot in slots(shape):
-            weights.add(slot, _bands(checkpoint, slot), shape.layers)
+            weights.add(slot, _bands(checkpoint, slot), shape.num_layers)
         weights.finish()
 
 

@@ -1,4 +1,4 @@
-"""What a family of models that take images provides. Its language model is one of `families.py`'s."""
+"""What a family of models that take images provides. Its language model is one of `huggingface/families`."""
 
 from abc import ABC, abstractmethod
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Lays weights out once as the C++ kernels read them (`Matrix` in csrc/path.h), on huge pages."""
+"""Lays weights out once as the C++ kernels read them (`PackedMatrix` in csrc/path.h), on huge pages."""
 
 import math
 import mmap
@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+from nemo_inference.kernels.weights import Parameters, Weight, format_of
 
 _ARENA_WORDS = 64 << 20
 _LINE_WORDS = 16
@@ -28,24 +30,26 @@ class Packer:
 
     def __init__(self, native: ModuleType, path: str, dtype: torch.dtype) -> None:
         machine = native.Machine(path, 1)
-        self.weight_size = 0  # in bytes, of the widest so far
         self._native, self._dtype = native, dtype
         self._lanes, self._panel_columns = machine.lanes, machine.panel_columns
         self._arena = torch.empty(0, dtype=torch.int32)
 
-    def matrix(self, weight: Tensor, bias: Tensor | None = None, gated: bool = False, activation: str = "none") -> Any:
-        """The native `Matrix`. `weight` is [outputs, inputs]."""
-        native, (rows, inputs) = self._native, weight.shape
+    def pack(self, parameters: Parameters, gated: bool = False) -> Weight:
+        weight, bias = parameters
         # Weights that were saved in bfloat16 stay so in a float32 model: the same bits, from half the bytes.
-        widened = self._dtype == torch.float32 and weight.dtype == torch.bfloat16
-        held = weight.dtype if widened else self._dtype
-        self.weight_size = max(self.weight_size, held.itemsize)
+        held = weight.dtype if (self._dtype, weight.dtype) == (torch.float32, torch.bfloat16) else self._dtype
         words, scales = self._words(weight, held, gated)
         bias = None if bias is None else self._columns(bias.to(torch.float32, copy=True), gated)
-        arrays = [None if it is None else it.numpy() for it in (words, bias, scales)]
-        storage = getattr(native.Storage, "widened" if widened else str(held).removeprefix("torch."))
-        outputs, function = rows // 2 if gated else rows, getattr(native.Activation, activation)
-        return native.Matrix(*arrays, inputs, outputs, storage, gated, function)
+        return Weight(format_of(held), tuple(weight.shape), words, scales, bias)
+
+    def matrix(self, weight: Weight, gated: bool = False, activation: str | None = None) -> Any:
+        """The native `Matrix` that multiplies by a packed weight."""
+        native, (rows, inputs) = self._native, weight.shape
+        arrays = [None if it is None else it.numpy() for it in (weight.data, weight.bias, weight.scales)]
+        widened = weight.format == "bfloat16" and self._dtype == torch.float32
+        storage = getattr(native.Storage, "widened" if widened else weight.format)
+        function = getattr(native.Activation, activation or "none")
+        return native.Matrix(*arrays, inputs, rows // (1 + gated), storage, gated, function)
 
     def _words(self, weight: Tensor, dtype: torch.dtype, gated: bool) -> tuple[Tensor, Tensor | None]:
         """Int32, [panels, depth, panel columns], and for int8 the scale of each packed column."""

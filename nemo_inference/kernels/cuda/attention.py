@@ -1,4 +1,4 @@
-"""Paged attention, with the same bits for a token in a prompt as for one that is decoded.
+"""Paged attention, with the same bits for a token in prefill as in decode.
 
 Keys are taken in spans counted from position 0. `_span` gives each its own softmax, and `_merge` joins
 them in order, whether one program walked through all the spans or each had a program of its own.
@@ -11,12 +11,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nemo_inference.architecture import Architecture
+from nemo_inference.architecture import AttentionSpec
 from nemo_inference.kernels.cuda.gpu import Gpu, take_turn
 from nemo_inference.kernels.cuda.tiles import SPAN_KEYS, TILE_KEYS
 from nemo_inference.kernels.cuda.work import Work
 from nemo_inference.step import BLOCK_TOKENS
 
+_LOG2_E = 1.4426950408889634
 _NOTHING = tl.constexpr(-1e30)  # the peak of no scores; finite, so that two of them differ by 0
 
 
@@ -24,8 +25,8 @@ _NOTHING = tl.constexpr(-1e30)  # the peak of no scores; finite, so that two of 
 class _Heads:
     """What the kernels are compiled for."""
 
-    groups: int
-    heads: int  # in a group
+    kv_heads: int
+    heads: int  # query heads for each key-value head
     size: int
     padded: int
     scale: float  # for powers of 2
@@ -35,16 +36,15 @@ class _Heads:
     block: int = BLOCK_TOKENS
 
 
-class Attention:
-    def __init__(self, gpu: Gpu, shape: Architecture, dtype: torch.dtype) -> None:
-        heads, padded = shape.heads // shape.groups, max(16, triton.next_power_of_2(shape.head_size))
+class AttentionKernel:
+    def __init__(self, gpu: Gpu, spec: AttentionSpec, dtype: torch.dtype) -> None:
+        heads, padded = spec.queries_per_kv, max(16, triton.next_power_of_2(spec.head_size))
         head_bytes = padded * dtype.itemsize
         narrow = dtype == torch.float32 or padded > 128  # or a tile would not fit in the registers
         keys = TILE_KEYS // 2 if narrow else TILE_KEYS
+        scale = _LOG2_E / spec.head_size**0.5 if spec.scale is None else _LOG2_E * spec.scale
         self._gpu = gpu
-        self._heads = _Heads(
-            shape.groups, heads, shape.head_size, padded, 1.4426950408889634 / shape.head_size**0.5, shape.window, keys
-        )
+        self._heads = _Heads(spec.num_kv_heads, heads, spec.head_size, padded, scale, spec.window, keys)
         self._span_rows = max(16, triton.next_power_of_2(heads))
         self._tile_rows = max(32 if narrow else 64, self._span_rows)
         self._stages = gpu.stages(3, 2 * keys * head_bytes, 2 * self._tile_rows * head_bytes)
@@ -54,16 +54,16 @@ class Attention:
         gpu, heads, out = self._gpu, self._heads, torch.empty_like(queries)
         shared = queries, cache, work.blocks, work.blocks.stride(0), work.counts
         if len(work.tiles):
-            programs = min(len(work.tiles) * heads.groups, 4 * gpu.processors)
+            programs = min(len(work.tiles) * heads.kv_heads, 4 * gpu.processors)
             options = {"ROWS": self._tile_rows, "num_warps": 4, "num_stages": self._stages}
             gpu.launch(_attend_tiles, programs, *shared, work.tiles, out, H=heads, **options)
-        pieces = len(work.spans) * heads.groups
+        pieces = len(work.spans) * heads.kv_heads
         mixes = queries.new_empty(pieces, heads.heads, heads.size, dtype=torch.float32)
         scales = mixes.new_empty(pieces, heads.heads, 2)
         programs = min(pieces, 8 * gpu.processors)
         options = {"ROWS": self._span_rows, "num_warps": 4, "num_stages": self._stages}
         gpu.launch(_attend_spans, programs, *shared, work.spans, mixes, scales, H=heads, **options)
-        programs, rows = len(work.spreads) * heads.groups, triton.next_power_of_2(heads.heads)
+        programs, rows = len(work.spreads) * heads.kv_heads, triton.next_power_of_2(heads.heads)
         gpu.launch(_join_spans, programs, work.spreads, mixes, scales, out, H=heads, ROWS=rows)
         return out
 
@@ -93,7 +93,7 @@ def _span(
     for start in range(begin, end, H.keys):
         key = start + tl.arange(0, H.keys)
         slot = tl.load(blocks + key // H.block, key < end, 0).to(tl.int64) * H.block + key % H.block
-        entry = cache + slot[:, None] * (H.groups * 2 * H.size) + channel
+        entry = cache + slot[:, None] * (H.kv_heads * 2 * H.size) + channel
         written = (key < end)[:, None] & (channel < H.size)
         keys, values = tl.load(entry, written, 0.0), tl.load(entry + H.size, written, 0.0)
         visible = key[None, :] <= position[:, None]
@@ -132,11 +132,11 @@ def _read(pieces: tl.tensor, piece: tl.tensor) -> tuple[tl.tensor, ...]:
 
 @triton.jit
 def _places(
-    token: tl.tensor, tokens: tl.tensor, group: tl.tensor, ROWS: tl.constexpr, H: tl.constexpr
+    token: tl.tensor, tokens: tl.tensor, kv_head: tl.tensor, ROWS: tl.constexpr, H: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """A group's heads, of one token after another, in a tensor of [tokens, heads, head size]."""
+    """One key-value head's queries, of one token after another, in a tensor of [tokens, heads, head size]."""
     row, channel = tl.arange(0, ROWS)[:, None], tl.arange(0, H.padded)[None, :]
-    head = ((token + row // H.heads).to(tl.int64) * H.groups + group) * H.heads + row % H.heads
+    head = ((token + row // H.heads).to(tl.int64) * H.kv_heads + kv_head) * H.heads + row % H.heads
     return head * H.size + channel, (row < tokens * H.heads) & (channel < H.size)
 
 
@@ -155,19 +155,19 @@ def _attend_tiles(
 ) -> None:
     take_turn(CHAINED)
     count = tl.load(counts + 1)
-    for job in range(tl.program_id(0), count * H.groups, tl.num_programs(0)):
-        group = job % H.groups
-        row, token, first, tokens = _read(tiles, count - 1 - job // H.groups)  # later tokens take longer
-        at, real = _places(token, tokens, group, ROWS, H)
+    for job in range(tl.program_id(0), count * H.kv_heads, tl.num_programs(0)):
+        kv_head = job % H.kv_heads
+        row, token, first, tokens = _read(tiles, count - 1 - job // H.kv_heads)  # later tokens take longer
+        at, real = _places(token, tokens, kv_head, ROWS, H)
         q, position = tl.load(queries + at, real, 0.0), first + tl.arange(0, ROWS) // H.heads
         peak, total, mix = _nothing(ROWS, H)
         earliest = tl.maximum(0, first + 1 - H.window) // H.span * H.span if H.window else 0
         for begin in range(earliest, first + tokens, H.span):
             new_peak, new_total, new_mix = _span(
-                q, position, cache + group * 2 * H.size, blocks + row * width, begin, first, first + tokens - 1, H
+                q, position, cache + kv_head * 2 * H.size, blocks + row * width, begin, first, first + tokens - 1, H
             )
             peak, total, mix = _merge(peak, total, mix, new_peak, new_total, new_mix)
-        at, real = _places(token, tokens, group, ROWS, H)
+        at, real = _places(token, tokens, kv_head, ROWS, H)
         tl.store(out + at, mix / total[:, None], real)
 
 
@@ -187,15 +187,15 @@ def _attend_spans(
 ) -> None:
     head = tl.arange(0, ROWS)
     take_turn(CHAINED)
-    for job in range(tl.program_id(0), tl.load(counts) * H.groups, tl.num_programs(0)):
-        piece, group = job // H.groups, job % H.groups
+    for job in range(tl.program_id(0), tl.load(counts) * H.kv_heads, tl.num_programs(0)):
+        piece, kv_head = job // H.kv_heads, job % H.kv_heads
         row, token, position, begin = _read(spans, piece)
-        at, real = _places(token, 1, group, ROWS, H)
+        at, real = _places(token, 1, kv_head, ROWS, H)
         q, positions = tl.load(queries + at, real, 0.0), tl.full((ROWS,), 0, tl.int32) + position
         peak, total, mix = _span(
-            q, positions, cache + group * 2 * H.size, blocks + row * width, begin, position, position, H
+            q, positions, cache + kv_head * 2 * H.size, blocks + row * width, begin, position, position, H
         )
-        at, real = _places(piece, 1, group, ROWS, H)
+        at, real = _places(piece, 1, kv_head, ROWS, H)
         tl.store(mixes + at, mix, real)
         tl.store(scales + 2 * (job * H.heads + head), peak, head < H.heads)
         tl.store(scales + 2 * (job * H.heads + head) + 1, total, head < H.heads)
@@ -211,16 +211,16 @@ def _join_spans(
     ROWS: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    group, head = tl.program_id(0) % H.groups, tl.arange(0, ROWS)
+    kv_head, head = tl.program_id(0) % H.kv_heads, tl.arange(0, ROWS)
     take_turn(CHAINED)
-    token, first, pieces, _ = _read(spreads, tl.program_id(0) // H.groups)
+    token, first, pieces, _ = _read(spreads, tl.program_id(0) // H.kv_heads)
     peak, total, mix = _nothing(ROWS, H)
     for base in range(0, pieces, 4):
         for n in tl.static_range(4):  # so that their loads overlap
             piece, exists = first + base + n, base + n < pieces
-            at, real = _places(piece, 1, group, ROWS, H)
-            scale, has = scales + 2 * ((piece * H.groups + group) * H.heads + head), exists & (head < H.heads)
+            at, real = _places(piece, 1, kv_head, ROWS, H)
+            scale, has = scales + 2 * ((piece * H.kv_heads + kv_head) * H.heads + head), exists & (head < H.heads)
             new_peak, new_total = tl.load(scale, has, _NOTHING), tl.load(scale + 1, has, 0.0)
             peak, total, mix = _merge(peak, total, mix, new_peak, new_total, tl.load(mixes + at, real & exists, 0.0))
-    at, real = _places(token, 1, group, ROWS, H)
+    at, real = _places(token, 1, kv_head, ROWS, H)
     tl.store(out + at, mix / total[:, None], real & (pieces > 0))

@@ -1,74 +1,42 @@
 """The Triton kernels behind the common interface. No call waits for the GPU, so a graph can capture a step."""
 
-import math
-from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from nemo_inference.architecture import Architecture
 from nemo_inference.kernels.cuda import pointwise, sampling
-from nemo_inference.kernels.cuda.attention import Attention
+from nemo_inference.kernels.cuda.attention import AttentionKernel
 from nemo_inference.kernels.cuda.gpu import Gpu
 from nemo_inference.kernels.cuda.matmul import Matrix, multiply
 from nemo_inference.kernels.cuda.work import Work, cut
-from nemo_inference.kernels.interface import Batch, Branch, Kernels, Weights
+from nemo_inference.kernels.eager import EagerKernels, ForwardContext, Launch
+from nemo_inference.kernels.fusion import fuse_residuals
+from nemo_inference.kernels.interface import Batch, Compiled, Reducer
+from nemo_inference.kernels.ops import Attention, Linear, Norm, Program
+from nemo_inference.kernels.weights import Parameters, Weight, WeightStore, dense
 from nemo_inference.step import BLOCK_TOKENS
 
 
-class TritonKernels(Kernels[Work, Tensor]):
+class TritonKernels(EagerKernels):
     name = "triton"
     supports_graphs = True
 
-    def __init__(self, architecture: Architecture, dtype: torch.dtype, device: torch.device, gpu: Gpu) -> None:
-        super().__init__(architecture, dtype, device)
+    def __init__(self, dtype: torch.dtype, device: torch.device, gpu: Gpu) -> None:
+        super().__init__(dtype, device)
         self.gpu = gpu
-        self._attend = Attention(gpu, architecture, dtype)
-        self._tile_tokens = self._attend.tile_tokens
+        # By frequencies and context length: cosines and sines, [positions, 2, pairs]. They are made with the cache.
+        self._rotary_tables: dict[tuple[tuple[float, ...], int], Tensor] = {}
 
-    @property
-    def block_bytes(self) -> int:
-        return math.prod(self._cache_shape(1)) * self.dtype.itemsize
+    def compile(self, program: Program, weights: WeightStore, all_reduce: Reducer) -> Compiled:
+        return super().compile(fuse_residuals(program), weights, all_reduce)
 
     def allocate_cache(self, blocks: int) -> None:
-        shape = self.architecture
-        self._cache = torch.empty(self._cache_shape(blocks), dtype=self.dtype, device=self.device)
-        positions = torch.arange(min(shape.context_length, blocks * BLOCK_TOKENS), device=self.device)
-        angles = positions[:, None] * torch.tensor(shape.rotary_frequencies, device=self.device)
-        self._turns = torch.stack([angles.cos(), angles.sin()], dim=1)
-
-    def plan(self, batch: Batch) -> Work:
-        return cut(self.gpu, batch, self.architecture.window, self._tile_tokens)
-
-    def attention(self, branch: Branch, layer: int) -> Callable[[Work, Tensor], None]:
-        shape, norm, head_norms = self.architecture, self._float_norm(branch.norm), self._head_norms(branch)
-        first, second = self._matrix(branch.first), self._matrix(branch.second, adds=branch.adds_residual)
-
-        def apply(work: Work, hidden: Tensor) -> None:
-            qkv, cache = self._enter(norm, first, hidden, torch.float32), self._cache[layer]
-            queries = qkv.new_empty(len(qkv), shape.heads * shape.head_size, dtype=self.dtype)
-            pointwise.rotate_and_cache(
-                self.gpu, shape, head_norms, self._turns, qkv, work.positions, work.slots, queries, cache
-            )
-            self._multiply(second, self._attend(work, queries, cache), hidden)
-
-        return apply
-
-    def mlp(self, branch: Branch) -> Callable[[Tensor], None]:
-        shape, norm = self.architecture, self._float_norm(branch.norm)
-        first = self._matrix(branch.first, shape.activation, shape.gated)
-        second = self._matrix(branch.second, adds=branch.adds_residual)
-        return lambda hidden: self._multiply(second, self._enter(norm, first, hidden, self.dtype), hidden)
-
-    def table(self, weight: Tensor) -> Tensor:
-        return weight.to(self.device, self.dtype, copy=True, memory_format=torch.contiguous_format)
-
-    def lookup(self, table: Tensor, ids: Tensor) -> Tensor:
-        return table.index_select(0, ids).float()
-
-    def head(self, norm: Weights, table: Tensor) -> Callable[[Tensor], Tensor]:
-        held = self._float_norm(norm)
-        return lambda hidden: self._enter(held, Matrix(table), hidden, torch.float32)
+        super().allocate_cache(blocks)
+        for frequencies, context_length in self._rotary_tables:
+            positions = torch.arange(min(context_length, blocks * BLOCK_TOKENS), device=self.device)
+            angles = positions[:, None] * torch.tensor(frequencies, device=self.device)
+            self._rotary_tables[frequencies, context_length] = torch.stack([angles.cos(), angles.sin()], dim=1)
 
     def log_softmax(self, logits: Tensor) -> Tensor:
         return sampling.log_softmax(self.gpu, logits)
@@ -76,38 +44,69 @@ class TritonKernels(Kernels[Work, Tensor]):
     def sample(self, logits: Tensor, draws: Tensor) -> Tensor:
         return sampling.sample(self.gpu, logits, draws)
 
-    def _cache_shape(self, blocks: int) -> tuple[int, ...]:
-        shape = self.architecture
-        return shape.layers, blocks * BLOCK_TOKENS, shape.groups, 2, shape.head_size
+    def _norm(self, op: Norm, weights: WeightStore, dtype: torch.dtype) -> Launch:
+        norm = weights.norm(op.weight, op.spec, self.device)
 
-    def _enter(self, norm: Weights, matrix: Matrix, hidden: Tensor, dtype: torch.dtype) -> Tensor:
-        """A norm and a product: the way from the residual stream into a branch, or to the logits."""
-        normed = torch.empty_like(hidden, dtype=self.dtype)
-        pointwise.normalize(self.gpu, self.architecture, norm, hidden, normed)
-        out = hidden.new_empty(len(hidden), len(matrix.weight) // (1 + matrix.gated), dtype=dtype)
-        self._multiply(matrix, normed, out)
-        return out
+        def launch(context: ForwardContext) -> Tensor:
+            x = context.buffers[op.input]
+            pointwise.normalize(self.gpu, op.spec, norm, x, out := torch.empty_like(x, dtype=dtype))
+            return out
 
+        return launch
+
+    def _linear(self, op: Linear, weights: WeightStore, dtype: torch.dtype) -> Launch:
+        weight = weights.load(op.weight, partial(self._pack, gated=op.gated))
+        matrix = Matrix(weight.data, weight.bias, op.activation or "none", op.gated, op.accumulate)
+        outputs = len(weight.data) // (1 + op.gated)
+
+        def launch(context: ForwardContext) -> Tensor:
+            x = context.buffers[op.input].to(self.dtype)
+            out = context.buffers[op.output] if op.accumulate else x.new_empty(len(x), outputs, dtype=dtype)
+            self._multiply(matrix, x, out)
+            return out
+
+        return launch
+
+    def _attention(self, op: Attention, weights: WeightStore, layer: int) -> Launch:
+        spec, norms, kernel = op.spec, self._head_norms(op, weights), AttentionKernel(self.gpu, op.spec, self.dtype)
+        self._rotary_tables[rotary := (spec.rotary.frequencies, op.context_length)] = torch.empty(0)
+
+        def launch(context: ForwardContext) -> Tensor:
+            qkv, cache = context.buffers[op.input], self._cache_layers[layer]
+            work = context.once(self._cut, spec.window, kernel.tile_tokens)
+            queries = qkv.new_empty(len(qkv), spec.num_heads * spec.head_size, dtype=self.dtype)
+            pointwise.rotate_and_cache(self.gpu, spec, norms, self._rotary_tables[rotary], qkv, work, queries, cache)
+            return self._attend(kernel, work, queries, cache)
+
+        return launch
+
+    # `scripts/gpu_check` replaces these three, to run the same engine on cuBLAS and FlashAttention.
     def _multiply(self, matrix: Matrix, x: Tensor, out: Tensor) -> None:
         multiply(self.gpu, matrix, x, out)
 
-    def _matrix(self, weights: Weights, activation: str = "none", gated: bool = False, adds: bool = False) -> Matrix:
-        weight, bias = self.table(weights.weight), self._float_bias(weights)
-        if gated:
-            weight, bias = _interleaved(weight), None if bias is None else _interleaved(bias)
-        return Matrix(weight, bias, activation, gated, adds)
+    def _cut(self, batch: Batch, window: int, tile_tokens: int) -> Work:
+        return cut(self.gpu, batch, window, tile_tokens)
 
-    def _head_norms(self, branch: Branch) -> tuple[Tensor | None, Tensor | None]:
-        """The scale and the bias for each of a group's queries, and for its key."""
-        if branch.query_norm is None or branch.key_norm is None:
-            return None, None
-        shape = self.architecture
-        norms = [self._float_norm(branch.query_norm)] * (shape.heads // shape.groups)
-        norms.append(self._float_norm(branch.key_norm))
-        biases = [norm.bias for norm in norms if norm.bias is not None]
-        return torch.stack([norm.weight for norm in norms]), torch.stack(biases) if biases else None
+    def _attend(self, kernel: AttentionKernel, work: Work, queries: Tensor, cache: Tensor) -> Tensor:
+        return kernel(work, queries, cache)
+
+    def _pack(self, parameters: Parameters, gated: bool) -> Weight:
+        """In a gated matrix, each gate's row goes beside its up's, where one thread has both."""
+        weight = dense(parameters, self.device, self.dtype)
+        if not gated:
+            return weight
+        bias = None if weight.bias is None else _interleaved(weight.bias)
+        return weight._replace(data=_interleaved(weight.data), bias=bias)
+
+    def _head_norms(self, op: Attention, weights: WeightStore) -> pointwise.StackedNorms | None:
+        if not (norms := op.head_norms):
+            return None
+        names = [norms.query] * op.spec.queries_per_kv + [norms.key]
+        heads = [weights.norm(name, norms.spec, self.device) for name in names]
+        biases = [head.bias for head in heads if head.bias is not None]
+        scales = torch.stack([head.data for head in heads])
+        return pointwise.StackedNorms(norms.spec, scales, torch.stack(biases) if biases else None)
 
 
 def _interleaved(halves: Tensor) -> Tensor:
-    """Each gate beside its up, where one thread has both."""
     return torch.stack(halves.chunk(2), dim=1).flatten(0, 1)

@@ -1,4 +1,4 @@
-// Paged attention: one kernel for prompt and decode tokens, which reads every key from the cache.
+// Paged attention: one kernel for prefill and decode, which reads every key from the cache.
 //
 // A query's scores are all computed before its softmax. Keys outside its view get a weight of
 // exactly 0, so the other queries of a tile, which widen the range of keys, change none of its sums.
@@ -12,19 +12,19 @@
 namespace nemo {
 namespace {
 
-INLINE Word* keys_of(const Attention& a, int block, int group) {
-  return a.cache + block * a.block_stride + size_t(group) * kBlockTokens * (a.key_depth + a.value_words);
+INLINE Word* keys_of(const PagedAttention& a, int block, int kv_head) {
+  return a.cache + block * a.block_stride + size_t(kv_head) * kBlockTokens * (a.key_depth + a.value_words);
 }
-INLINE Word* values_of(const Attention& a, int block, int group) {
-  return keys_of(a, block, group) + kBlockTokens * a.key_depth;
+INLINE Word* values_of(const PagedAttention& a, int block, int kv_head) {
+  return keys_of(a, block, kv_head) + kBlockTokens * a.key_depth;
 }
-INLINE float* head_of(const Attention& a, int token, int group, int head) {
-  return a.qkv + ((size_t(token) * a.groups + group) * (a.group_heads + 2) + head) * a.head_size;
+INLINE float* head_of(const PagedAttention& a, int token, int kv_head, int head) {
+  return a.qkv + ((size_t(token) * a.kv_heads + kv_head) * (a.queries_per_kv + 2) + head) * a.head_size;
 }
 
-void rotate(const Attention& a, int token, float* head) {
+void rotate(const PagedAttention& a, int token, float* head) {
   const int pairs = a.rotary_pairs;
-  const float *cos = a.turns + size_t(token) * 2 * pairs, *sin = cos + pairs;
+  const float *cos = a.cos_sin + size_t(token) * 2 * pairs, *sin = cos + pairs;
   if (a.interleaved) {
     for (int i = 0; i < pairs; ++i) {
       float x = head[2 * i], y = head[2 * i + 1];
@@ -41,19 +41,19 @@ void rotate(const Attention& a, int token, float* head) {
 }
 
 // Norms and rotates a token's queries and keys in place, and writes its keys and values to the cache.
-void cache_token(const Attention& a, int token, Place place) {
+void cache_token(const PagedAttention& a, int token, TokenPlace place) {
   const int size = a.head_size, block = place.blocks[place.position / kBlockTokens], slot = place.position % kBlockTokens;
-  for (int group = 0; group < a.groups; ++group) {
-    for (int h = 0; h <= a.group_heads; ++h) {
-      float* head = head_of(a, token, group, h);
-      const Norm& norm = h < a.group_heads ? a.query_norm : a.key_norm;
+  for (int kv_head = 0; kv_head < a.kv_heads; ++kv_head) {
+    for (int h = 0; h <= a.queries_per_kv; ++h) {
+      float* head = head_of(a, token, kv_head, h);
+      const NormWeights& norm = h < a.queries_per_kv ? a.query_norm : a.key_norm;
       if (norm.scale) normalize(norm, head, size, head);
       rotate(a, token, head);
     }
-    const float *key = head_of(a, token, group, a.group_heads), *value = key + size;
+    const float *key = head_of(a, token, kv_head, a.queries_per_kv), *value = key + size;
     auto key_bits = [&](int i) { return i < size ? load<Word>(key + i) : 0; };
     auto value_bits = [&](int i) { return (Words)load_some(value + i, size - i); };
-    Word *keys = keys_of(a, block, group) + slot, *values = values_of(a, block, group) + slot * a.value_words;
+    Word *keys = keys_of(a, block, kv_head) + slot, *values = values_of(a, block, kv_head) + slot * a.value_words;
     for (int k = 0; k < a.key_depth; ++k)
       keys[k * kBlockTokens] = a.bfloat16 ? pair(key_bits(2 * k), key_bits(2 * k + 1)) : key_bits(k);
     for (int i = 0; i < a.value_words; i += kLanes)
@@ -64,7 +64,7 @@ void cache_token(const Attention& a, int token, Place place) {
 // One tile's view of its sequence and of its scratch memory.
 struct Sweep {
   const int32_t* blocks;
-  int group, begin, end;  // keys from `begin` up to `end` matter to some query
+  int kv_head, begin, end;  // keys from `begin` up to `end` matter to some query
   float *queries, *mixed;  // [rows][width]
   float* scores;           // [rows][score stride], by position
   size_t width, score_stride;
@@ -74,14 +74,14 @@ template <int Rows>
 constexpr int kWidest = Rows * 4 <= kAccumulators ? 4 : 2;
 
 template <Format format, int Rows>
-__attribute__((noinline)) void score_keys(const Attention& a, const Sweep& s) {
+__attribute__((noinline)) void score_keys(const PagedAttention& a, const Sweep& s) {
   constexpr int kVectors = std::min(kWidest<Rows>, kBlockTokens / kLanes), kKeys = kVectors * kLanes;
   for (int at = s.begin / kKeys * kKeys; at < s.end; at += kKeys) {
     int index = at / kBlockTokens, slot = at % kBlockTokens;
-    const Word* next = (index + 1) * kBlockTokens < s.end ? keys_of(a, s.blocks[index + 1], s.group)
-                                                          : values_of(a, s.blocks[s.begin / kBlockTokens], s.group);
+    const Word* next = (index + 1) * kBlockTokens < s.end ? keys_of(a, s.blocks[index + 1], s.kv_head)
+                                                          : values_of(a, s.blocks[s.begin / kBlockTokens], s.kv_head);
     Vec sums[Rows][kVectors] = {};
-    accumulate<format>(sums, s.queries, s.width, keys_of(a, s.blocks[index], s.group) + slot, kBlockTokens,
+    accumulate<format>(sums, s.queries, s.width, keys_of(a, s.blocks[index], s.kv_head) + slot, kBlockTokens,
                        a.key_depth, {next + slot, kBlockTokens * sizeof(Word), 64});
     UNROLL for (int r = 0; r < Rows; ++r)
       UNROLL for (int v = 0; v < kVectors; ++v) store(s.scores + r * s.score_stride + at + v * kLanes, sums[r][v]);
@@ -112,7 +112,7 @@ float weigh(const Sweep& s, float* scores, int first, int last) {
 
 // Adds `count` weighted values of one block to the channels from `channel` on.
 template <Format format, int Rows, int Vectors>
-INLINE void mix_channels(const Attention& a, const Sweep& s, int at, int count, size_t channel, const Word* values,
+INLINE void mix_channels(const PagedAttention& a, const Sweep& s, int at, int count, size_t channel, const Word* values,
                          const Word* next) {
   size_t word = format == Format::kFloat32 ? channel : channel / 2;
   Vec sums[Rows][Vectors];
@@ -125,12 +125,12 @@ INLINE void mix_channels(const Attention& a, const Sweep& s, int at, int count, 
 }
 
 template <Format format, int Rows>
-__attribute__((noinline)) void mix_values(const Attention& a, const Sweep& s) {
+__attribute__((noinline)) void mix_values(const PagedAttention& a, const Sweep& s) {
   for (int at = s.begin, stop; at < s.end; at = stop) {
     int index = at / kBlockTokens;
     stop = std::min(s.end, (index + 1) * kBlockTokens);
-    const Word* values = values_of(a, s.blocks[index], s.group) + at % kBlockTokens * a.value_words;
-    const Word* next = stop < s.end ? values_of(a, s.blocks[index + 1], s.group) : values;
+    const Word* values = values_of(a, s.blocks[index], s.kv_head) + at % kBlockTokens * a.value_words;
+    const Word* next = stop < s.end ? values_of(a, s.blocks[index + 1], s.kv_head) : values;
     size_t channel = 0;
     for (; channel + kWidest<Rows> * kLanes <= s.width; channel += kWidest<Rows> * kLanes)
       mix_channels<format, Rows, kWidest<Rows>>(a, s, at, stop - at, channel, values, next);
@@ -138,22 +138,21 @@ __attribute__((noinline)) void mix_values(const Attention& a, const Sweep& s) {
   }
 }
 
-void attend(const Attention& a, const Place* places, QueryTile tile, float* scratch) {
-  auto token = [&](int r) { return (tile.first + r) / a.group_heads; };
-  auto head = [&](int r) { return (tile.first + r) % a.group_heads; };
+void attend(const PagedAttention& a, const TokenPlace* places, QueryTile tile, float* scratch) {
+  auto token = [&](int r) { return (tile.first + r) / a.queries_per_kv; };
+  auto head = [&](int r) { return (tile.first + r) % a.queries_per_kv; };
   auto last = [&](int r) { return places[token(r)].position; };
   auto first = [&](int r) { return a.window ? std::max(0, last(r) + 1 - a.window) : 0; };
   const int size = a.head_size, end = last(tile.count - 1) + 1;
   const size_t width = round_up(size, 2 * kLanes), area = kTileRows * width;
   // The extra line in the stride keeps the rows of scores from sharing cache sets.
-  Sweep s{places[token(0)].blocks, tile.group, first(0), end, scratch, scratch + area, scratch + 2 * area,
+  Sweep s{places[token(0)].blocks, tile.kv_head, first(0), end, scratch, scratch + area, scratch + 2 * area,
           width, size_t(round_up(end, kBlockTokens) + 16)};
 
-  const float scale = 1 / sqrtf(size);
   for (int r = 0; r < tile.count; ++r) {
-    const float* query = head_of(a, token(r), tile.group, head(r));
+    const float* query = head_of(a, token(r), tile.kv_head, head(r));
     for (int i = 0; i < int(width); i += kLanes) {
-      store(s.queries + r * width + i, load_some(query + i, size - i) * scale);
+      store(s.queries + r * width + i, load_some(query + i, size - i) * a.scale);
       store(s.mixed + r * width + i, Vec{});
     }
   }
@@ -164,7 +163,7 @@ void attend(const Attention& a, const Place* places, QueryTile tile, float* scra
     a.bfloat16 ? mix_values<Format::kColumnPairs, Rows>(a, s) : mix_values<Format::kFloat32, Rows>(a, s);
   });
   for (int r = 0; r < tile.count; ++r) {
-    float* out = a.out + ((size_t(token(r)) * a.groups + tile.group) * a.group_heads + head(r)) * size;
+    float* out = a.out + ((size_t(token(r)) * a.kv_heads + tile.kv_head) * a.queries_per_kv + head(r)) * size;
     for (int i = 0; i < size; i += kLanes) store_some(out + i, size - i, load(s.mixed + r * width + i) / totals[r]);
   }
 }

@@ -1,4 +1,4 @@
-// The kernels that Python calls: a path's pieces, spread over the threads. One caller at a time.
+// Whole kernels: a path's pieces, spread over the threads. One caller at a time.
 #pragma once
 
 #include <algorithm>
@@ -17,8 +17,8 @@ namespace nemo {
 class Scratch {
  public:
   float* reserve(size_t count) {
-    if (count > capacity_) {
-      size_t capacity = round_up(count + count / 4, 1024);
+    if (count > capacity_ || !memory_) {
+      size_t capacity = round_up(count + count / 4 + 1, 1024);
       auto* memory = static_cast<float*>(std::aligned_alloc(64, capacity * sizeof(float)));
       if (!memory) throw std::bad_alloc();
       memory_.reset(memory), capacity_ = capacity;
@@ -26,26 +26,12 @@ class Scratch {
     return memory_.get();
   }
 
+  // Hands the memory to the caller, who frees it with `std::free`.
+  float* release() { return memory_.release(); }
+
  private:
   std::unique_ptr<float, void (*)(void*)> memory_{nullptr, std::free};
   size_t capacity_ = 0;
-};
-
-// What all layers' attention shares in one step.
-struct Plan {
-  Attention attention;  // for the first layer, without its norms and buffers
-  int layers;
-  int longest = 0;
-  std::vector<Place> places;
-  std::vector<QueryTile> tiles;
-  std::vector<float> turns;
-};
-
-// The weights around attention or the activation, and whether the result is added to the stream.
-struct Branch {
-  Norm norm;
-  Matrix first, second;
-  bool add;
 };
 
 class Machine {
@@ -54,7 +40,7 @@ class Machine {
 
   const Path& path;
 
-  void linear(const Matrix& matrix, const Norm& norm, const float* x, int rows, float* y, bool add) {
+  void linear(const PackedMatrix& matrix, const NormWeights& norm, const float* x, int rows, float* y, bool add) {
     if (rows == 0) return;
     // An odd number of cache lines, so that the rows of a tile never share a cache set.
     size_t stride = prepared_floats(matrix.inputs) + 16;
@@ -73,36 +59,37 @@ class Machine {
     });
   }
 
-  void mlp(const Branch& branch, float* hidden, int rows) {
-    float* inner = inner_.reserve(size_t(rows) * branch.first.outputs);
-    linear(branch.first, branch.norm, hidden, rows, inner, false);
-    linear(branch.second, {}, inner, rows, hidden, branch.add);
+  void normalize(const NormWeights& norm, const float* x, int rows, int width, float* y) {
+    pool_.run(rows, kRowGrain, [&](size_t row, int) { path.normalize(norm, x + row * width, width, y + row * width); });
   }
 
-  void attention(const Branch& branch, Attention a, const Plan& plan, float* hidden) {
-    int rows = plan.places.size();
-    a.qkv = inner_.reserve(size_t(rows) * branch.first.outputs);
-    a.out = mixed_.reserve(size_t(rows) * branch.second.inputs);
-    size_t each = round_up(attend_scratch(a.head_size, plan.longest), 16);
-    float* scratch = per_thread_.reserve(each * pool_.threads());
-    linear(branch.first, branch.norm, hidden, rows, a.qkv, false);
-    pool_.run(rows, kRowGrain, [&](int token, int) { path.cache_token(a, token, plan.places[token]); });
-    pool_.run(plan.tiles.size(), 1, [&](int index, int thread) {
-      path.attend(a, plan.places.data(), plan.tiles[index], scratch + thread * each);
+  void add(const float* x, int rows, int width, float* y) {
+    pool_.run(rows, kRowGrain, [&](size_t row, int) {
+      for (size_t i = row * width; i < (row + 1) * width; ++i) y[i] += x[i];
     });
-    linear(branch.second, {}, a.out, rows, hidden, branch.add);
+  }
+
+  // `longest` is the most keys that a sequence of the step has.
+  void attention(const PagedAttention& a, const std::vector<TokenPlace>& places, const std::vector<QueryTile>& tiles,
+                 int longest) {
+    size_t each = round_up(attend_scratch(a.head_size, longest), 16);
+    float* scratch = per_thread_.reserve(each * pool_.threads());
+    pool_.run(places.size(), kRowGrain, [&](int token, int) { path.cache_token(a, token, places[token]); });
+    pool_.run(tiles.size(), 1, [&](int index, int thread) {
+      path.attend(a, places.data(), tiles[index], scratch + thread * each);
+    });
   }
 
   // One head over tokens that all see each other, as in a vision tower. `a` needs no cache.
-  void attend_all(Attention a, int rows) {
+  void attend_all(PagedAttention a, int rows) {
     std::vector<int32_t> blocks(ceil_div(rows, kBlockTokens));
     std::iota(blocks.begin(), blocks.end(), 0);
-    a.block_stride = kBlockTokens * (a.key_depth + a.value_words);
-    a.cache = reinterpret_cast<Word*>(inner_.reserve(blocks.size() * a.block_stride));
+    a.block_stride = a.block_words();
+    a.cache = reinterpret_cast<Word*>(own_cache_.reserve(blocks.size() * a.block_stride));
     size_t each = round_up(attend_scratch(a.head_size, rows), 16);
     float* scratch = per_thread_.reserve(each * pool_.threads());
     pool_.run(rows, kRowGrain, [&](int token, int) { path.cache_token(a, token, {token, blocks.data()}); });
-    std::vector<Place> at_the_end(rows, {rows - 1, blocks.data()});
+    std::vector<TokenPlace> at_the_end(rows, {rows - 1, blocks.data()});
     pool_.run(ceil_div(rows, kTileRows), 1, [&](int tile, int thread) {
       int first = tile * kTileRows;
       path.attend(a, at_the_end.data(), {0, first, std::min(kTileRows, rows - first)}, scratch + thread * each);
@@ -113,7 +100,7 @@ class Machine {
     pool_.run(rows, 1, [&](size_t row, int) { path.log_softmax(logits + row * count, count, out + row * count); });
   }
 
-  void sample(const float* logits, int rows, int count, const Draw* draws, int* tokens) {
+  void sample(const float* logits, int rows, int count, const DrawSettings* draws, int* tokens) {
     size_t each = sample_scratch(count);
     float* scratch = per_thread_.reserve(each * pool_.threads());
     pool_.run(rows, 1, [&](size_t row, int thread) {
@@ -156,7 +143,7 @@ class Machine {
   static constexpr size_t kBandBytes = 256 << 10;
 
   Pool pool_;
-  Scratch prepared_, inner_, mixed_, per_thread_;
+  Scratch prepared_, own_cache_, per_thread_;
 };
 
 }  // namespace nemo

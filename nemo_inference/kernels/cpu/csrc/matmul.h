@@ -40,7 +40,7 @@ float round_to_shorts(float* row, int count) {
 }
 
 // Writes one row as `multiply` reads it. For int8 weights, its scale follows the 2 * depth words.
-void prepare(const Matrix& matrix, const Norm& norm, const float* row, float* prepared) {
+void prepare(const PackedMatrix& matrix, const NormWeights& norm, const float* row, float* prepared) {
   const int end = prepared_floats(matrix.inputs);
   for (int i = end - 32; i < end; i += kLanes) store(prepared + i, Vec{});  // the partners of the last inputs
   if (norm.scale)
@@ -65,7 +65,7 @@ INLINE void fetch_outputs(const Product& product, int panel, int first_row, int 
 
 // Each stage is a short loop of its own over the tile, so that the rows' long chains of work overlap.
 void finish(const Product& product, int panel, int first_row, int rows, PanelRow* sums) {
-  const Matrix matrix = product.matrix;
+  const PackedMatrix matrix = product.matrix;
   const int span = matrix.gated ? 2 : 1;  // vectors of sums behind one vector of outputs
   for (int r = 0; matrix.scales && r < rows; ++r) {
     const float scale = product.x[(first_row + r) * product.x_stride + 2 * matrix.depth];

@@ -11,7 +11,7 @@
 #include <optional>
 #include <string>
 
-#include "machine.h"
+#include "program.h"
 
 namespace py = pybind11;
 using namespace nemo;
@@ -21,10 +21,6 @@ namespace {
 
 using Floats = py::array_t<float, py::array::c_style>;
 using Integers = py::array_t<int32_t, py::array::c_style>;
-
-void require(bool holds, const char* what) {
-  if (!holds) throw py::value_error(what);
-}
 
 int rows_of(const Floats& array, int width) {
   require(array.ndim() == 2 && array.shape(1) == width, "an array has the wrong width");
@@ -59,7 +55,7 @@ struct HeldNorm {
   bool centered;
 };
 
-Norm view(const std::optional<HeldNorm>& norm, int width) {
+NormWeights view(const HeldNorm* norm, int width) {
   if (!norm) return {};
   require(norm->scale.size() == width && (!norm->bias || norm->bias->size() == width), "a norm has the wrong width");
   return {norm->scale.data(), norm->bias ? norm->bias->data() : nullptr, norm->epsilon, norm->centered};
@@ -74,7 +70,7 @@ struct HeldMatrix {
   Activation activation;
 };
 
-Matrix view(const HeldMatrix& m, const Path& path) {
+PackedMatrix view(const HeldMatrix& m, const Path& path) {
   require(m.words.ndim() == 3 && m.words.shape(2) == path.panel_columns, "a matrix is packed for another path");
   int panels = m.words.shape(0), depth = m.words.shape(1), columns = panels * path.panel_columns;
   require(depth == ceil_div(m.inputs, inputs_in_word(m.storage)) && columns >= m.outputs * (m.gated ? 2 : 1) &&
@@ -85,103 +81,69 @@ Matrix view(const HeldMatrix& m, const Path& path) {
           m.scales ? m.scales->data() : nullptr, panels, depth, m.inputs, m.outputs, m.storage, m.gated, m.activation};
 }
 
-struct HeldBranch {
-  std::optional<HeldNorm> norm;
-  HeldMatrix first, second;
-  bool add;
-  std::optional<HeldNorm> query_norm, key_norm;
-};
-
-Branch view(const HeldBranch& b, const Path& path) {
-  require(b.second.outputs == b.first.inputs, "a branch does not return to its input's width");
-  return {view(b.norm, b.first.inputs), view(b.first, path), view(b.second, path), b.add};
+PagedAttention attention_shape(const Path& path, int kv_heads, int queries_per_kv, int head_size, bool bfloat16) {
+  PagedAttention a{};
+  a.kv_heads = kv_heads, a.queries_per_kv = queries_per_kv, a.head_size = head_size, a.bfloat16 = bfloat16;
+  a.scale = 1 / sqrtf(head_size);
+  a.key_depth = ceil_div(head_size, bfloat16 ? 2 : 1);
+  a.value_words = round_up(head_size, 2 * path.lanes) / (bfloat16 ? 2 : 1);
+  return a;
 }
 
-// The shape of attention, and so of the cache.
-struct Heads {
-  int groups, group_heads, head_size, window;
-  std::vector<float> frequencies;
-  bool interleaved, bfloat16;
+// Returns the words that the op needs in each block of the cache, from `cache_offset` on.
+size_t append_attention(OpList& program, int input, int output, int kv_heads, int queries_per_kv, int head_size,
+                        int window, std::optional<float> scale, std::vector<float> frequencies, bool interleaved,
+                        const HeldNorm* query_norm, const HeldNorm* key_norm, bool bfloat16, size_t cache_offset) {
+  require(2 * int(frequencies.size()) <= head_size, "more channels are rotated than a head has");
+  PagedAttention a = attention_shape(program.machine.path, kv_heads, queries_per_kv, head_size, bfloat16);
+  a.window = window, a.scale = scale.value_or(a.scale);
+  a.rotary_pairs = frequencies.size(), a.interleaved = interleaved;
+  a.query_norm = view(query_norm, head_size), a.key_norm = view(key_norm, head_size);
+  program.append(input, output, AttentionOp{a, std::move(frequencies), cache_offset});
+  return a.block_words();
+}
 
-  Attention view(const Path& path) const {
-    require(2 * int(frequencies.size()) <= head_size, "more channels are rotated than a head has");
-    Attention a{};
-    a.groups = groups, a.group_heads = group_heads, a.head_size = head_size, a.window = window;
-    a.rotary_pairs = frequencies.size(), a.interleaved = interleaved, a.bfloat16 = bfloat16;
-    a.key_depth = ceil_div(head_size, bfloat16 ? 2 : 1);
-    a.value_words = round_up(head_size, 2 * path.lanes) / (bfloat16 ? 2 : 1);
-    return a;
-  }
-};
+// The cache, [blocks][words], and a batch's positions, starts, blocks and wanted tokens.
+using StepArrays = std::tuple<py::array, Integers, Integers, Integers, Integers>;
 
-size_t layer_words(const Attention& a) { return size_t(a.groups) * kBlockTokens * (a.key_depth + a.value_words); }
-
-Plan make_plan(const Machine& machine, const Heads& heads, Integers cache, const Integers& positions,
-               const Integers& starts, const Integers& blocks) {
-  Plan plan;
-  Attention& a = plan.attention = heads.view(machine.path);
-  require(cache.ndim() == 3 && size_t(cache.shape(2)) == layer_words(a), "the cache has the wrong shape");
-  a.cache = reinterpret_cast<Word*>(cache.mutable_data());
-  plan.layers = cache.shape(1), a.block_stride = plan.layers * layer_words(a);
+StepPlan make_plan(StepArrays& arrays) {
+  auto& [cache, positions, starts, blocks, wanted] = arrays;
+  require(Integers::check_(cache) && cache.ndim() == 2, "the cache has the wrong shape");
+  StepPlan plan;
+  plan.cache = static_cast<Word*>(cache.mutable_data()), plan.block_stride = cache.shape(1);
+  plan.wanted.assign(wanted.data(), wanted.data() + wanted.size());
   for (int row = 0; row + 1 < starts.size(); ++row) {
     int begin = starts.at(row), end = starts.at(row + 1), start = positions.at(begin), length = start + end - begin;
     require(begin == int(plan.places.size()) && end > begin && start >= 0, "a row's tokens are out of order");
     for (int index = 0; index < ceil_div(length, kBlockTokens); ++index)
       require(blocks.at(row, index) >= 0 && blocks.at(row, index) < cache.shape(0), "a block is outside the cache");
-    for (int position = start; position < length; ++position) plan.places.push_back({position, blocks.data(row, 0)});
-    plan.longest = std::max(plan.longest, length);
-    for (int group = 0; group < a.groups; ++group)
-      for (int first = begin * a.group_heads; first < end * a.group_heads; first += kTileRows)
-        plan.tiles.push_back({group, first, std::min(kTileRows, end * a.group_heads - first)});
-  }
-  // The angle is rounded to float32 first, as it was when the models were trained.
-  for (Place place : plan.places) {
-    for (float frequency : heads.frequencies) plan.turns.push_back(std::cos(double(place.position * frequency)));
-    for (float frequency : heads.frequencies) plan.turns.push_back(std::sin(double(place.position * frequency)));
+    plan.add_sequence(start, length, blocks.data(row, 0));
   }
   return plan;
 }
 
-// Half of a layer: attention over the cache's `layer`, or with none the MLP.
-struct Half {
-  HeldBranch held;
-  std::optional<int> layer;
-};
-
-// Applies the halves to the residual stream in turn. Only attention needs the plan.
-void apply(Machine& machine, const std::vector<const Half*>& halves, const Plan* plan, Floats hidden) {
-  std::vector<std::pair<Branch, std::optional<Attention>>> work;
-  for (const Half* half : halves) {
-    auto& [branch, a] = work.emplace_back(view(half->held, machine.path), std::nullopt);
-    int rows = rows_of(hidden, branch.first.inputs);
-    if (!half->layer) {
-      require(branch.first.outputs == branch.second.inputs, "the two matrices do not fit");
-      continue;
-    }
-    require(plan && rows == int(plan->places.size()), "the plan is for other tokens");
-    require(*half->layer >= 0 && *half->layer < plan->layers, "the cache has no such layer");
-    a = plan->attention;
-    require(branch.first.outputs == a->groups * (a->group_heads + 2) * a->head_size &&
-                branch.second.inputs == a->groups * a->group_heads * a->head_size,
-            "the weights are for other heads");
-    a->query_norm = view(half->held.query_norm, a->head_size), a->key_norm = view(half->held.key_norm, a->head_size);
-    a->cache += *half->layer * layer_words(*a), a->turns = plan->turns.data();
+// Buffer 0 is `input`. Returns the buffer numbered `output`.
+Floats run(OpList& program, Floats input, int output, std::optional<StepArrays> arrays) {
+  require(input.ndim() == 2, "the input is not a matrix");
+  StepPlan plan = arrays ? make_plan(*arrays) : StepPlan{};
+  Rows first{input.mutable_data(), int(input.shape(0)), int(input.shape(1))};
+  {
+    py::gil_scoped_release released;
+    program.run(first, plan);
   }
-  float* data = hidden.mutable_data();
-  int rows = hidden.shape(0);
-  py::gil_scoped_release released;
-  for (auto& [branch, a] : work) a ? machine.attention(branch, *a, *plan, data) : machine.mlp(branch, data, rows);
+  Buffer& result = program.buffer(output);
+  if (result.rows.data == first.data) return input;
+  py::capsule owner(result.memory.release(), [](void* memory) { std::free(memory); });
+  return Floats({result.rows.count, result.rows.width}, result.rows.data, owner);
 }
 
-void linear(Machine& machine, const std::optional<HeldNorm>& held_norm, const HeldMatrix& held, const Floats& x,
-            Floats y) {
-  Matrix matrix = view(held, machine.path);
-  Norm norm = view(held_norm, matrix.inputs);
+void linear(Machine& machine, const HeldMatrix& held, const Floats& x, Floats y) {
+  PackedMatrix matrix = view(held, machine.path);
   int rows = rows_of(x, matrix.inputs);
   require(rows_of(y, matrix.outputs) == rows, "the output has the wrong number of rows");
   float* out = y.mutable_data();
   py::gil_scoped_release released;
-  machine.linear(matrix, norm, x.data(), rows, out, false);
+  machine.linear(matrix, {}, x.data(), rows, out, false);
 }
 
 // `qkv` is [tokens][query, key, value][head size].
@@ -189,7 +151,7 @@ Floats attend_all(Machine& machine, const Floats& qkv) {
   const int size = qkv.shape(1) / 3, rows = rows_of(qkv, 3 * size);
   require(rows > 0 && size > 0, "there is nothing to attend to");
   Floats out({rows, size});
-  Attention a = Heads{1, 1, size, 0, {}, false, false}.view(machine.path);
+  PagedAttention a = attention_shape(machine.path, 1, 1, size, false);
   a.qkv = const_cast<float*>(qkv.data()), a.out = out.mutable_data();  // with no norm or rotation, it is only read
   {
     py::gil_scoped_release released;
@@ -200,7 +162,7 @@ Floats attend_all(Machine& machine, const Floats& qkv) {
 
 // The weights of these outputs, as float32: a tied matrix is the embedding too.
 Floats lookup(const Machine& machine, const HeldMatrix& held, const Integers& ids) {
-  const Matrix m = view(held, machine.path);
+  const PackedMatrix m = view(held, machine.path);
   const int columns = machine.path.panel_columns;
   Floats rows({int(ids.size()), m.inputs});
   for (int row = 0; row < ids.size(); ++row) {
@@ -231,7 +193,7 @@ void log_softmax(Machine& machine, const Floats& logits, Floats out) {
 std::vector<int> sample(Machine& machine, const Floats& logits, const std::vector<std::array<double, 5>>& settings) {
   int count = logits.shape(1), rows = rows_of(logits, count);
   require(int(settings.size()) == rows, "each row needs one draw");
-  std::vector<Draw> draws;
+  std::vector<DrawSettings> draws;
   for (auto [temperature, top_k, top_p, min_p, uniform] : settings) draws.push_back({temperature, top_k, top_p, min_p, uniform});
   std::vector<int> tokens(rows);
   py::gil_scoped_release released;
@@ -275,15 +237,9 @@ PYBIND11_MODULE(_native, m) {
   py::enum_<Storage> storage(m, "Storage", py::module_local());
   for (auto& [name, value] : kStorages) storage.value(name.c_str(), value);
 
-  using MaybeNorm = std::optional<HeldNorm>;
   py::class_<HeldNorm>(m, "Norm", py::module_local()).def(py::init<Floats, std::optional<Floats>, float, bool>());
   py::class_<HeldMatrix>(m, "Matrix", py::module_local())
       .def(py::init<Integers, std::optional<Floats>, std::optional<Floats>, int, int, Storage, bool, Activation>());
-  py::class_<HeldBranch>(m, "Branch", py::module_local())
-      .def(py::init<MaybeNorm, HeldMatrix, HeldMatrix, bool, MaybeNorm, MaybeNorm>());
-  py::class_<Half>(m, "Half", py::module_local()).def(py::init<HeldBranch, std::optional<int>>());
-  py::class_<Heads>(m, "Heads", py::module_local()).def(py::init<int, int, int, int, std::vector<float>, bool, bool>());
-  py::class_<Plan>(m, "Plan", py::module_local());
 
   // An array that is written, or pointed into later, must not be converted: that would copy it.
   py::class_<Machine>(m, "Machine", py::module_local())
@@ -295,11 +251,7 @@ PYBIND11_MODULE(_native, m) {
       }))
       .def_property_readonly("lanes", [](const Machine& self) { return self.path.lanes; })
       .def_property_readonly("panel_columns", [](const Machine& self) { return self.path.panel_columns; })
-      .def("layer_words", [](const Machine& self, const Heads& heads) { return layer_words(heads.view(self.path)); })
-      .def("plan", make_plan, "heads"_a, "cache"_a.noconvert(), "positions"_a, "starts"_a, "blocks"_a.noconvert(),
-           py::keep_alive<0, 3>(), py::keep_alive<0, 6>())
-      .def("apply", apply, "halves"_a, "plan"_a, "hidden"_a.noconvert())
-      .def("linear", linear, "norm"_a, "matrix"_a, "x"_a, "y"_a.noconvert())
+      .def("linear", linear, "matrix"_a, "x"_a, "y"_a.noconvert())
       .def("attend_all", attend_all)
       .def("lookup", lookup)
       .def("log_softmax", log_softmax, "logits"_a, "out"_a.noconvert())
@@ -307,4 +259,27 @@ PYBIND11_MODULE(_native, m) {
       .def("bandwidth", bandwidth, py::call_guard<py::gil_scoped_release>())
       .def("peak", [](Machine& self, const std::string& kind) { return self.peak(kStorages.at(kind)); },
            py::call_guard<py::gil_scoped_release>());
+
+  // Each method but `run` appends an op. A program keeps alive the norms and matrices that its ops point into.
+  py::class_<OpList>(m, "Program", py::module_local())
+      .def(py::init<Machine&>(), py::keep_alive<1, 2>())
+      .def("norm", [](OpList& self, int input, int output, const HeldNorm& norm) {
+        int width = norm.scale.size();
+        self.append(input, output, NormOp{view(&norm, width), width});
+      }, py::keep_alive<1, 4>())
+      .def("linear", [](OpList& self, int input, int output, const HeldMatrix& matrix, const HeldNorm* norm, bool add) {
+        self.append(input, output, LinearOp{view(matrix, self.machine.path), view(norm, matrix.inputs), add});
+      }, py::keep_alive<1, 4>(), py::keep_alive<1, 5>())
+      .def("attention", append_attention, "input"_a, "output"_a, "kv_heads"_a, "queries_per_kv"_a, "head_size"_a,
+           "window"_a, "scale"_a, "frequencies"_a, "interleaved"_a, "query_norm"_a, "key_norm"_a, "bfloat16"_a,
+           "cache_offset"_a, py::keep_alive<1, 11>(), py::keep_alive<1, 12>())
+      .def("all_reduce", [](OpList& self, int buffer, py::function reduce) {
+        self.append(buffer, buffer, AllReduceOp{[reduce](Rows rows) {
+          py::gil_scoped_acquire acquired;
+          reduce(Floats({rows.count, rows.width}, rows.data, py::none()));  // with an owner, it is a view
+        }});
+      })
+      .def("add", [](OpList& self, int input, int output) { self.append(input, output, AddOp{}); })
+      .def("select", [](OpList& self, int input, int output) { self.append(input, output, SelectOp{}); })
+      .def("run", run, "input"_a.noconvert(), "output"_a, "step"_a);
 }

@@ -19,7 +19,7 @@ constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
 enum class Activation { kNone, kGelu, kGeluTanh, kGeluSigmoid, kRelu, kSquaredRelu, kSilu };
 
-struct Norm {
+struct NormWeights {
   const float* scale = nullptr;  // null: no norm
   const float* bias = nullptr;
   float epsilon = 0;
@@ -33,7 +33,7 @@ constexpr int inputs_in_word(Storage storage) { return storage == Storage::kFloa
 
 // A linear layer. A word holds neighbouring inputs of one column; four int8 are in the order 0, 2, 1, 3.
 // In a gated matrix, a vector of gate columns and the matching vector of up columns alternate.
-struct Matrix {
+struct PackedMatrix {
   const Word* words;  // [panels][depth][panel columns]
   const float* bias;  // [panels][panel columns], or null
   const float* scales;  // likewise: what an int8 of 1 stands for in each column
@@ -44,7 +44,7 @@ struct Matrix {
 };
 
 struct Product {
-  Matrix matrix;
+  PackedMatrix matrix;
   const float* x;  // rows as `prepare` leaves them
   size_t x_stride;
   float* y;  // [rows][outputs]
@@ -52,47 +52,51 @@ struct Product {
 };
 
 // One layer's attention over one step.
-struct Attention {
-  int groups, group_heads, head_size;
-  int window;  // 0: unlimited
-  Norm query_norm, key_norm;
+struct PagedAttention {
+  int kv_heads, queries_per_kv, head_size;
+  int window;   // 0: unlimited
+  float scale;  // multiplies the scores
+  NormWeights query_norm, key_norm;
   int rotary_pairs;
   bool interleaved;
-  const float* turns;  // [tokens][cos, sin][rotary pairs]
-  float* qkv;          // [tokens][groups][group heads + key + value][head size]
-  float* out;          // [tokens][groups][group heads][head size]
+  const float* cos_sin;  // [tokens][cos, sin][rotary pairs]
+  float* qkv;          // [tokens][kv_heads][queries per kv + key + value][head size]
+  float* out;          // [tokens][kv_heads][queries per kv][head size]
 
-  // In a block, each group has keys [key depth][block tokens], then values [block tokens][value words].
+  // In a block, each key-value head has keys [key depth][block tokens], then values [block tokens][value words].
   Word* cache;
   size_t block_stride;
   int key_depth, value_words;
   bool bfloat16;
+
+  size_t block_words() const { return size_t(kv_heads) * kBlockTokens * (key_depth + value_words); }
 };
 
 // Where a token of the step stands in its sequence.
-struct Place {
+struct TokenPlace {
   int position;
   const int32_t* blocks;
 };
 
-// Up to kTileRows queries of one group and one sequence, numbered token * group heads + head.
+// Up to kTileRows queries of one key-value head and one sequence, numbered token * queries per kv + head.
 struct QueryTile {
-  int group, first, count;
+  int kv_head, first, count;
 };
 
-struct Draw {
+struct DrawSettings {
   double temperature, top_k, top_p, min_p, uniform;
 };
 
 struct Path {
   const char* name;
   int lanes, panel_columns;
-  void (*prepare)(const Matrix&, const Norm&, const float* row, float* prepared);
+  void (*normalize)(const NormWeights&, const float* row, int count, float* out);
+  void (*prepare)(const PackedMatrix&, const NormWeights&, const float* row, float* prepared);
   void (*multiply)(const Product&, int panel, int first_row, int rows);
-  void (*cache_token)(const Attention&, int token, Place);
-  void (*attend)(const Attention&, const Place* places, QueryTile, float* scratch);
+  void (*cache_token)(const PagedAttention&, int token, TokenPlace);
+  void (*attend)(const PagedAttention&, const TokenPlace* places, QueryTile, float* scratch);
   void (*log_softmax)(const float* logits, int count, float* out);
-  int (*sample)(const float* logits, int count, const Draw&, float* scratch);
+  int (*sample)(const float* logits, int count, const DrawSettings&, float* scratch);
   Word (*read_through)(const Word* words, size_t count);
   int64_t (*keep_multiplying)(Storage, int rounds);
 };

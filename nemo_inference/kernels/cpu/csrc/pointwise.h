@@ -7,7 +7,7 @@ namespace nemo {
 namespace {
 
 // `out` may be `row`.
-void normalize(const Norm& norm, const float* row, int count, float* out) {
+void normalize(const NormWeights& norm, const float* row, int count, float* out) {
   float mean = 0;
   if (norm.centered) {
     Vec sum = {};

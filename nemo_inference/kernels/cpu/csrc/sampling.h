@@ -95,7 +95,7 @@ int pick(const Logits& logits, const float* weights, float floor, double uniform
 }
 
 // Returns -1 if the logits are no distribution: one is NaN or +infinity, or none is finite.
-int sample(const float* row, int count, const Draw& draw, float* scratch) {
+int sample(const float* row, int count, const DrawSettings& draw, float* scratch) {
   const int padded = round_up(count, kSumChunk);
   float *values = scratch, *weights = scratch + padded;
   Vec top = splat(-INFINITY), bottom = splat(INFINITY);

@@ -1,0 +1,112 @@
+"""What the torch and Triton back ends share: Python runs a program op by op, and its buffers are tensors."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from nemo_inference.kernels.interface import Batch, Compiled, Kernels, Reducer
+from nemo_inference.kernels.ops import Add, AllReduce, Attention, Linear, Norm, Op, Program, Select
+from nemo_inference.kernels.weights import WeightStore
+from nemo_inference.step import BLOCK_TOKENS
+
+_T = TypeVar("_T")
+
+
+class ForwardContext:
+    """One run of a program."""
+
+    def __init__(self, buffers: dict[str, Tensor], batch: Batch | None) -> None:
+        self.buffers = buffers
+        self._batch = batch
+        self._results: dict[Hashable, Any] = {}
+
+    @property
+    def batch(self) -> Batch:
+        assert self._batch is not None
+        return self._batch
+
+    def once(self, function: Callable[..., _T], *arguments: Hashable) -> _T:
+        """`function(batch, *arguments)`, computed once for all the layers that ask for the same."""
+        if (key := (function, *arguments)) not in self._results:
+            self._results[key] = function(self.batch, *arguments)
+        return cast(_T, self._results[key])
+
+
+Launch = Callable[[ForwardContext], Tensor]
+"""Runs one op, and returns its output buffer."""
+
+
+class EagerKernels(Kernels):
+    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+        super().__init__(dtype, device)
+        self._token_shapes: list[tuple[int, ...]] = []  # of a token's keys and values, in each layer of the cache
+
+    def compile(self, program: Program, weights: WeightStore, all_reduce: Reducer) -> Compiled:
+        steps = []
+        for index, op in enumerate(program.ops):
+            readers = program.readers(index, op.output)
+            only_multiplied = all(isinstance(it, Linear) and it.output != op.output for it in readers)
+            launch = self._launch(op, weights, all_reduce, self.dtype if only_multiplied else torch.float32)
+            is_last_use = op.input != op.output and not program.readers(index, op.input)
+            steps.append((op, launch, is_last_use))
+
+        def run(input: Tensor, batch: Batch | None) -> Tensor:
+            context = ForwardContext(buffers := {program.input: input}, batch)
+            for op, launch, is_last_use in steps:
+                buffers[op.output] = launch(context)
+                if is_last_use:
+                    del buffers[op.input]
+            return buffers[program.output]
+
+        return run
+
+    def embedding(self, name: str, weights: WeightStore) -> Callable[[Tensor], Tensor]:
+        table = weights.table(name, self.device, self.dtype).data
+        return lambda ids: table.index_select(0, ids).float()
+
+    @property
+    def block_bytes(self) -> int:
+        return BLOCK_TOKENS * sum(map(math.prod, self._token_shapes)) * self.dtype.itemsize
+
+    def allocate_cache(self, blocks: int) -> None:
+        shapes = [(blocks * BLOCK_TOKENS, *shape) for shape in self._token_shapes]
+        sizes = list(map(math.prod, shapes))
+        self._cache = torch.empty(sum(sizes), dtype=self.dtype, device=self.device)
+        self._cache_layers = [part.view(shape) for part, shape in zip(self._cache.split(sizes), shapes, strict=True)]
+
+    @abstractmethod
+    def _norm(self, op: Norm, weights: WeightStore, dtype: torch.dtype) -> Launch:
+        """`dtype` is the narrowest that the output may have: the model's, if only matrix products read it."""
+
+    @abstractmethod
+    def _linear(self, op: Linear, weights: WeightStore, dtype: torch.dtype) -> Launch:
+        """`dtype` is as for `_norm`."""
+
+    @abstractmethod
+    def _attention(self, op: Attention, weights: WeightStore, layer: int) -> Launch:
+        """Its cache will be `_cache_layers[layer]`: [slots, key-value heads, 2, head size]."""
+
+    def _launch(self, op: Op, weights: WeightStore, all_reduce: Reducer, dtype: torch.dtype) -> Launch:
+        def reduce(context: ForwardContext) -> Tensor:
+            all_reduce(partial_sums := context.buffers[op.input])
+            return partial_sums
+
+        match op:
+            case Norm():
+                return self._norm(op, weights, dtype)
+            case Linear():
+                return self._linear(op, weights, dtype)
+            case Attention():
+                self._token_shapes.append((op.spec.num_kv_heads, 2, op.spec.head_size))
+                return self._attention(op, weights, len(self._token_shapes) - 1)
+            case AllReduce():
+                return reduce
+            case Add():
+                return lambda context: context.buffers[op.output].add_(context.buffers[op.input])
+            case Select():
+                return lambda context: context.buffers[op.input][context.batch.wanted]
+        raise NotImplementedError(f"the {self.name} back end has no {type(op).__name__} op")

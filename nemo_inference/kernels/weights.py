@@ -1,0 +1,72 @@
+"""The weight store: one rank's weights by name, each in the format in which its back end holds it."""
+
+from collections.abc import Callable
+from typing import Literal, NamedTuple, cast
+
+import torch
+from torch import Tensor
+
+from nemo_inference.architecture import NormSpec
+
+Format = Literal["float32", "bfloat16", "float16", "int8"]
+
+
+class Parameters(NamedTuple):
+    """A module as the checkpoint has it: a linear layer's [outputs, inputs] or a norm's [size], and its bias."""
+
+    weight: Tensor
+    bias: Tensor | None = None
+
+
+class Weight(NamedTuple):
+    """A module as a back end holds it. The order of the values in its tensors is that back end's own."""
+
+    format: Format
+    shape: tuple[int, ...]  # of the checkpoint's tensor
+    data: Tensor
+    scales: Tensor | None = None  # float32: what a quantised value of 1 stands for
+    bias: Tensor | None = None  # float32
+
+
+class WeightStore:
+    """Reads a module when an op first asks for it, so that only one at a time is in memory unpacked."""
+
+    def __init__(self, read: Callable[[str], Parameters]) -> None:
+        self._read = read
+        self._weights: dict[str, Weight] = {}
+
+    def load(self, name: str, pack: Callable[[Parameters], Weight]) -> Weight:
+        """A module that is asked for twice, such as a tied embedding, is held once."""
+        if name not in self._weights:
+            self._weights[name] = pack(self._read(name))
+        return self._weights[name]
+
+    def table(self, name: str, device: torch.device, dtype: torch.dtype) -> Weight:
+        """As a plain tensor, on any back end."""
+        return self.load(name, lambda parameters: dense(parameters, device, dtype))
+
+    def norm(self, name: str, spec: NormSpec, device: torch.device) -> Weight:
+        """In float32 on every back end, with the "1 +" already added."""
+
+        def pack(norm: Parameters) -> Weight:
+            scale = norm.weight.to(device, torch.float32, copy=True) + float(spec.plus_one)
+            return Weight("float32", tuple(scale.shape), scale, bias=_float_copy(norm.bias, device))
+
+        return self.load(name, pack)
+
+    def itemsize(self, name: str) -> int:
+        """The bytes of one value of a loaded weight."""
+        return int(getattr(torch, self._weights[name].format).itemsize)
+
+
+def format_of(dtype: torch.dtype) -> Format:
+    return cast(Format, str(dtype).removeprefix("torch."))
+
+
+def dense(parameters: Parameters, device: torch.device, dtype: torch.dtype) -> Weight:
+    data = parameters.weight.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
+    return Weight(format_of(dtype), tuple(data.shape), data, bias=_float_copy(parameters.bias, device))
+
+
+def _float_copy(values: Tensor | None, device: torch.device) -> Tensor | None:
+    return None if values is None else values.to(device, torch.float32, copy=True)
