@@ -7,19 +7,16 @@ from operator import index
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoTokenizer
 
 from nemo_inference.architecture import Architecture
 from nemo_inference.checkpoints.checkpoint import Checkpoint
 from nemo_inference.checkpoints.huggingface import hub
-from nemo_inference.checkpoints.huggingface.config_keys import rope_of
-from nemo_inference.checkpoints.huggingface.families import FAMILIES
-from nemo_inference.checkpoints.huggingface.family import Family
+from nemo_inference.checkpoints.huggingface.config import VISIONS, read_model_config
 from nemo_inference.checkpoints.huggingface.weights import find_tensors
 from nemo_inference.checkpoints.names import OUTPUT, WORDS
 from nemo_inference.checkpoints.rope import Rope
 from nemo_inference.checkpoints.vision.family import Vision
-from nemo_inference.checkpoints.vision.idefics3 import Idefics3
 from nemo_inference.errors import StartupError
 from nemo_inference.storage.files import Span, explained
 from nemo_inference.tokenization.chat import ChatTemplate
@@ -29,14 +26,12 @@ from nemo_inference.tokenization.tokenizer import Origin, Tokenizer
 log = logging.getLogger(__name__)
 
 MOST_PADDING = 1024  # spare rows of an embedding; more suggests the wrong tokenizer
-_REQUIRED = {"quantization_config": None, "is_causal": True, "dual_chunk_attention_config": None}
-VISIONS: dict[str, type[Vision]] = {"idefics3": Idefics3}
 
 
 def open_checkpoint(model: str, tokenizer_name: str | None = None, chat_template: str | None = None) -> Checkpoint:
     # The config comes first, so that a model that we cannot run is refused before its download.
     folder = hub.folder(model, hub.SMALL_FILES)
-    family, config, architecture = _describe(folder)
+    family, config, architecture, rope = read_model_config(folder)
     tokenizer = _read_tokenizer(tokenizer_name or model, None if tokenizer_name else folder, config)
     vision = _open_vision(folder, config, tokenizer)
     template = ChatTemplate(tokenizer, chat_template, wants_parts=bool(vision) and not chat_template)
@@ -50,7 +45,6 @@ def open_checkpoint(model: str, tokenizer_name: str | None = None, chat_template
     )
     eos_ids = frozenset(id for id in _eos_ids(folder, config, tokenizer) if 0 <= id < architecture.vocab_size)
     dtype, format = tensors[WORDS + ".weight"].dtype, f"Hugging Face {config.model_type}, safetensors"
-    rope = rope_of(config.get_text_config())
     return Checkpoint(
         architecture, tokenizer, template, eos_ids, dtype, tensors, rope=rope, format=format, vision=vision
     )
@@ -58,8 +52,8 @@ def open_checkpoint(model: str, tokenizer_name: str | None = None, chat_template
 
 def read_shape(model: str) -> tuple[Architecture, Rope | None, Any]:
     """The architecture, rotary embedding and dtype as config.json has them."""
-    _, config, architecture = _describe(hub.folder(model, hub.SMALL_FILES))
-    return architecture, rope_of(config.get_text_config()), config.dtype
+    _, config, architecture, rope = read_model_config(hub.folder(model, hub.SMALL_FILES))
+    return architecture, rope, config.dtype
 
 
 def load_tokenizer(folder: Path, config: Any = None) -> Any:
@@ -68,33 +62,6 @@ def load_tokenizer(folder: Path, config: Any = None) -> Any:
         raise StartupError(f"{folder} holds no tokenizer; name one with --tokenizer")
     with explained(f"cannot read the tokenizer in {folder}"):
         return AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
-
-
-def _describe(folder: Path) -> tuple[Family, Any, Architecture]:
-    family, config = _read_config(folder / "config.json")
-    with explained(f"cannot use {folder / 'config.json'}"):
-        architecture = family.describe(config.get_text_config())
-        return family, config, replace(architecture, tied_embeddings=config.tie_word_embeddings)
-
-
-def _read_config(path: Path) -> tuple[Family, Any]:
-    with explained(f"cannot use {path}"):
-        values = json.loads(path.read_bytes())
-        _check_kind(values.get("model_type"), [*FAMILIES, *VISIONS])
-        config = AutoConfig.for_model(**values)
-        _check_kind((text := config.get_text_config()).model_type, [*FAMILIES])
-        family = FAMILIES[text.model_type]
-        for option, value in {**_REQUIRED, **family.required}.items():
-            if any(getattr(section, option, value) != value for section in (config, text)):
-                raise StartupError(f"{option} is supported only as {json.dumps(value)}")
-        if vision := VISIONS.get(config.model_type):
-            family = replace(family, base=vision.text_base, others=vision.tower_bases)
-        return family, config
-
-
-def _check_kind(kind: object, known: list[str]) -> None:
-    if kind not in known:
-        raise StartupError(f"the model_type {kind!r} is not supported; those that are: {', '.join(known)}")
 
 
 def _open_vision(folder: Path, config: Any, tokenizer: Tokenizer) -> Vision | None:

@@ -1,42 +1,31 @@
-"""Presents Hugging Face safetensors files in Megatron's layout, without reading them yet."""
+"""Presents Hugging Face weight files in Megatron's layout, without reading them yet."""
 
-import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from nemo_inference.architecture import Architecture
 from nemo_inference.checkpoints import names
 from nemo_inference.checkpoints.huggingface.family import Family
+from nemo_inference.checkpoints.huggingface.files import DTYPES, Entry, entries
 from nemo_inference.checkpoints.layout import Slot, slots
 from nemo_inference.errors import StartupError
 from nemo_inference.storage.tensor import ALL
-
-_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
-
-
-class _Entry(NamedTuple):
-    file: Path
-    name: str
-    shape: tuple[int, ...]
-    dtype: str
 
 
 @dataclass(frozen=True)
 class JoinedTensor:
     """Runs of rows from stored tensors, end to end."""
 
-    runs: list[tuple[_Entry, range]]
+    runs: list[tuple[Entry, range]]
     transposed: bool
 
     @property
     def dtype(self) -> torch.dtype:
-        return _DTYPES[self.runs[0][0].dtype]
+        return DTYPES[self.runs[0][0].dtype]
 
     def read(self, rows: slice = ALL, columns: slice = ALL) -> Tensor:
         start, stop, _ = rows.indices(sum(len(run) for _, run in self.runs))
@@ -47,15 +36,10 @@ class JoinedTensor:
             start, stop = start - len(run), stop - len(run)
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
-    def _read(self, entry: _Entry, rows: slice, columns: slice) -> Tensor:
-        # Opened for each read: a mapped file's pages count as this process's memory until it is closed.
-        with safe_open(entry.file, "pt") as file:
-            stored = file.get_slice(entry.name)
-            if len(entry.shape) == 1:
-                part: Tensor = stored[rows]
-            else:
-                part = stored[columns, rows].T if self.transposed else stored[rows, columns]
-            return part
+    def _read(self, entry: Entry, rows: slice, columns: slice) -> Tensor:
+        if len(entry.shape) == 1:
+            return entry.read(rows)
+        return entry.read(columns, rows).T if self.transposed else entry.read(rows, columns)
 
 
 def find_tensors(folder: Path, family: Family, shape: Architecture) -> dict[str, JoinedTensor]:
@@ -63,8 +47,8 @@ def find_tensors(folder: Path, family: Family, shape: Architecture) -> dict[str,
 
     As in transformers, a stored output layer that differs from the embedding is kept, tied or not.
     """
-    entries = (entry for entry in _entries(folder) if not entry.name.startswith(family.others))
-    stored = {entry.name.removeprefix(family.base): entry for entry in entries}
+    mine = (entry for entry in entries(folder) if not entry.name.startswith(family.others))
+    stored = {entry.name.removeprefix(family.base): entry for entry in mine}
     words, output = (family.modules[name][0] + ".weight" for name in (names.WORDS, names.OUTPUT))
     if shape.tied_embeddings and output in stored:
         if words not in stored or _equal(stored[words], stored[output]):
@@ -81,41 +65,39 @@ def find_tensors(folder: Path, family: Family, shape: Architecture) -> dict[str,
 
 def read_tensors(folder: Path, base: str, into: Mapping[str, Tensor]) -> None:
     """Fill a torch module's state from the tensors whose names begin with `base`, as strictly."""
-    stored = {entry.name: entry for entry in _entries(folder) if entry.name.startswith(base)}
+    stored = {entry.name: entry for entry in entries(folder) if entry.name.startswith(base)}
     for name, tensor in into.items():
-        entry = _take(stored, base + name, tuple(tensor.shape))
-        with safe_open(entry.file, "pt") as file:
-            tensor.copy_(file.get_tensor(entry.name))
+        tensor.copy_(_take(stored, base + name, tuple(tensor.shape)).read())
     if stored:
         raise StartupError(f"the weights hold {min(stored)}, for which config.json has no place")
 
 
 def first_rows(folder: Path, bases: tuple[str, ...], count: int) -> Iterator[Tensor]:
     """Of each tensor whose name begins with one of `bases`, in the order of their names."""
-    for entry in sorted(_entries(folder), key=lambda entry: entry.name):
+    for entry in sorted(entries(folder), key=lambda entry: entry.name):
         if entry.name.startswith(bases):
             yield JoinedTensor([(entry, range(entry.shape[0]))], False).read(slice(0, count))
 
 
-def _equal(first: _Entry, second: _Entry) -> bool:
+def _equal(first: Entry, second: Entry) -> bool:
     rows = range(first.shape[0])
     one, other = (JoinedTensor([(entry, rows)], False) for entry in (first, second))
     runs = (slice(start, start + 4096) for start in rows[::4096])
     return first.shape == second.shape and all(torch.equal(one.read(run), other.read(run)) for run in runs)
 
 
-def _take(stored: dict[str, _Entry], name: str, expected: tuple[int, ...]) -> _Entry:
+def _take(stored: dict[str, Entry], name: str, expected: tuple[int, ...]) -> Entry:
     if (entry := stored.pop(name, None)) is None:
         raise StartupError(f"the weights lack {name}")
     if entry.shape != expected:
         raise StartupError(f"{entry.name} has the shape {list(entry.shape)}; config.json implies {list(expected)}")
-    if entry.dtype not in _DTYPES:
+    if entry.dtype not in DTYPES:
         raise StartupError(f"{entry.name} is stored as {entry.dtype}; only F32, BF16 and F16 are supported")
     return entry
 
 
-def _join(stored: dict[str, _Entry], sources: list[str], slot: Slot, transposed: bool) -> JoinedTensor:
-    def take(name: str, rows: int) -> _Entry:
+def _join(stored: dict[str, Entry], sources: list[str], slot: Slot, transposed: bool) -> JoinedTensor:
+    def take(name: str, rows: int) -> Entry:
         return _take(stored, name, (*slot.columns, rows) if transposed else (rows, *slot.columns))
 
     if len(sources) == 1:  # the parts are stored as one tensor
@@ -129,22 +111,3 @@ def _join(stored: dict[str, _Entry], sources: list[str], slot: Slot, transposed:
         for entry, first, rows in parts
     ]
     return JoinedTensor(runs, transposed)
-
-
-def _entries(folder: Path) -> Iterator[_Entry]:
-    files, index = [folder / "model.safetensors"], folder / "model.safetensors.index.json"
-    if not files[0].exists() and index.exists():
-        try:
-            files = [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
-        except (ValueError, KeyError) as error:
-            raise StartupError(f"{index} is not an index of weights: {error}") from error
-    for path in files:
-        if not path.exists():
-            raise StartupError(f"{path} is missing; weights are read from safetensors files only")
-        try:
-            with safe_open(path, "pt") as file:
-                for name in file.keys():  # noqa: SIM118 (not a dict)
-                    part = file.get_slice(name)
-                    yield _Entry(path, name, tuple(part.get_shape()), part.get_dtype())
-        except (SafetensorError, OSError) as error:
-            raise StartupError(f"cannot read {path}: {error}") from error
