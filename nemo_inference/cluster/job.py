@@ -19,7 +19,7 @@ import torch.distributed as dist
 from nemo_inference.cluster import network, parent_watchdog
 from nemo_inference.cluster.launcher import LauncherEnvironment, assigned, check_size, meeting_point, node_rank
 from nemo_inference.cluster.store import JobStore, host_store, open_store
-from nemo_inference.cluster.watchdog import Member, Watchdog
+from nemo_inference.cluster.watchdog import Children, Member, Watchdog
 from nemo_inference.errors import StartupError
 from nemo_inference.host import allowed_cores
 
@@ -34,13 +34,7 @@ _job: "Job | None" = None
 class Job:
     """This rank's view of the job. `exchange` is an all-gather of JSON values through the job's store."""
 
-    def __init__(
-        self,
-        env: LauncherEnvironment,
-        store: dist.Store,
-        children: Mapping[int, subprocess.Popen[bytes]],
-        timeout: float,
-    ) -> None:
+    def __init__(self, env: LauncherEnvironment, store: dist.Store, children: Children, timeout: float) -> None:
         self.env, self._store, self._children = env, store, children
         self._exit_hooks: list[Callable[[], None]] = []
         job_store = JobStore(store, env.rank, env.size)
@@ -53,10 +47,8 @@ class Job:
         self.local_ranks = [rank for rank, detail in enumerate(details) if detail["machine"] == mine["machine"]]
         self.core_sharers = sum(not set(mine["cores"]).isdisjoint(details[rank]["cores"]) for rank in self.local_ranks)
         self._leader = self._leader_address()
-        members = [
-            Member(self.name(rank), detail["pid"] if rank in self.local_ranks else None)
-            for rank, detail in enumerate(details)
-        ]
+        pids = {rank: details[rank]["pid"] for rank in self.local_ranks}
+        members = [Member(self.name(rank), pids.get(rank)) for rank in range(env.size)]
         try:
             self.watchdog = Watchdog(env.rank, members, self._connect(timeout), children)
         except OSError as error:
@@ -157,9 +149,8 @@ def _rendezvous(size: int, nodes: int, timeout: float) -> Job:
     if dist.is_initialized():
         world: Any = dist.group.WORLD
         rank, store = dist.get_rank(), world.get_group_store()
-        env = LauncherEnvironment(
-            rank, env.local_rank if env else rank, env.node if env else 0, size, False, "the group"
-        )
+        local_rank, node = (env.local_rank, env.node) if env else (rank, 0)
+        env = LauncherEnvironment(rank, local_rank, node, size, False, "the group")
     elif env is None:
         from nemo_inference.cluster.spawn import start_others  # Lightning's import takes seconds
 
@@ -190,11 +181,5 @@ def _rendezvous(size: int, nodes: int, timeout: float) -> Job:
 
 
 def _rank_details(env: LauncherEnvironment) -> dict[str, object]:
-    cores = sorted(allowed_cores())
-    return {
-        "host": socket.gethostname(),
-        "machine": network.machine(),
-        "node": env.node,
-        "pid": os.getpid(),
-        "cores": cores,
-    }
+    host, cores = socket.gethostname(), sorted(allowed_cores())
+    return {"host": host, "machine": network.machine(), "node": env.node, "pid": os.getpid(), "cores": cores}

@@ -22,13 +22,10 @@ def assigned(nodes: int = 1) -> LauncherEnvironment | None:
         size, local, node = _number("WORLD_SIZE", 1), _number("LOCAL_RANK"), node_rank()
         if "RANK" not in os.environ:
             return LauncherEnvironment(node * (size // nodes) + local, local, node, size, nodes == 1, "WORLD_SIZE")
-        return LauncherEnvironment(
-            _number("RANK"), local, node, size, _number("LOCAL_WORLD_SIZE") == size, "WORLD_SIZE"
-        )
+        one_host = _number("LOCAL_WORLD_SIZE") == size
+        return LauncherEnvironment(_number("RANK"), local, node, size, one_host, "WORLD_SIZE")
     if (size := _number("SLURM_STEP_NUM_TASKS")) > 1:  # a batch script's own shell is in no step
-        rank, local, node, hosts = (
-            _number(f"SLURM_{name}") for name in ("PROCID", "LOCALID", "NODEID", "STEP_NUM_NODES")
-        )
+        rank, local, node, hosts = (_number(f"SLURM_{it}") for it in ("PROCID", "LOCALID", "NODEID", "STEP_NUM_NODES"))
         return LauncherEnvironment(rank, local, node, size, hosts == 1, "srun's number of tasks")
     return None
 

@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 Arrays = dict[str, NDArray[Any]]
 Bytes = NDArray[np.uint8]
 
+_PADDING = np.zeros(8, np.uint8)
 _FOREVER = timedelta(days=3650)  # the watchdog ends a wait for a lost rank
 
 
@@ -33,9 +34,7 @@ class Link(ABC):
         body, arrays = self._read(size), {}
         for name, dtype, shape in orjson.loads(body[:start].data):
             start += -start % 8
-            arrays[name] = np.frombuffer(body, dtype, math.prod(shape), start).reshape(
-                shape
-            )  # it refuses an object dtype
+            arrays[name] = np.frombuffer(body, dtype, math.prod(shape), start).reshape(shape)  # refuses dtype=object
             start += arrays[name].nbytes
         return arrays
 
@@ -48,9 +47,6 @@ class Link(ABC):
 
     @abstractmethod
     def _read(self, size: int) -> Bytes: ...
-
-
-_PADDING = np.zeros(8, np.uint8)
 
 
 class SharedLink(Link):

@@ -26,10 +26,8 @@ def native_module() -> Any:
 def share(job: Job, wanted: Mapping[Key, tuple[Sequence[int], int]]) -> dict[Key, NDArray[np.uint8] | None]:
     """Map zeroed memory for each (ranks, bytes) in `wanted`, which every rank must pass alike. The result has the
     keys whose ranks could all map it, with None where this rank is not one of them."""
-    rank, local = (
-        job.env.rank,
-        [(key, *request) for key, request in wanted.items() if job.share_a_node(*request[0])],
-    )
+    rank = job.env.rank
+    local = [(key, ranks, size) for key, (ranks, size) in wanted.items() if job.share_a_node(*ranks)]
     made = [_make(size) if rank == ranks[0] else None for _, ranks, size in local]
     handles = job.exchange(made)
     mapped = [_map(handles[ranks[0]][n]) if rank in ranks else None for n, (_, ranks, _) in enumerate(local)]

@@ -22,13 +22,8 @@ def start_others(ranks: int, nodes: int) -> list[subprocess.Popen[bytes]]:
     for name in "RANK", "GROUP_RANK":  # a container may have set them, and every new rank would inherit the same
         os.environ.pop(name, None)
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"  # for the new ranks, which find the files in the cache
-    fabric = Fabric(
-        accelerator="cpu",
-        strategy=_StartOnly(),
-        devices=ranks // nodes,
-        num_nodes=nodes,
-        plugins=LightningEnvironment(),
-    )
+    strategy, plugins = _StartOnly(), LightningEnvironment()
+    fabric = Fabric(accelerator="cpu", strategy=strategy, devices=ranks // nodes, num_nodes=nodes, plugins=plugins)
     fabric.launch()
     observed = getattr(fabric.strategy.launcher, "procs", [])
     children = observed[:]

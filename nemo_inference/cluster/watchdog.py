@@ -21,6 +21,8 @@ import orjson
 
 log = logging.getLogger(__name__)
 
+Children = Mapping[int, subprocess.Popen[bytes]]  # the processes that this one started, by rank
+
 _TICK = 0.5
 _LAST_MESSAGE_SECONDS = 3  # for which the last message of a rank that ended well may still be on its way
 _LAST_REPLIES_SECONDS = 8
@@ -58,13 +60,7 @@ class _Failure(NamedTuple):
 class Watchdog:
     """The other ranks may end or fall silent outside `watching_ranks`, as at the end of a script."""
 
-    def __init__(
-        self,
-        rank: int,
-        members: Sequence[Member],
-        sockets: Mapping[int, socket.socket],
-        children: Mapping[int, subprocess.Popen[bytes]],
-    ) -> None:
+    def __init__(self, rank: int, members: list[Member], sockets: dict[int, socket.socket], children: Children) -> None:
         self._rank, self._members, self._children = rank, members, children
         self._peers = [_Peer(*item) for item in sockets.items()]
         self._watches: list[_Watch] = []

@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, TypeVar
 
 from nemo_inference.query import Owner
 
@@ -21,11 +21,6 @@ class _Share:
     waiting: OrderedDict[Any, None] = field(default_factory=OrderedDict)  # a client's requests, or a request's items
 
 
-class Swap(NamedTuple, Generic[T]):
-    waiting: T
-    victim: T
-
-
 class FairQueue(Generic[T]):
     """Items wait, and then run. The owner with the fewest running items goes next, and equal owners take turns."""
 
@@ -35,9 +30,6 @@ class FairQueue(Generic[T]):
         self._waiting: list[OrderedDict[_Share, None]] = [OrderedDict(), OrderedDict()]  # live and background clients
         self._shares: dict[tuple[str, bool] | Owner, _Share] = {}
         self._items: dict[T, tuple[_Share, _Share, Owner]] = {}
-
-    def __len__(self) -> int:
-        return len(self._items)
 
     def add(self, item: T, owner: Owner) -> None:
         self._items[item] = self._join((owner.client, owner.background)), self._join(owner), owner
@@ -80,7 +72,7 @@ class FairQueue(Generic[T]):
         """The newest item of the owner that runs the most. The oldest item is spared, so it always makes progress."""
         return max(reversed(self.running), key=self._usage)
 
-    def fair_swap(self) -> Swap[T] | None:
+    def fair_swap(self) -> tuple[T, T] | None:
         """A waiting item, and a running one to pause for it: a background one for a live one, or else one whose client
         (or, within a client, whose request) runs at least two more items."""
         if not self.running or (first := self.next()) is None:
@@ -88,10 +80,10 @@ class FairQueue(Generic[T]):
         ranked = sorted(self.running, key=self._usage)
         is_background, runs, _ = self._usage(first)
         if self._usage(ranked[-1])[:2] > (is_background, runs + 1):
-            return Swap(first, ranked[-1])
+            return first, ranked[-1]
         for client, victim in {self._items[item][0]: item for item in ranked}.items():
             if client.waiting and self._usage(victim)[2] > self._usage(own := self._first_of(client))[2] + 1:
-                return Swap(own, victim)
+                return own, victim
         return None
 
     def round_robin(self, items: Iterable[T]) -> list[T]:

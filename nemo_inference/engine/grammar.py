@@ -37,8 +37,7 @@ class Grammar:
     """One query's state in a grammar. `field` is the request's field that asked for it, for errors."""
 
     def __init__(self, field: str, matcher: LLMatcher) -> None:
-        self._field = field
-        self._matcher = matcher
+        self._field, self._matcher = field, matcher
 
     def fork(self) -> "Grammar":
         return Grammar(self._field, self._matcher.deep_copy())
@@ -82,12 +81,8 @@ def _trial(source: str) -> str | None:
     which would end the server, and nothing can interrupt a compilation that goes on for minutes."""
     try:
         with _TRIALS:
-            done = subprocess.run(
-                [sys.executable, "-X", "utf8", "-c", _TRIAL],
-                input=source.encode(),
-                capture_output=True,
-                timeout=COMPILE_SECONDS,
-            )
+            command = [sys.executable, "-X", "utf8", "-c", _TRIAL]
+            done = subprocess.run(command, input=source.encode(), capture_output=True, timeout=COMPILE_SECONDS)
     except subprocess.TimeoutExpired:
         return f"it takes more than {COMPILE_SECONDS} seconds to compile"
     return "it is nested too deeply to compile" if done.returncode < 0 else None

@@ -12,9 +12,8 @@ class NgramProposer:
 
     def __init__(self) -> None:
         self._text = ""  # a character for each token, because strings can be searched quickly
-        self._backoff = 0
+        self._backoff = self._resumes_at = 0
         self._last_draft: tuple[int, int] | None = None  # the position and token that began the last draft
-        self._resumes_at = 0
 
     def propose(self, tokens: Sequence[int], most: int) -> list[int]:
         if self._last_draft and self._last_draft[0] < len(tokens):

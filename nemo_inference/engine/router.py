@@ -60,7 +60,7 @@ class Router:
                 if inbox.load(background)[0] >= self._max_load:
                     if not (swap := queue.fair_swap()):
                         break
-                    state = swap.waiting
+                    state, _ = swap
                 if not inbox.pending.arrived:
                     inbox.first_arrival = now
                 queue.start(state)

@@ -49,10 +49,8 @@ class Scheduler:
         self.preemptions = 0
         self.step_tokens = step_tokens
         self._pool = BlockPool(cache_blocks)
-        self._batch_size = batch_size
-        self._stages = stages
-        self._prefix_cache = prefix_cache
-        self._draft_budget = draft_budget
+        self._batch_size, self._stages = batch_size, stages
+        self._prefix_cache, self._draft_budget = prefix_cache, draft_budget
         self._sequences: dict[Ticket, TokenSequence] = {}
         self._queue: FairQueue[TokenSequence] = FairQueue()
         self._paused: dict[TokenSequence, None] = {}  # waiting again; they keep their blocks until others need them
@@ -208,7 +206,7 @@ class Scheduler:
                 self._paused.pop(sequence, None)
                 self._queue.start(sequence)
             elif swap := self._queue.fair_swap():
-                self._pause(swap.victim)
+                self._pause(swap[1])
             else:
                 return
 

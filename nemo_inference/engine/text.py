@@ -84,12 +84,10 @@ class EndStrings:
     """
 
     def __init__(self, token_bytes: TokenBytes, ids: Collection[int], strings: Iterable[str]) -> None:
-        self._token_bytes = token_bytes
-        self._ids = ids
+        self._token_bytes, self._ids = token_bytes, ids
         self._endings = tuple(string.encode() for string in strings)
         self._longest = max(map(len, self._endings), default=0)
-        self._tail = b""
-        self._seen = 0
+        self._tail, self._seen = b"", 0
 
     def __call__(self, tokens: Sequence[int]) -> bool:
         text = self._tail + b"".join(map(self._token_bytes, tokens[self._seen :]))

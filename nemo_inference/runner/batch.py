@@ -1,7 +1,9 @@
-"""A step's inputs as arrays. Tokens, positions and block tables are packed into one, for a single copy to a GPU."""
+"""A step's inputs as arrays, for the other ranks and for a single copy to a GPU."""
 
 from array import array
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -30,14 +32,8 @@ class RowInputs(NamedTuple):
 
 def row_inputs(step: Step) -> list[RowInputs]:
     return [
-        RowInputs(
-            row.ticket.id,
-            row.start,
-            row.logits,
-            [*row.tokens[row.start : row.stop], *[0] * row.awaits_token],
-            row.blocks,
-        )
-        for row in step
+        RowInputs(r.ticket.id, r.start, r.logits, [*r.tokens[r.start : r.stop]] + [0] * r.awaits_token, r.blocks)
+        for r in step
     ]
 
 
@@ -90,3 +86,28 @@ def awaited_tokens(step: Step, token_indices: Mapping[Ticket, int]) -> Arrays:
         if row.awaits_token:
             pairs.append((end - 1, token_indices[row.ticket]))
     return {AWAITED: np.array(pairs, np.int64)} if pairs else {}
+
+
+class DeltaCodec:
+    """A step as the other ranks get it: only each row's new tokens and new blocks, however long its sequence is.
+    Each end of a link has one, which remembers the block table of every query id."""
+
+    def __init__(self) -> None:
+        self._blocks: defaultdict[int, list[int]] = defaultdict(list)
+
+    def encode(self, step: Sequence[RowInputs]) -> NDArray[np.int32]:
+        message = array("i")
+        for id, start, logits, tokens, blocks in step:
+            known = self._blocks[id]
+            kept = len(known) if blocks[: len(known)] == known else 0
+            known[kept:] = new = blocks[kept:]
+            message.extend((id, start, logits, len(tokens), kept, len(new), *tokens, *new))
+        return np.frombuffer(message, np.int32)
+
+    def decode(self, message: NDArray[np.int32]) -> list[RowInputs]:
+        numbers, step = iter(message.tolist()), []
+        for id in numbers:
+            start, logits, count, kept, new = islice(numbers, 5)
+            step.append(RowInputs(id, start, logits, list(islice(numbers, count)), self._blocks[id]))
+            self._blocks[id][kept:] = islice(numbers, new)
+        return step

@@ -30,10 +30,8 @@ class Ranks:
 
     def __init__(self, settings: Settings, on_gpu: bool) -> None:
         self.layout, self.size = settings.layout, settings.layout.size
-        self._settings = settings
-        self._job = job = (
-            join(self.size, str(self.layout), settings.nodes, settings.join_timeout) if self.size > 1 else None
-        )
+        job = join(self.size, str(self.layout), settings.nodes, settings.join_timeout) if self.size > 1 else None
+        self._job, self._settings = job, settings
         self.rank = job.env.rank if job else 0
         self.coordinates = self.layout.coordinates(self.rank)
         self.on_this_machine = len(job.local_ranks) if job else 1
@@ -73,9 +71,8 @@ class Ranks:
 
     def working(self, on_failure: Callable[[], None] | None = None) -> AbstractContextManager[None]:
         """Watch the ranks while they serve or generate."""
-        return (
-            self._job.watchdog.watching_ranks(self._settings.rank_timeout, on_failure) if self._job else nullcontext()
-        )
+        timeout = self._settings.rank_timeout
+        return self._job.watchdog.watching_ranks(timeout, on_failure) if self._job else nullcontext()
 
     @contextmanager
     def step(self) -> Iterator[None]:
@@ -126,19 +123,14 @@ class Ranks:
         pairs = [(_STEPS, 0, rank) for rank in range(1, self.size)]
         pairs += [(_OUTPUTS, rank, 0) for rank in map(layout.sampler, range(layout.data)) if rank]
         if not self.has_nccl:
-            pairs += [
-                (_HIDDEN_STATES, rank - layout.tensor, rank)
-                for rank in range(self.size)
-                if layout.coordinates(rank).stage
-            ]
+            later_stages = [rank for rank in range(self.size) if layout.coordinates(rank).stage]
+            pairs += [(_HIDDEN_STATES, rank - layout.tensor, rank) for rank in later_stages]
         wanted: dict[tuple[int, ...], tuple[Any, int]] = {}
         if all(job.exchange(native is not None)):
             wanted = {pair: (pair[1:], native.RING_BYTES) for pair in pairs}
             for first in range(0, self.size, layout.tensor) if layout.tensor > 1 and self.device.type == "cpu" else ():
-                wanted[_ALL_REDUCE, first] = (
-                    range(first, first + layout.tensor),
-                    layout.tensor * native.RANK_BUFFER_BYTES,
-                )
+                ranks = range(first, first + layout.tensor)
+                wanted[_ALL_REDUCE, first] = ranks, len(ranks) * native.RANK_BUFFER_BYTES
         memory, group = shared.share(job, wanted), None
         if any(pair not in memory for pair in pairs):
             group = dist.new_group(backend="gloo", timeout=timedelta(seconds=self._settings.join_timeout))

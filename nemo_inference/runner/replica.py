@@ -7,8 +7,7 @@ import numpy as np
 import torch
 
 from nemo_inference.query import Output
-from nemo_inference.runner.batch import awaited_tokens, image_inputs, row_inputs
-from nemo_inference.runner.delta import DeltaCodec
+from nemo_inference.runner.batch import DeltaCodec, awaited_tokens, image_inputs, row_inputs
 from nemo_inference.runner.ranks import Ranks
 from nemo_inference.runner.sampler import Sampler, SamplerOutput
 from nemo_inference.runner.stage import Stage
@@ -43,20 +42,17 @@ class Replica:
 
     def submit(self, step: Step) -> None:
         pending = _InFlightStep(step)
-        if not self._stage.async_scheduling:
-            self._send(step, pending)
-        else:
-            self._send(step, self._in_flight[-1] if self._in_flight else None)
+        previous = self._in_flight[-1] if self._in_flight else None
+        self._send(step, previous if self._stage.async_scheduling else pending)
         self._in_flight.append(pending)
 
     def collect(self) -> list[Output]:
         pending = self._in_flight.popleft()
         if not pending.sampler:
             self._send([], pending)
+        download = pending.download
         with self._ranks.step():
-            arrays = (
-                pending.download.wait() if pending.download else self._ranks.from_rank[self._sampling_rank].receive()
-            )
+            arrays = download.wait() if download else self._ranks.from_rank[self._sampling_rank].receive()
         assert pending.sampler
         return pending.sampler.outputs(SamplerOutput.from_arrays(arrays))
 
@@ -66,7 +62,9 @@ class Replica:
         rows, metadata = row_inputs(step), None
         if to_sample:
             sampler = Sampler(to_sample.step, self._vocab_size)
-            metadata = sampler.metadata.arrays() | awaited_tokens(step, sampler.token_indices)
+            metadata = sampler.metadata.arrays()
+            if self._stage.async_scheduling:
+                metadata |= awaited_tokens(step, sampler.token_indices)
         with self._ranks.step():
             others = self._members[1:] if self._members.start == 0 else self._members
             message: Arrays = {DELTA: self._codec.encode(rows)} if step and others else {}

@@ -8,7 +8,7 @@ from nemo_inference import __version__
 from nemo_inference.checkpoints.checkpoint import Checkpoint
 from nemo_inference.checkpoints.fingerprint import weights_fingerprint
 from nemo_inference.kernels.choice import Backend
-from nemo_inference.runner.delta import DeltaCodec
+from nemo_inference.runner.batch import DeltaCodec
 from nemo_inference.runner.ranks import Ranks
 from nemo_inference.runner.replica import DELTA, SAMPLE, Replica
 from nemo_inference.settings import Settings

@@ -21,7 +21,7 @@ from nemo_inference.kernels.interface import NO_TOKEN, Draw, Kernels
 from nemo_inference.query import Output, Sampling, Scoring, Ticket
 from nemo_inference.runner.logits_processors import LogitsProcessorBuilder, process_logits
 from nemo_inference.runner.transfer import ArrayRecord
-from nemo_inference.step import Row, Step
+from nemo_inference.step import Step
 
 A = TypeVar("A")  # a NumPy array on the host, or a tensor on the device
 
@@ -86,12 +86,14 @@ class Sampler:
                 except QueryError as error:
                     self._errors[index] = error
                 sampled.append(end - 1)
-                draws.extend(_draw(row, vocab_size))
+                sampling = row.query.sampling
+                top_k, number = min(sampling.top_k, vocab_size), uniform(sampling, row.stop)
+                draws.extend((sampling.temperature, top_k, sampling.top_p, sampling.min_p, number))  # a `Draw`
             if row.logits and row.query.scoring:
                 scored.append((index, row.query.scoring, end - row.logits, len(sampled) - 1))
         if sampled:
-            self.metadata.draws = np.frombuffer(draws, np.float64).reshape(len(sampled), -1)
-            self.metadata.sampled_rows = _indices(sampled) if len(sampled) < end else None
+            self.metadata.draws = np.ndarray((len(sampled), len(Draw._fields)), np.float64, draws)
+            self.metadata.sampled_rows = np.asarray(sampled) if len(sampled) < end else None
         for processor, indices in processors.indices.items():
             self.metadata.processor_indices[processor] = np.concatenate(indices)
             self.metadata.processor_values[processor] = np.concatenate(processors.values[processor])
@@ -127,10 +129,10 @@ class Sampler:
             top = _extend(top_rows[top_count], own.start, row.logits) if top_count else None
             whole = _extend(vocabulary, own.start, row.logits) if scoring.vocabulary else None
             self._slices[index] = _LogprobSlices(own, top_count, top, whole)
-        self.metadata.scored_rows, self.metadata.target_ids = _indices(scored), _indices(targets)
-        self.metadata.sampled_targets = _indices(sampled_targets).reshape(-1, 2) if sampled_targets else None
-        self.metadata.top_rows = {count: _indices(rows) for count, rows in top_rows.items()}
-        self.metadata.vocabulary_rows = _indices(vocabulary) if vocabulary else None
+        self.metadata.scored_rows, self.metadata.target_ids = np.asarray(scored), np.asarray(targets)
+        self.metadata.sampled_targets = np.asarray(sampled_targets).reshape(-1, 2) if sampled_targets else None
+        self.metadata.top_rows = {count: np.asarray(rows) for count, rows in top_rows.items()}
+        self.metadata.vocabulary_rows = np.asarray(vocabulary) if vocabulary else None
 
 
 def sample(kernels: Kernels, logits: Tensor, metadata: SamplingMetadata[Tensor]) -> SamplerOutput[Tensor]:
@@ -154,16 +156,6 @@ def sample(kernels: Kernels, logits: Tensor, metadata: SamplingMetadata[Tensor])
     return result
 
 
-def _draw(row: Row, vocab_size: int) -> Draw:
-    sampling = row.query.sampling
-    top_k = min(sampling.top_k, vocab_size)
-    return Draw(sampling.temperature, top_k, sampling.top_p, sampling.min_p, uniform(sampling, row.stop))
-
-
-def _indices(values: "array[int]") -> NDArray[np.int64]:
-    return np.frombuffer(values, np.int64)
-
-
 def _extend(indices: "array[int]", first: int, count: int) -> slice:
     """Append a run of indices, and return where it went."""
     indices.extend(range(first, first + count))
@@ -177,13 +169,12 @@ def _select(matrix: Tensor, ascending: Tensor) -> Tensor:
 def _fill_logprobs(output: Output, slices: _LogprobSlices, result: SamplerOutput[NDArray[Any]]) -> None:
     assert result.logprobs is not None
     output.logprobs = result.logprobs[slices.scored].tolist()
+    output.top_logprobs = [{} for _ in output.logprobs]
     if slices.top:
         ids, values = (top[slices.top_count][slices.top].tolist() for top in (result.top_ids, result.top_logprobs))
         output.top_logprobs = [
             dict(sorted(zip(*position, strict=True), key=lambda pair: (-pair[1], pair[0])))
             for position in zip(ids, values, strict=True)
         ]
-    else:
-        output.top_logprobs = [{} for _ in output.logprobs]
     if slices.vocabulary and result.vocabulary_logprobs is not None:
         output.vocabulary_logprobs = result.vocabulary_logprobs[slices.vocabulary].copy()

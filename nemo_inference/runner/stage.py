@@ -59,8 +59,7 @@ class Stage:
         self._logits = torch.empty(0)
 
     def run(self, step: Sequence[RowInputs], arrays: Arrays, samples: bool) -> Download | None:
-        """The step may be empty. `arrays` has its images and, if this rank `samples`, the `SamplingMetadata`.
-        The download is then that of the `SamplerOutput`."""
+        """The step may be empty. `arrays` has its images and, if this rank `samples`, the `SamplingMetadata`."""
         kernels, arrays = self.model.kernels, dict(arrays)
         if step:
             arrays["step"] = pack(step)

@@ -21,8 +21,8 @@ class ArrayRecord:
         arrays = {}
         for name, value in vars(self).items():
             if type(value) is dict:
-                for key in value:
-                    arrays[f"{name}.{key}"] = value[key]
+                for key, array in value.items():
+                    arrays[f"{name}.{key}"] = array
             elif value is not None:
                 arrays[name] = value
         return arrays

@@ -7,8 +7,7 @@ import pytest
 
 from nemo_inference.cluster.links import SharedLink
 from nemo_inference.cluster.shared import native_module
-from nemo_inference.runner.batch import RowInputs
-from nemo_inference.runner.delta import DeltaCodec
+from nemo_inference.runner.batch import DeltaCodec, RowInputs
 from tests.support.servers import together
 
 native = native_module()
