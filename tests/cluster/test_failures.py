@@ -5,7 +5,6 @@ import signal
 import subprocess
 import time
 from http.client import HTTPException
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -14,7 +13,7 @@ from pytorch_lightning import Trainer
 from nemo_inference.cluster.job import Job
 from nemo_inference.compat import NLPDDPStrategy
 from nemo_inference.parallel import Layout
-from tests.support.jobs import SCRIPT, as_torchrun, job, serving, until
+from tests.support.jobs import HURRIED, SCRIPT, as_torchrun, job, serving, until
 from tests.support.servers import read_reply
 
 LAYOUTS = [Layout(tensor=2), Layout(pipeline=2), Layout(data=2), Layout(tensor=2, pipeline=2)]
@@ -46,7 +45,7 @@ def assert_callers_are_told(server, plain, stream):
     ids=str,
 )
 def test_a_rank_killed_in_mid_generation_ends_every_call_and_every_rank(model, layout, nodes, victim):
-    with serving(model, layout, "--rank-timeout", 1000, nodes=nodes) as job:  # so that no timeout does the work
+    with serving(model, layout, "--rank-timeout", 1000, nodes=nodes, program=HURRIED) as job:  # no timeout acts
         plain, stream = start_callers(server := job.client())
         job.ranks[victim].kill()
         if victim:
@@ -107,12 +106,3 @@ def test_an_idle_spell_may_outlast_every_timeout(model):
         before = (server := job.client()).generate([5, 6], greedy=True)
         time.sleep(11)  # collectives time out after ten times --rank-timeout
         assert server.generate([5, 6], greedy=True) == before
-
-
-def test_shared_memory_has_no_name_that_could_outlive_the_ranks(model):
-    with serving(model, Layout(2, 2)) as job:
-        job.client()
-        maps = [line.split() for rank in job.ranks for line in Path(f"/proc/{rank.pid}/maps").read_text().splitlines()]
-    shared = [fields[5:] for fields in maps if fields[1] == "rw-s" and fields[5].startswith("/")]
-    assert shared
-    assert [name for name in shared if name[-1] != "(deleted)"] == []

@@ -14,7 +14,7 @@ from transformers import AutoTokenizer
 from nemo_inference.cluster import launcher
 from nemo_inference.parallel import Layout
 from tests.compat.recordings import FIXTURES, recorded
-from tests.support.jobs import SCRIPT, SMALL, as_srun, as_torchrun, job, listening_addresses, until
+from tests.support.jobs import AS_MODULE, HURRIED, SCRIPT, SMALL, as_srun, as_torchrun, job, listening_addresses, until
 from tests.support.models import DISTILGPT2, load_reference, reference_greedy, save_tiny
 from tests.support.servers import PATIENCE, command
 
@@ -174,22 +174,19 @@ def test_a_meeting_port_that_never_answers_is_named(model):
 
 @pytest.mark.parametrize(("victim", "code"), [(0, -signal.SIGKILL), (1, 1)])
 def test_a_rank_that_freezes_before_the_command_s_own_ranks_meet_is_not_left_behind(model, victim, code):
-    line = map(str, ["serve", model, *TWO_STAGES, "--join-timeout", 2])
-    with subprocess.Popen([sys.executable, "-m", "nemo_inference", *line]) as leader:
-        children = Path(f"/proc/{leader.pid}/task/{leader.pid}/children")
-        try:
-            worker = int(until(lambda: next(filter(is_rank_1, children.read_text().split()), None)))
-            pidfd = os.pidfd_open(worker)
-            os.kill(worker if victim else leader.pid, signal.SIGSTOP)
-            assert leader.wait(PATIENCE) == code
-            assert select.select([pidfd], [], [], PATIENCE)[0]
-        finally:
-            leader.kill()
+    with job([{}], "serve", model, *TWO_STAGES, "--join-timeout", 2, program=AS_MODULE) as ranks:
+        leader = ranks.ranks[0].pid
+        children = Path(f"/proc/{leader}/task/{leader}/children")
+        worker = int(until(lambda: next(filter(is_rank_1, children.read_text().split()), None)))
+        pidfd = os.pidfd_open(worker)
+        os.kill(worker if victim else leader, signal.SIGSTOP)
+        assert ranks.codes() == [code]
+        assert select.select([pidfd], [], [], PATIENCE)[0]
 
 
 def test_a_rank_that_cannot_load_ends_the_job(tmp_path, model):
     first, second = as_torchrun(2)
-    with job([first], "serve", model, *TWO_STAGES) as ranks:
+    with job([first], "serve", model, *TWO_STAGES, program=HURRIED) as ranks:
         ranks.start(second, "serve", tmp_path / "absent", *TWO_STAGES)
         assert ranks.codes() == [1, 1]
         assert "ending the job: rank 1 on " in ranks.log()

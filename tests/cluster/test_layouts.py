@@ -1,5 +1,6 @@
 import os
 import signal
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
@@ -14,11 +15,11 @@ from tests.support.models import assert_matches_transformers, load_reference, re
 
 REQUESTS = varied_requests(12, longest_prompt=600, most_tokens=16)
 SMALL_CACHE = ["--kv-cache-tokens", 704]  # so that queries are preempted
-ADJUSTED = {"max_tokens": 9, "seed": 1, "logprobs": 3, "echo": True, "frequency_penalty": 1, "logit_bias": {"9": 2}}
+PROCESSED = {"max_tokens": 9, "seed": 1, "logprobs": 3, "echo": True, "frequency_penalty": 1, "logit_bias": {"9": 2}}
 
 
 def other_replies(server):
-    choices = [server.complete([5, 6, 7], **ADJUSTED, **more)["choices"] for more in ({}, {"guided_regex": "[a-f]+"})]
+    choices = [server.complete([5, 6, 7], **PROCESSED, **more)["choices"] for more in ({}, {"guided_regex": "[a-f]+"})]
     return choices, server.generate([5] * 40, tokens_to_generate=2, greedy=True, all_probs=True)
 
 
@@ -31,6 +32,11 @@ def expected(model):
             assert_matches_transformers(server := job.client(), model)
             replies[tensor] = replies_alone(server, REQUESTS), other_replies(server)
     return replies
+
+
+def shared_mappings(pid):
+    maps = [line.split() for line in Path(f"/proc/{pid}/maps").read_text().splitlines()]
+    return [fields[5:] for fields in maps if fields[1] == "rw-s" and fields[5].startswith("/")]
 
 
 @pytest.mark.parametrize(
@@ -47,11 +53,19 @@ def expected(model):
     ],
     ids=str,
 )
-def test_stages_replicas_nodes_and_company_change_no_bit(model, expected, layout, nodes, shared):
-    with serving(model, layout, *SMALL_CACHE, nodes=nodes) as job:
+def test_a_layout_changes_no_bit_exposes_only_its_http_port_and_leaves_no_memory_behind(
+    model, expected, layout, nodes, shared
+):
+    is_public = (layout.size, nodes) == (4, 2)  # one is enough to show that --host opens no other port
+    with serving(model, layout, *SMALL_CACHE, *["--host", "0.0.0.0"] * is_public, nodes=nodes) as job:
         server = job.client()
         assert (replies_together(server, REQUESTS), other_replies(server)) == expected[layout.tensor]
         assert f"{shared} links are in shared memory" in job.log()
+        addresses = [address for rank in job.ranks for address in listening_addresses(rank.pid)]
+        assert [it for it in addresses if not it.startswith("0100007F:")] == [f"00000000:{server.port:04X}"] * is_public
+        mappings = [name for rank in job.ranks for name in shared_mappings(rank.pid)]
+        assert mappings or shared.startswith("0 of")
+        assert [name for name in mappings if name[-1] != "(deleted)"] == []  # no name could outlive the ranks
         job.ranks[0].terminate()
         assert job.codes() == [0] * layout.size
         assert [job.log(rank) for rank in range(1, layout.size)] == [""] * (layout.size - 1)
@@ -69,7 +83,7 @@ def serve_as_over_a_broken_nccl():
         serve_as_over_nccl()
 
 
-def test_stages_that_pass_their_stream_through_a_process_group_change_no_bit(model, expected):
+def test_stages_that_pass_hidden_states_through_a_process_group_change_no_bit(model, expected):
     line = ["serve", model, *SMALL, *SMALL_CACHE, *flags(Layout(tensor=2, pipeline=3))]
     with job(as_torchrun(6), *line, program=f"{__name__}:serve_as_over_nccl") as ranks:
         server = ranks.client()
@@ -85,8 +99,8 @@ def test_stages_that_cannot_reach_each_other_never_claim_to_be_ready(model):
         assert "ready at" not in ranks.log()
 
 
-def test_three_parts_match_transformers_and_keep_the_promise(tmp_path):
-    # With three parts, the order of a sum matters.
+def test_three_tensor_parallel_ranks_match_transformers_and_are_batch_invariant(tmp_path):
+    # With three ranks, the order of a sum matters.
     options = {"num_attention_heads": 6, "num_key_value_heads": 3, "attention_bias": True, "mlp_bias": True}
     folder, replies = save_tiny(tmp_path, spare_rows=4, **options), []
     for nodes in 1, 3:
@@ -109,10 +123,3 @@ def test_a_stuck_replica_holds_up_no_other(model, expected):
         assert replies_alone(server, REQUESTS) == expected[1][0]
         os.kill(job.ranks[1].pid, signal.SIGCONT)
         assert stream.read().endswith(b"data: [DONE]\n\n")
-
-
-def test_only_the_http_port_listens_beyond_loopback(model):
-    with serving(model, Layout(tensor=2, pipeline=2), "--host", "0.0.0.0", nodes=2) as job:
-        port = job.client().port
-        addresses = [address for rank in job.ranks for address in listening_addresses(rank.pid)]
-    assert [address for address in addresses if not address.startswith("0100007F:")] == [f"00000000:{port:04X}"]

@@ -3,7 +3,7 @@ import signal
 import pytest
 
 from nemo_inference.parallel import Layout
-from tests.support.jobs import serving
+from tests.support.jobs import HURRIED, serving
 from tests.support.servers import read_reply, until
 
 ENDLESS = {"prompt": [5], "max_tokens": 100_000, "ignore_eos": True}
@@ -25,12 +25,12 @@ def signal_all(job, server):
 def test_sigterm_refuses_newcomers_lets_the_accepted_finish_and_exits_0(model, layout):
     with serving(model, layout, "--shutdown-grace", 1000) as job:
         holder = start(server := job.client(), ENDLESS, 1)  # it keeps the server up until the test has looked
-        caller = server.send("POST", "/v1/completions", ENDLESS | {"max_tokens": 200, "n": 26, "logprobs": 5})
+        caller = server.send("POST", "/v1/completions", ENDLESS | {"max_tokens": 100, "n": 26, "logprobs": 5})
         until(lambda: server.stats()["prompt_tokens_total"] > 1)
         signal_all(job, server)
         assert server.request("POST", "/v1/completions", ENDLESS).status == 503
         holder.close()
-        assert read_reply(caller).json["usage"]["completion_tokens"] == 200 * 26
+        assert read_reply(caller).json["usage"]["completion_tokens"] == 100 * 26
         assert job.codes() == [0] * layout.size
 
 
@@ -51,7 +51,7 @@ def test_a_query_that_outlasts_the_grace_time_gets_503(model):
 
 
 def test_a_second_signal_ends_it_at_once(model):
-    with serving(model, Layout(pipeline=2), "--shutdown-grace", 1000) as job:
+    with serving(model, Layout(pipeline=2), "--shutdown-grace", 1000, program=HURRIED) as job:
         caller = start(server := job.client(), ENDLESS, 2)
         signal_all(job, server)
         job.ranks[0].terminate()

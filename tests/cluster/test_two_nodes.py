@@ -2,19 +2,21 @@
 
 import ctypes
 import os
+import pkgutil
 import shutil
+import signal
 import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 
-from tests.support.jobs import SMALL, free_port
+from tests.support.jobs import SMALL, free_port, job
 from tests.support.models import load_reference, reference_greedy
-from tests.support.servers import PATIENCE, command
 
 NEW_NETWORK = 0x40000000
+TORCHRUN = f"{__name__}:torchrun"
 
 
 def ip(line, check=True):
@@ -40,45 +42,38 @@ def namespaces():
             ip(f"netns delete {name}", check=False)
 
 
-@contextmanager
-def caller_in(name):
-    """Gives a function that calls another, on a thread in that namespace."""
-
-    def enter():
+def enter(name):
+    """Move this thread, and the processes that it starts, into a namespace."""
+    if name:
         with open(f"/run/netns/{name}") as file:
             assert ctypes.CDLL(None).setns(file.fileno(), NEW_NETWORK) == 0
 
-    with ThreadPoolExecutor(1, initializer=enter if name else None) as pool:
-        yield lambda function: pool.submit(function).result()
+
+def torchrun():
+    enter(os.environ["NAMESPACE"])
+    pkgutil.resolve_name("torch.distributed.run:main")()
 
 
 def test_two_nodes_serve_until_they_lose_each_other(model, namespaces):
-    meeting = ["--master-addr", "192.0.2.1" if namespaces else "127.0.0.1", "--master-port", free_port()]
-
-    def line(node):
-        inside = ["ip", "netns", "exec", namespaces[node]] if namespaces else []
-        torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes", 2, "--node-rank", node, *meeting]
-        serve = ["-m", "nemo_inference", "serve", model, "--pipeline-parallel", 2, "--rank-timeout", 3, *SMALL]
-        return list(map(str, [*inside, *torchrun, *serve]))
-
-    with ExitStack() as stack:
-        second = stack.enter_context(subprocess.Popen(line(1), stderr=subprocess.DEVNULL))
-        stack.callback(second.terminate)
-        server = stack.enter_context(command(program=line(0), port=()))
-        call = stack.enter_context(caller_in(namespaces and namespaces[0]))
-        reply = call(lambda: server.generate([5, 6, 7], greedy=True, tokens_to_generate=24))
+    names = namespaces or ["", ""]
+    meeting = ["--nnodes", 2, "--master-addr", "192.0.2.1" if namespaces else "127.0.0.1", "--master-port", free_port()]
+    forked = ["--start-method", "fork", "--run-path", find_spec("nemo_inference.__main__").origin]  # imports are done
+    serve = ["serve", model, "--pipeline-parallel", 2, "--rank-timeout", 3, *SMALL]
+    with job() as nodes, ThreadPoolExecutor(1, initializer=enter, initargs=names[:1]) as inside:
+        for node, name in enumerate(names):
+            nodes.start({"NAMESPACE": name}, *meeting, "--node-rank", node, *forked, *serve, program=TORCHRUN)
+        server = nodes.client()
+        reply = inside.submit(server.generate, [5, 6, 7], greedy=True, tokens_to_generate=24).result()
         assert reply["token_ids"] == [reference_greedy(load_reference(model), [5, 6, 7], 24)]
 
         body = {"prompt": [5], "max_tokens": 100_000, "ignore_eos": True, "stream": True}
-        stream = call(lambda: server.send("POST", "/v1/completions", body).getresponse())
+        stream = inside.submit(server.send, "POST", "/v1/completions", body).result().getresponse()
         stream.readline()
         if namespaces:
             ip(f"-n {namespaces[1]} link set cable down")
         else:
-            with open(f"/proc/{second.pid}/task/{second.pid}/children") as children:
-                os.kill(int(children.read()), 9)
+            second = nodes.ranks[1].pid
+            os.kill(int(Path(f"/proc/{second}/task/{second}/children").read_text()), signal.SIGKILL)
         assert b'"code":"engine_stopped"' in stream.read()
-        assert server.process.wait(PATIENCE) != 0
-        assert second.wait(PATIENCE) != 0
-        server.reader.join(PATIENCE)
-    assert ("no sign for 3 s of rank 1" if namespaces else "ending the job: rank 1") in "".join(server.log)
+        assert nodes.codes() == [1, 1]
+        assert ("no sign for 3 s of rank 1" if namespaces else "ending the job: rank 1") in nodes.log()

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import pkgutil
 import re
+import runpy
 import socket
 import sys
 import tempfile
@@ -12,9 +13,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest.mock import patch
 
+from nemo_inference.cluster import watchdog
 from tests.support.servers import PATIENCE, Client, until
 
 SERVE, SCRIPT = "nemo_inference.cli.main:main", "nemo_inference.compat.megatron_gpt_eval:main"
+AS_MODULE, HURRIED = f"{__name__}:_run_as_module", f"{__name__}:_serve_hurried"
 SMALL = ["--port", 0, "--kernels", "cpu", "--threads", 1, "--max-batch-size", 12, "--max-queue", 16]
 
 _FORKS = multiprocessing.get_context("forkserver")
@@ -92,14 +95,25 @@ def flags(layout):
     return ["--tensor-parallel", layout.tensor, "--pipeline-parallel", layout.pipeline, "--data-parallel", layout.data]
 
 
-def serving(model, layout, *arguments, nodes=1):
-    return job(as_torchrun(layout.size, nodes), "serve", model, *SMALL, *flags(layout), *arguments)
+def serving(model, layout, *arguments, nodes=1, program=SERVE):
+    return job(as_torchrun(layout.size, nodes), "serve", model, *SMALL, *flags(layout), *arguments, program=program)
 
 
 def listening_addresses(pid):
     sockets = {os.readlink(fd) for fd in Path(f"/proc/{pid}/fd").iterdir() if fd.exists()}
     rows = [line.split() for table in Path("/proc/net").glob("tcp*") for line in table.read_text().splitlines()[1:]]
     return {row[1] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in sockets}
+
+
+def _run_as_module():
+    """As `python -m nemo_inference`, which is then the command that Lightning runs for the other ranks."""
+    runpy.run_module("nemo_inference", run_name="__main__", alter_sys=True)
+
+
+def _serve_hurried():
+    """For a job that is meant to lose a rank. The others would wait three seconds for that rank's last message."""
+    with patch.object(watchdog, "_LAST_MESSAGE_SECONDS", 0.5):
+        pkgutil.resolve_name(SERVE)()
 
 
 def _run(program, arguments, environment, files):

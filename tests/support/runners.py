@@ -2,9 +2,10 @@
 
 import queue
 import zlib
+from collections import defaultdict
 
 from nemo_inference.query import Output
-from nemo_inference.step import BLOCK_TOKENS
+from nemo_inference.step import BLOCK_TOKENS, blocks_for
 from tests.support.servers import PATIENCE
 
 
@@ -29,7 +30,7 @@ class HashRunner:
 
     def __init__(self, depth=1):
         self.depth = depth
-        self.cache = {}
+        self.cache = defaultdict(lambda: [None] * BLOCK_TOKENS)
         self.in_flight = []
 
     def submit(self, step):
@@ -38,17 +39,17 @@ class HashRunner:
         for row in step:
             tokens = [*row.tokens, sampled[row.ticket]] if row.awaits_token else row.tokens
             for position in range(row.start, row.stop):
-                self.cache[self._slot(row, position)] = tokens[position]
+                self.cache[row.blocks[position // BLOCK_TOKENS]][position % BLOCK_TOKENS] = tokens[position]
         self.in_flight.append([self._output(part) for row in step for part in row.expand_drafts()])
 
     def collect(self):
         return self.in_flight.pop(0)
 
-    def _slot(self, row, position):
-        return row.blocks[position // BLOCK_TOKENS], position % BLOCK_TOKENS
-
     def _output(self, row):
-        cached = [self.cache[self._slot(row, position)] for position in range(row.stop)]
+        cached = []
+        for index in range(blocks_for(row.stop)):
+            cached += self.cache[row.blocks[index]]
+        cached = bytes(cached[: row.stop])  # fails on a position that was never written
         scored = list(range(row.stop - row.logits, row.stop)) if row.query.scoring else []
         return Output(row.ticket, next_token(cached) if row.samples else None, scored)
 
