@@ -18,7 +18,8 @@ from torch import Tensor
 
 from gpu_check import load
 from nemo_inference.bench.workloads import Request
-from nemo_inference.checkpoints.random_weights import random_checkpoint
+from nemo_inference.frontend.frontend import Frontend
+from nemo_inference.frontend.model import LoadedModel
 from nemo_inference.kernels.choice import Backend
 from nemo_inference.kernels.interface import Kernels
 from nemo_inference.query import Output, Query, Sampling, Scoring
@@ -26,8 +27,6 @@ from nemo_inference.runner.runner import ModelRunner
 from nemo_inference.server.app import create_app
 from nemo_inference.server.listener import Listener
 from nemo_inference.server.policy import Policy
-from nemo_inference.server.service import Service
-from nemo_inference.server.serving import start_service
 from nemo_inference.settings import Settings
 from nemo_inference.step import Runner, Step, blocks_for
 
@@ -44,18 +43,18 @@ class Scale:
 class Subject:
     scale: Scale
     runner: ModelRunner
-    service: Service
+    frontend: Frontend
     url: str
 
     def logprobs(self) -> Tensor:
         """Of the whole vocabulary, after each token of one prompt."""
-        prompt = random.Random(0).choices(range(self.service.architecture.vocab_size), k=400 // self.scale.shrink)
-        [outputs] = self.service.engine.buffer.put([Query(prompt, 1, scoring=Scoring(True, 0, True))]).results()
+        prompt = random.Random(0).choices(range(self.frontend.architecture.vocab_size), k=400 // self.scale.shrink)
+        [outputs] = self.frontend.engine.buffer.put([Query(prompt, 1, scoring=Scoring(True, 0, True))]).results()
         return torch.cat([torch.tensor(output.vocabulary_logprobs) for output in outputs])
 
     def changed_replies(self) -> tuple[int, int]:
         """How many replies over HTTP differ in a crowd from what they are alone, and of how many."""
-        rng, vocab_size = random.Random(1), self.service.architecture.vocab_size
+        rng, vocab_size = random.Random(1), self.frontend.architecture.vocab_size
         bodies = [
             {
                 "sentences": [
@@ -86,18 +85,18 @@ class Subject:
         return statistics.median(self._engine_rate(callers) for _ in range(self.scale.rounds))
 
     def http_rate(self, callers: int) -> float:
-        sizes = callers, self.service.architecture.vocab_size, self.scale.shrink
+        sizes = callers, self.frontend.architecture.vocab_size, self.scale.shrink
         command = [sys.executable, load.__file__, self.url, *map(str, sizes)]
         return statistics.median(float(subprocess.check_output(command)) for _ in range(self.scale.rounds))
 
     def _engine_rate(self, callers: int) -> float:
-        sampling, buffer = Sampling(temperature=load.TEMPERATURE, top_p=load.TOP_P), self.service.engine.buffer
+        sampling, buffer = Sampling(temperature=load.TEMPERATURE, top_p=load.TOP_P), self.frontend.engine.buffer
 
         def ask(request: Request, *_: object) -> int:
             assert isinstance(request.prompt, list)
             return len(buffer.put([Query(request.prompt, request.tokens, sampling)]).results()[0])
 
-        return load.rate(ask, load.workload(callers, self.service.architecture.vocab_size, self.scale.shrink), callers)
+        return load.rate(ask, load.workload(callers, self.frontend.architecture.vocab_size, self.scale.shrink), callers)
 
 
 def _post(url: str, body: dict[str, Any]) -> bytes:
@@ -140,17 +139,15 @@ class _Unpaged:
 def serving(scale: Scale, kind: Any = None, unpaged: bool = False, **options: Any) -> Iterator[Subject]:
     settings = Settings(model=scale.shape, random_weights=True, max_batch_size=scale.callers, **options)
     settings = replace(settings, prefix_cache=not unpaged)
-    checkpoint, backend = random_checkpoint(scale.shape), kind and _OtherKernels(settings, kind)
-    runner = ModelRunner(checkpoint, settings, backend)
-    replica: Runner = _Unpaged(runner.replicas[0]) if unpaged else runner.replicas[0]
-    service, listener = start_service(settings, checkpoint, [replica], Policy()), Listener("127.0.0.1", 0)
-    listener.start(create_app(service), service.engine.buffer.capacity)
+    model = LoadedModel(settings, backend=kind and _OtherKernels(settings, kind))
+    runner, listener = model.runner, Listener("127.0.0.1", 0)
+    frontend = model.start([_Unpaged(runner.replicas[0])] if unpaged else ())
+    listener.start(create_app(frontend, Policy()), frontend.engine.buffer.capacity)
     gc.freeze()  # as `serve` does
     try:
-        yield Subject(scale, runner, service, listener.url)
+        yield Subject(scale, runner, frontend, listener.url)
     finally:
-        service.engine.stop()
-        service.engine.join(30)
+        model.stop(patience=30)
         listener.stop()
         runner.stage.close()
         gc.unfreeze()

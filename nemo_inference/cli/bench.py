@@ -18,7 +18,7 @@ from nemo_inference.bench.target import Target
 from nemo_inference.bench.workloads import LONG_PROMPT, Load, Workload, sized
 from nemo_inference.environment import warn_of_unread
 from nemo_inference.errors import StartupError
-from nemo_inference.server.startup import set_up_log
+from nemo_inference.frontend.startup import set_up_log
 from nemo_inference.settings import LONGEST_TIMEOUT
 
 log = logging.getLogger(__name__)

@@ -11,8 +11,8 @@ from pydantic_core import from_json
 from nemo_inference.cli.options import SHARED, with_settings
 from nemo_inference.cluster import launcher
 from nemo_inference.environment import warn_of_unread
+from nemo_inference.frontend.startup import enter_rank
 from nemo_inference.offline.task import InputFormat, Task
-from nemo_inference.server.startup import enter_rank
 from nemo_inference.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -57,7 +57,7 @@ def generate(
         raise typer.BadParameter("give some after MODEL, in --input, or on standard input", param_hint="PROMPTS")
     launcher.check_size(settings.layout.size, str(settings.layout))
     input, output = (None if path == Path("-") else path for path in (input, output))
-    from nemo_inference.offline import run  # brings Flask and numpy, which --help should not wait for
+    from nemo_inference.offline import run  # brings numpy, which --help should not wait for
 
     if not leads:
         run.follow(settings)

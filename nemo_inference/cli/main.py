@@ -15,10 +15,10 @@ from nemo_inference.cli.inspection import inspect
 from nemo_inference.cli.options import option, with_settings
 from nemo_inference.cluster import launcher
 from nemo_inference.environment import warn_of_unread
-from nemo_inference.server.batches.folder import StateFolder
+from nemo_inference.frontend.startup import enter_rank, one_line_errors, quick_start
+from nemo_inference.jobs.folder import StateFolder
 from nemo_inference.server.listener import Listener
 from nemo_inference.server.policy import Policy
-from nemo_inference.server.startup import enter_rank, one_line_errors, quick_start
 from nemo_inference.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -74,13 +74,14 @@ def serve(
     claims = (Listener(host, port), StateFolder(state_dir)) if leads else None
     log.info("loading %s", settings.model)
     with quick_start():
+        from nemo_inference.frontend.model import LoadedModel
         from nemo_inference.server import serving
 
-        checkpoint, runner = serving.load(settings)
+        model = LoadedModel(settings)
     if claims:
-        serving.lead(settings, policy, checkpoint, runner, *claims)
+        serving.lead(model, policy, *claims)
     else:
-        runner.follow()
+        model.runner.follow()
 
 
 app.command()(generate)

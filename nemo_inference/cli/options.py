@@ -8,7 +8,7 @@ import typer
 
 from nemo_inference.cli.models import MODEL_HELP, TOKENIZER_HELP
 from nemo_inference.environment import variable
-from nemo_inference.server.startup import template_text
+from nemo_inference.frontend.startup import template_text
 from nemo_inference.settings import DType, KernelChoice, Quantize, Settings
 
 

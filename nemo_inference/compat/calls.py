@@ -10,11 +10,10 @@ from torch.nn.utils.rnn import pad_sequence
 
 from nemo_inference.compat.keys import KERNEL_KEYWORDS
 from nemo_inference.errors import InvalidRequestError
-from nemo_inference.query import Query
-from nemo_inference.server.nemo import generation
-from nemo_inference.server.nemo.schemas import EOS, GenerateOptions, Sentences
-from nemo_inference.server.service import Service
-from nemo_inference.server.wire import first_problem
+from nemo_inference.frontend.request import NEMO_EOS, GenerationRequest
+from nemo_inference.protocols.nemo import generation
+from nemo_inference.protocols.nemo.schemas import GenerateOptions, Sentences
+from nemo_inference.protocols.validation import first_problem
 from nemo_inference.tokenization.tokenizer import Tokenizer
 
 
@@ -68,7 +67,7 @@ _SAMPLING = SamplingParam(
     add_BOS=True,
     all_probs=False,
     compute_logprob=False,
-    end_strings=[EOS, "<extra_id_1>"],
+    end_strings=[NEMO_EOS, "<extra_id_1>"],
 )
 _KEYWORDS = {"max_length": "tokens_to_generate", "min_length": "min_tokens_to_generate", "use_greedy": "greedy"}
 _FUNCTION_DEFAULTS = {"tokens_to_generate": 0, "top_p": 0.0}
@@ -103,7 +102,7 @@ def _as_lists(value: Any) -> Any:
     return [*map(_as_lists, value)] if isinstance(value, Sequence) and not isinstance(value, str) else value
 
 
-def queries(service: Service, inputs: Any, settings: Mapping[str, Any]) -> list[Query]:
+def to_request(inputs: Any, settings: Mapping[str, Any]) -> GenerationRequest:
     given = _FUNCTION_DEFAULTS | {key: value for key, value in settings.items() if key not in KERNEL_KEYWORDS}
     if given.pop("strategy", None) is not None:
         raise InvalidRequestError("strategy", "inference strategies are not supported")
@@ -117,7 +116,7 @@ def queries(service: Service, inputs: Any, settings: Mapping[str, Any]) -> list[
         sentences = _SENTENCES.validate_python(plain(inputs))
     except ValidationError as error:
         raise first_problem(error, within="inputs") from None
-    return generation.queries(service, generation.named("inputs", sentences), options)
+    return generation.to_request(generation.named("inputs", sentences), options)
 
 
 def reply(tokenizer: Tokenizer, results: Results) -> OutputType:

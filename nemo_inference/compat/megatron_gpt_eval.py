@@ -5,9 +5,9 @@ import sys
 
 from nemo_inference.cluster import launcher
 from nemo_inference.compat import prompts, script_config, web_server
+from nemo_inference.frontend.startup import enter_rank, one_line_errors, quick_start, set_up_log
 from nemo_inference.server.listener import Listener
 from nemo_inference.server.policy import Policy
-from nemo_inference.server.startup import enter_rank, one_line_errors, quick_start, set_up_log
 
 log = logging.getLogger("nemo_inference.compat")
 

@@ -17,8 +17,8 @@ from nemo_inference.compat.calls import LengthParam, OutputType, SamplingParam
 from nemo_inference.compat.restoring import Override, read_override, restore
 from nemo_inference.compat.runtime import Runtime
 from nemo_inference.errors import as_value_errors
+from nemo_inference.frontend.startup import set_up_log
 from nemo_inference.server.listener import Listener
-from nemo_inference.server.startup import set_up_log
 from nemo_inference.tokenization.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -56,7 +56,7 @@ class MegatronGPTModel(LightningModule):
         self._runtime = runtime
         self._inference_config: Mapping[str, Any] | None = None
         self.cfg = cfg
-        self.tokenizer = _NemoTokenizer(runtime.service.tokenizer)
+        self.tokenizer = _NemoTokenizer(runtime.frontend.tokenizer)
         self.trainer = trainer
         self.to(runtime.ranks.device)
 
@@ -127,7 +127,7 @@ class MegatronGPTModel(LightningModule):
             return generate(self, inputs, **keywords)
         with as_value_errors():
             results = self._runtime.generate(inputs, {**keywords, **calls.SCORING})
-            return results and calls.scores(self._runtime.service.tokenizer, results, inputs)
+            return results and calls.scores(self._runtime.frontend.tokenizer, results, inputs)
 
 
 def _log_unused(map_location: object, strict: bool, validate_access_integrity: bool = True) -> None:
@@ -141,7 +141,7 @@ def generate(model: MegatronGPTModel, inputs: Any = None, **keywords: Any) -> Ou
     """Takes `/generate`'s fields as keywords. Ranks other than 0 may call it with the model alone."""
     with as_value_errors():
         results = model._runtime.generate(inputs, keywords)
-    return results and calls.reply(model._runtime.service.tokenizer, results)
+    return results and calls.reply(model._runtime.frontend.tokenizer, results)
 
 
 class MegatronServer:

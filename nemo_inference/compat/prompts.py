@@ -8,8 +8,8 @@ from pydantic import TypeAdapter, ValidationError
 
 from nemo_inference.compat.script_config import ScriptConfig
 from nemo_inference.errors import StartupError
-from nemo_inference.server.nemo.schemas import Sentence
-from nemo_inference.server.wire import first_problem
+from nemo_inference.protocols.nemo.schemas import Sentence
+from nemo_inference.protocols.validation import first_problem
 
 _SENTENCE: TypeAdapter[Sentence] = TypeAdapter(Sentence)
 

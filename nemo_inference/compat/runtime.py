@@ -4,11 +4,10 @@ import atexit
 import logging
 import threading
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from enum import IntEnum
-from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
@@ -22,18 +21,16 @@ from nemo_inference.checkpoints.checkpoint import Checkpoint
 from nemo_inference.compat import calls
 from nemo_inference.compat.calls import Results
 from nemo_inference.compat.keys import PIPELINE, TENSOR
-from nemo_inference.engine.loop import Engine
+from nemo_inference.engine.call import Caller
 from nemo_inference.environment import warn_of_unread
 from nemo_inference.errors import FatalError, InvalidRequestError, StartupError, StepError
-from nemo_inference.query import Output, Query
-from nemo_inference.runner.describing import describe
-from nemo_inference.runner.runner import ModelRunner
+from nemo_inference.frontend.frontend import Frontend
+from nemo_inference.frontend.model import LoadedModel
+from nemo_inference.protocols.nemo import generation
 from nemo_inference.server import serving
 from nemo_inference.server.app import create_app
 from nemo_inference.server.listener import Listener
-from nemo_inference.server.nemo import generation
 from nemo_inference.server.policy import Policy
-from nemo_inference.server.tenure import Tenure
 from nemo_inference.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -57,17 +54,18 @@ class Runtime:
                 f"{PIPELINE}={layout.pipeline} needs as many layers, and the model has {shape.num_layers}"
             )
         warn_of_unread([*Policy.__annotations__, "join_timeout", "rank_timeout"], "NeMo's script and classes")
-        policy = Policy.from_environment()
-        self._runner = ModelRunner(checkpoint, settings)
-        self.ranks = self._runner.ranks
+        self._policy = Policy.from_environment()
+        self._model = model = LoadedModel(settings, checkpoint)
+        self.ranks = model.ranks
         self.ranks.dismiss_at_exit()
-        parts = settings, checkpoint, self._runner.replicas
-        self._start_engine = partial(serving.start_engine, *parts)
-        self.service = replace(serving.start_service(*parts, policy), for_nemo_clients=True, takes_any_name=True)
-        self.service = replace(self.service, description=describe(settings, self._runner))
-        self.service.engine.stop()
+        model.frontend = replace(model.make_frontend(), for_nemo_clients=True, takes_any_name=True)
+        model.frontend.engine.stop()  # until a call or the server starts one
         self._serves = False
         self._lock = threading.Lock()
+
+    @property
+    def frontend(self) -> Frontend:
+        return self._model.frontend
 
     def generate(self, inputs: Any, keywords: Mapping[str, Any]) -> Results | None:
         """Every rank gets rank 0's results or its error, but one that only follows gets None for an error."""
@@ -76,51 +74,47 @@ class Runtime:
         with self._lock:
             if not self._serves:
                 return self._lead(inputs, keywords)
-        return _complete(self.service.engine, calls.queries(self.service, inputs, keywords))
+        return _complete(self.frontend, inputs, keywords)
 
     def open_app(self) -> Flask:
         with self._lock:
             if not self._serves and self.ranks.rank == 0:
                 self._summon()
                 self._serves = True
-                self.service = replace(self.service, engine=self._start_engine())
-                atexit.register(Tenure(self.service.engine, self.ranks).end)
-        return create_app(self.service)
+                self._model.start()
+                atexit.register(self._model.stop)
+        return create_app(self.frontend, self._policy)
 
     def serve(self, app: Flask, listener: Listener | None) -> NoReturn:
         """Rank 0 brings the listener. This ends the program, because the other ranks have ended theirs."""
         while listener is None:
             self._follow(None)
-        serving.serve(app, self.service, listener)
+        serving.serve(app, self._model, self._policy, listener)
         raise SystemExit(0)
 
     def _lead(self, inputs: Any, keywords: Mapping[str, Any]) -> Results:
         self._send([_Command.GENERATE, _digest(inputs) if self.ranks.size > 1 else 0])
-        engine = self._start_engine()
+        frontend = self._model.start()
         try:
-            with self.ranks.working(engine.fail):
-                results = _complete(engine, calls.queries(self.service, inputs, keywords))
+            results = _complete(frontend, inputs, keywords)
         except BaseException as error:
-            self._release(engine)
+            self._release()
             self._send({"error": str(error) or repr(error), "invalid": isinstance(error, InvalidRequestError)})
             raise
-        self._release(engine)
+        self._release()
         self._send({"token_ids": results.token_ids, "logprobs": results.logprobs}, results.full_logprobs)
         return results
 
-    def _release(self, engine: Engine) -> None:
-        engine.stop()
-        with self.ranks.working():
-            engine.join(threading.TIMEOUT_MAX / 2)
-        engine.raise_if_failed()
-        self.ranks.send_stop()
+    def _release(self) -> None:
+        self._model.stop(patience=threading.TIMEOUT_MAX / 2)
+        self.frontend.engine.raise_if_failed()
 
     def _follow(self, inputs: Any) -> Results | None:
         (command, detail), _ = self._receive()
         if command == _Command.SERVE and _world_collectives() == detail:
             self._broadcast_choice()
         with torch.autocast(self.ranks.device.type, enabled=False):  # a Trainer may have turned it on
-            self._runner.follow()
+            self._model.runner.follow()
         if command == _Command.SERVE:
             raise SystemExit(0)
         outcome, table = self._receive()
@@ -172,13 +166,12 @@ def _world_collectives() -> int:
     return int(world._get_sequence_number_for_group())
 
 
-def _complete(engine: Engine, queries: Sequence[Query]) -> Results:
-    outputs: list[list[Output]] = []
-    for first in range(0, len(queries), room := engine.buffer.capacity):
-        outputs += engine.buffer.put(queries[first : first + room]).results()
-    tables = [output.vocabulary_logprobs for row in outputs for output in row if output.vocabulary_logprobs is not None]
+def _complete(frontend: Frontend, inputs: Any, keywords: Mapping[str, Any]) -> Results:
+    request = calls.to_request(inputs, keywords)
+    result = frontend.prepare(request, Caller()).run_in_parts()
+    tables = [table for events in result.choices for table in generation.full_logprobs(events)]
     return Results(
-        generation.token_ids(queries, outputs),
-        generation.logprobs(outputs) if queries[0].scoring else None,
+        generation.token_ids(result),
+        generation.logprobs(result) if request.scoring else None,
         torch.from_numpy(np.concatenate(tables)) if tables else None,
     )

@@ -16,8 +16,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from nemo_inference.compat.keys import KERNEL_KEYWORDS, check_experts, dtype_of
 from nemo_inference.compat.web_server import WebConfig
 from nemo_inference.errors import StartupError
-from nemo_inference.server.nemo.schemas import GenerateOptions, Sentence
-from nemo_inference.server.wire import first_problem
+from nemo_inference.protocols.nemo.schemas import GenerateOptions, Sentence
+from nemo_inference.protocols.validation import first_problem
 
 log = logging.getLogger(__name__)
 

@@ -24,10 +24,11 @@ from nemo_inference.compat.model import MegatronGPTModel
 from nemo_inference.compat.runtime import Runtime
 from nemo_inference.compat.script_config import ScriptConfig, TrainerConfig
 from nemo_inference.compat.trainer import CustomProgressBar, NLPDDPStrategy, check_trainer, settings_for
+from nemo_inference.engine.call import Caller
 from nemo_inference.errors import InvalidRequestError, StartupError
 from nemo_inference.parallel import Layout
-from nemo_inference.server.nemo import generation
-from nemo_inference.server.nemo.schemas import GenerateOptions, Sentence
+from nemo_inference.protocols.nemo import generation
+from nemo_inference.protocols.nemo.schemas import GenerateOptions, Sentence
 from nemo_inference.settings import DType
 
 log = logging.getLogger(__name__)
@@ -99,7 +100,7 @@ def _layout(config: ScriptConfig, stored: Mapping[str, Any], trainer: Trainer) -
 def predict(trainer: Trainer, runtime: Runtime, prompts: Mapping[str, Sentence], options: GenerateOptions) -> None:
     try:  # now, so that an error names its line and costs no generation
         checked = options.model_copy(update=calls.SCORING if options.compute_logprob else {})
-        generation.queries(runtime.service, prompts, checked)
+        runtime.frontend.prepare(generation.to_request(prompts, checked), Caller())
     except InvalidRequestError:
         if runtime.ranks.rank == 0:
             raise

@@ -6,7 +6,7 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 from weakref import WeakValueDictionary
 
-from nemo_inference.images.tower import Tile
+from nemo_inference.images.tower import TileEmbeddings
 from nemo_inference.images.turns import Turns
 
 CACHE_BYTES = 256 << 20
@@ -18,7 +18,7 @@ class Entry:
 
     ids: list[int] = field(default_factory=list)  # the image's tokens; none until it has been read
     runs: list[range] = field(default_factory=list)  # of placeholders in those, one for each tile
-    tiles: list[Tile] = field(default_factory=list)
+    tiles: list[TileEmbeddings] = field(default_factory=list)
     turn: Turns = field(default_factory=lambda: Turns(1))
 
 

@@ -20,15 +20,15 @@ from nemo_inference.query import PromptImage
 _MOST_READERS = 4  # the largest image takes most of a gigabyte while it is read
 
 
-class Upload(NamedTuple):
+class ImageFile(NamedTuple):
     field: str  # of the request
-    file: bytes
+    data: bytes
     one_tile: bool
 
 
 @dataclass(frozen=True)
-class Placed:
-    upload: Upload
+class PlacedImage:
+    file: ImageFile
     entry: Entry
     start: int  # in the prompt
 
@@ -43,50 +43,50 @@ class Encoder:
         self._open = {kind: Turns(tower.places + 1) for kind in kinds}
 
     def place(
-        self, ids: Sequence[int], uploads: Sequence[Upload], caller: Caller, check: Check
-    ) -> tuple[list[int], list[Placed]]:
+        self, ids: Sequence[int], files: Sequence[ImageFile], caller: Caller, check: Check
+    ) -> tuple[list[int], list[PlacedImage]]:
         """The prompt, with each image's tokens in place of its placeholder."""
-        if (count := ids.count(self._vision.placeholder)) != len(uploads):
-            raise InvalidRequestError("messages", f"they have {len(uploads)} images; the chat template shows {count}")
+        if (count := ids.count(self._vision.placeholder)) != len(files):
+            raise InvalidRequestError("messages", f"they have {len(files)} images; the chat template shows {count}")
         prompt: list[int] = []
-        placed: list[Placed] = []
+        placed: list[PlacedImage] = []
         for id in ids:
             if id == self._vision.placeholder:
-                upload = uploads[len(placed)]
-                placed.append(Placed(upload, entry := self._read(upload, caller, check), len(prompt)))
+                file = files[len(placed)]
+                placed.append(PlacedImage(file, entry := self._read(file, caller, check), len(prompt)))
                 prompt += entry.ids
             else:
                 prompt.append(id)
         return prompt, placed
 
-    def embed(self, placed: Sequence[Placed], caller: Caller, check: Check) -> list[PromptImage]:
+    def embed(self, placed: Sequence[PlacedImage], caller: Caller, check: Check) -> list[PromptImage]:
         for image in placed:
-            self._complete(image.upload, image.entry, caller, check)
+            self._complete(image.file, image.entry, caller, check)
         return [
             PromptImage(image.start + run.start, *tile)
             for image in placed
             for run, tile in zip(image.entry.runs, image.entry.tiles, strict=True)
         ]
 
-    def _read(self, upload: Upload, caller: Caller, check: Check) -> Entry:
-        entry = self._cache.find(caller.tenant, upload.file, upload.one_tile)
+    def _read(self, file: ImageFile, caller: Caller, check: Check) -> Entry:
+        entry = self._cache.find(caller.tenant, file.data, file.one_tile)
         if not entry.ids:
             with self._reading.take(caller, check):
-                width, height = decode(upload.field, upload.file).size
-            ids = self._vision.tokenizer.encode(self._vision.spelling(width, height, upload.one_tile))
+                width, height = decode(file.field, file.data).size
+            ids = self._vision.tokenizer.encode(self._vision.spelling(width, height, file.one_tile))
             entry.runs, entry.ids = _runs(ids, self._vision.placeholder), ids
         return entry
 
-    def _complete(self, upload: Upload, entry: Entry, caller: Caller, check: Check) -> None:
+    def _complete(self, file: ImageFile, entry: Entry, caller: Caller, check: Check) -> None:
         with entry.turn.take(caller, check):
             if len(entry.tiles) < len(entry.runs):
                 with self._open[caller.background, len(entry.runs) == 1].take(caller, check):
-                    self._add_tiles(upload, entry, caller, check)
+                    self._add_tiles(file, entry, caller, check)
             self._cache.keep(entry)
 
-    def _add_tiles(self, upload: Upload, entry: Entry, caller: Caller, check: Check) -> None:
+    def _add_tiles(self, file: ImageFile, entry: Entry, caller: Caller, check: Check) -> None:
         with self._reading.take(caller, check):
-            tiles = self._vision.tiles(decode(upload.field, upload.file), upload.one_tile)
+            tiles = self._vision.tiles(decode(file.field, file.data), file.one_tile)
         for pixels, _ in list(zip(tiles, entry.runs, strict=True))[len(entry.tiles) :]:
             with self._embedding.take(caller, check):
                 entry.tiles.append(self._tower.embed(pixels, check))

@@ -18,7 +18,7 @@ from nemo_inference.kernels.cpu.built import native_module
 _MOST_TILES = 8  # at once, on a CPU
 
 
-class Tile(NamedTuple):
+class TileEmbeddings(NamedTuple):
     embeddings: NDArray[np.float32]
     digest: bytes
 
@@ -38,11 +38,11 @@ class Tower:
             torch.cuda.synchronize(self.device)
         self.places = min(threads, _MOST_TILES) if self._spreader else 1  # callers of `embed` at once
 
-    def embed(self, pixels: Tensor, check: Check) -> Tile:
+    def embed(self, pixels: Tensor, check: Check) -> TileEmbeddings:
         with self._running(check):
             pixels = pixels.to(self.device, self._dtype, copy=True)  # BLAS may round by a buffer's alignment
             embeddings = self._vision.embed(self._modules, pixels).to("cpu", torch.float32).contiguous().numpy()
-        return Tile(embeddings, hashlib.sha256(embeddings.data).digest())
+        return TileEmbeddings(embeddings, hashlib.sha256(embeddings.data).digest())
 
     def _running(self, check: Check) -> AbstractContextManager[object]:
         if self._stream:

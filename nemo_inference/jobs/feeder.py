@@ -12,7 +12,7 @@ from typing import Any, Generic, Protocol, TypeVar
 from nemo_inference.engine.buffer import BatchBuffer
 from nemo_inference.engine.call import Call, Caller
 from nemo_inference.errors import EngineStoppedError, QueryError, QueueFullError
-from nemo_inference.jobs.room import Room
+from nemo_inference.jobs.quota import JobQuota
 from nemo_inference.query import Output, Query
 
 TURN_SECONDS = 0.25
@@ -21,17 +21,19 @@ T = TypeVar("T")
 Outcome = dict[str, Any] | Exception
 
 
-class Plan(Protocol):
+class PreparedLine(Protocol):
+    """A request's queries, and the way from their outputs and prefix cache hits to its reply."""
+
     @property
     def queries(self) -> Sequence[Query]: ...
 
-    def whole(self, results: Sequence[list[Output]], cached_tokens: Mapping[int, int]) -> dict[str, Any]: ...
+    def reply(self, outputs: Sequence[list[Output]], cached_tokens: Mapping[int, int]) -> dict[str, Any]: ...
 
 
 @dataclass(eq=False)
 class _Work(Generic[T]):
     item: T
-    plan: Plan
+    line: PreparedLine
     submitted: int = 0
     results: dict[int, list[Output]] = field(default_factory=dict)
     cached_tokens: dict[int, int] = field(default_factory=dict)
@@ -41,11 +43,16 @@ class Feeder(Generic[T]):
     """Each query is a call of its own, so a request may have more of them than there is room for at once."""
 
     def __init__(
-        self, buffer: BatchBuffer, caller: Caller, room: Room, plan: Callable[[T], Plan], items: Iterable[T]
+        self,
+        buffer: BatchBuffer,
+        caller: Caller,
+        quota: JobQuota,
+        prepare: Callable[[T], PreparedLine],
+        items: Iterable[T],
     ) -> None:
-        self._buffer, self._caller, self._room, self._plan = buffer, caller, room, plan
-        self._items = room.claimed_for(items)
-        self._unplanned: deque[T] = deque()
+        self._buffer, self._caller, self._quota, self._prepare = buffer, caller, quota, prepare
+        self._items = quota.claimed_for(items)
+        self._unprepared: deque[T] = deque()
         self._next: _Work[T] | None = None  # has queries that are not yet in the buffer
         self._calls: dict[tuple[_Work[T], int], Call] = {}
         self._ended: SimpleQueue[tuple[_Work[T], int]] = SimpleQueue()
@@ -62,7 +69,7 @@ class Feeder(Generic[T]):
                     raise EngineStoppedError("the engine has stopped")
                 deadline = time.monotonic() + TURN_SECONDS
                 while (self._has_next() or self._calls) and (left := deadline - time.monotonic()) > 0:
-                    may_advance = self._ended.empty() and self._has_next() and len(self._calls) < self._room.share()
+                    may_advance = self._ended.empty() and self._has_next() and len(self._calls) < self._quota.share()
                     if not (may_advance and self._advance()):
                         self._receive(left)
                 outcomes, self._outcomes = self._outcomes, []
@@ -73,26 +80,26 @@ class Feeder(Generic[T]):
                 call.cancel()
 
     def _has_next(self) -> bool:
-        if not (self._next or self._unplanned):
+        if not (self._next or self._unprepared):
             with suppress(StopIteration):
-                self._unplanned.append(next(self._items))
-        return bool(self._next or self._unplanned)
+                self._unprepared.append(next(self._items))
+        return bool(self._next or self._unprepared)
 
     def _advance(self) -> bool:
-        """Plan a request, or submit a query. Returns False if there is no room for that now."""
+        """Prepare a request, or submit a query. Returns False if there is no room for that now."""
         try:
             if work := self._next:
                 self._submit(work)
             else:
-                self._next = self._planned(self._unplanned[0])
-                self._unplanned.clear()
+                self._next = self._prepared(self._unprepared[0])
+                self._unprepared.clear()
         except QueueFullError:
             return False
         return True
 
-    def _planned(self, item: T) -> _Work[T] | None:
+    def _prepared(self, item: T) -> _Work[T] | None:
         try:
-            return _Work(item, self._plan(item))
+            return _Work(item, self._prepare(item))
         except (QueueFullError, EngineStoppedError):
             raise
         except Exception as error:
@@ -102,9 +109,9 @@ class Feeder(Generic[T]):
     def _submit(self, work: _Work[T]) -> None:
         key = work, work.submitted
         caller = replace(self._caller, on_mail=partial(self._ended.put, key))
-        self._calls[key] = self._buffer.put([work.plan.queries[work.submitted]], caller=caller)
+        self._calls[key] = self._buffer.put([work.line.queries[work.submitted]], caller=caller)
         work.submitted += 1
-        if work.submitted == len(work.plan.queries):
+        if work.submitted == len(work.line.queries):
             self._next = None
 
     def _receive(self, timeout: float) -> None:
@@ -122,8 +129,8 @@ class Feeder(Generic[T]):
             self._fail(work, error)
             return
         work.cached_tokens[index] = call.cached_tokens.get(0, 0)
-        if len(work.results) == len(work.plan.queries):
-            self._outcomes.append((work.item, _whole(work)))
+        if len(work.results) == len(work.line.queries):
+            self._outcomes.append((work.item, _reply(work)))
 
     def _fail(self, work: _Work[T], error: QueryError) -> None:
         for index in range(work.submitted):
@@ -134,8 +141,8 @@ class Feeder(Generic[T]):
         self._outcomes.append((work.item, error))
 
 
-def _whole(work: _Work[Any]) -> Outcome:
+def _reply(work: _Work[Any]) -> Outcome:
     try:
-        return work.plan.whole([work.results[index] for index in range(work.submitted)], work.cached_tokens)
+        return work.line.reply([work.results[index] for index in range(work.submitted)], work.cached_tokens)
     except Exception as error:
         return error

@@ -13,7 +13,7 @@ from typing import IO, Any, Literal, NamedTuple
 
 from nemo_inference.errors import NotFoundError
 from nemo_inference.jobs.disk import Database, Format, flush, storage_errors
-from nemo_inference.jobs.provenance import Provenance
+from nemo_inference.jobs.fingerprint import Fingerprint
 
 Json = dict[str, Any]
 Kind = Literal["files", "batches"]
@@ -32,7 +32,7 @@ _FORMAT = Format(
             """CREATE TABLE batches (
                 place INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, owner TEXT NOT NULL, object TEXT NOT NULL,
                 input TEXT, provenance TEXT NOT NULL, output_seconds INTEGER
-            )""",  # `input` is the file's id until the batch has ended
+            )""",  # `input` is the file's id until the batch has ended, and `provenance` is its `Fingerprint`
             "CREATE INDEX files_of_owner ON files (owner)",
             "CREATE INDEX expiring ON files (expires_at) WHERE expires_at IS NOT NULL",
             "CREATE INDEX batches_of_owner ON batches (owner)",
@@ -47,7 +47,7 @@ _OURS = re.compile(r"(file-[0-9a-f]{32})|(batch_[0-9a-f]{32})\.sqlite(-journal)?
 class Unfinished(NamedTuple):
     id: str
     owner: str
-    provenance: Provenance
+    fingerprint: Fingerprint
     output_seconds: int | None  # for which its files are kept
 
 
@@ -137,12 +137,12 @@ class State:
             self._remove_unless_read(id)
             self._database.query("UPDATE files SET object = NULL, expires_at = NULL WHERE id = ?", id)
 
-    def add_batch(self, owner: str, batch: Json, provenance: Provenance, output_seconds: int | None) -> None:
+    def add_batch(self, owner: str, batch: Json, fingerprint: Fingerprint, output_seconds: int | None) -> None:
         self._expire("files")
         with self._database.transaction():
             if not self._is_listed(file := batch["input_file_id"]):
                 raise NotFoundError("input_file_id", "there is no such file")
-            values = batch["id"], owner, json.dumps(batch), file, json.dumps(provenance), output_seconds
+            values = batch["id"], owner, json.dumps(batch), file, json.dumps(fingerprint), output_seconds
             self._database.query("INSERT INTO batches VALUES (NULL, ?, ?, ?, ?, ?, ?)", *values)
 
     def change_batch(
@@ -172,7 +172,7 @@ class State:
         rows = self._database.query(
             "SELECT id, owner, provenance, output_seconds FROM batches WHERE input IS NOT NULL ORDER BY place"
         )
-        return [Unfinished(id, owner, Provenance(*json.loads(facts)), seconds) for id, owner, facts, seconds in rows]
+        return [Unfinished(id, owner, Fingerprint(*json.loads(facts)), seconds) for id, owner, facts, seconds in rows]
 
     def _is_listed(self, file_id: str) -> bool:
         return bool(self._database.query("SELECT 1 FROM files WHERE id = ? AND object IS NOT NULL", file_id))

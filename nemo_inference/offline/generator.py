@@ -1,4 +1,4 @@
-"""The Python class."""
+"""`Generator`: offline generation from Python."""
 
 import atexit
 import os
@@ -12,11 +12,11 @@ from pydantic_core import PydanticSerializationError, from_json, to_json
 
 from nemo_inference.cluster import launcher, parent_watchdog
 from nemo_inference.errors import InvalidRequestError, as_value_errors
+from nemo_inference.frontend.model import LoadedModel
+from nemo_inference.frontend.startup import template_text
+from nemo_inference.offline.job import OfflineJobs
 from nemo_inference.offline.prompts import check_defaults, to_line, to_request, with_defaults
-from nemo_inference.offline.session import Session
-from nemo_inference.server import serving
-from nemo_inference.server.openai.requests import Request, new_seed
-from nemo_inference.server.startup import template_text
+from nemo_inference.protocols.openai.batches.requests import JobRequest, new_seed
 from nemo_inference.settings import Settings
 
 _OPTIONS = Settings.__annotations__.keys() - {"model", "nodes", "batch_wait_ms", "max_queue"}
@@ -33,12 +33,11 @@ class Generator:
             settings = _settings(os.fspath(model), options)
             launcher.check_size(settings.layout.size, str(settings.layout))
             parent_watchdog.start()
-            checkpoint, runner = serving.load(settings)
-            if runner.ranks.rank:
-                runner.follow()
+            loaded = LoadedModel(settings)
+            if loaded.ranks.rank:
+                loaded.runner.follow()
                 raise SystemExit(0)
-            self._session: Session | None = Session(settings, checkpoint, runner)
-        self._patience = settings.step_timeout
+            self._open: tuple[LoadedModel, OfflineJobs] | None = loaded, OfflineJobs(loaded.start())
         atexit.register(self.close)
 
     def generate(
@@ -49,25 +48,26 @@ class Generator:
         A prompt is a text, token ids, a list of messages, or a dict with `prompt` or `messages` and its own fields.
         With `chat`, a text is a user's message. A prompt that the model cannot answer has an `error` in its result.
         """
-        if not (session := self._session):
+        if not (opened := self._open):
             raise ValueError("the generator is closed")
         if isinstance(prompts, str | dict):
             raise TypeError("prompts must be a list; put a single prompt in one")
         try:
-            check_defaults(fields | {"seed": seed}, chat)
+            fields = from_json(to_json(fields))
+            check_defaults(fields | {"seed": from_json(to_json(seed))}, chat)
         except (InvalidRequestError, PydanticSerializationError) as error:
             raise ValueError(str(error)) from None
         requests = [with_defaults(_request(n, prompt, chat), fields) for n, prompt in enumerate(prompts)]
-        with closing(session.answers(requests, new_seed() if seed is None else seed)) as turns:
+        with closing(opened[1].answers(requests, new_seed() if seed is None else seed)) as turns:
             lines = {request.position: to_line(request, response) for ended in turns for request, response in ended}
         return [from_json(to_json(lines[position])) for position in range(len(requests))]
 
     def close(self) -> None:
         """Stop the engine and the other ranks, and let the model's memory go."""
-        session, self._session = self._session, None
+        opened, self._open = self._open, None
         atexit.unregister(self.close)
-        if session:
-            session.close(self._patience)
+        if opened:
+            opened[0].stop(patience=opened[0].settings.step_timeout)
 
     def __enter__(self) -> Self:
         return self
@@ -83,7 +83,7 @@ def _settings(model: str, options: dict[str, Any]) -> Settings:
     return replace(settings, chat_template=template_text(settings.chat_template))
 
 
-def _request(position: int, prompt: object, chat: bool) -> Request:
+def _request(position: int, prompt: object, chat: bool) -> JobRequest:
     try:
         return to_request(position, from_json(to_json(prompt)), chat)
     except (InvalidRequestError, PydanticSerializationError) as error:

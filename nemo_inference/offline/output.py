@@ -10,22 +10,22 @@ from typing import IO, Any, NamedTuple, NoReturn
 
 from nemo_inference.errors import StartupError
 from nemo_inference.jobs.disk import flush, storage_errors
+from nemo_inference.jobs.fingerprint import Fingerprint
 from nemo_inference.jobs.ledger import Ledger, Result, Totals
-from nemo_inference.jobs.provenance import Provenance
 
 log = logging.getLogger(__name__)
 
 
-class Start(NamedTuple):
+class FirstRun(NamedTuple):
     """What the run that began the output had."""
 
     asked: Mapping[str, Any]  # the input's digest and the options, by their names in a message
-    provenance: Provenance
+    fingerprint: Fingerprint
     name: str  # of the model
     seed: int
 
 
-class Output:
+class OutputFile:
     """A line is in the ledger before it is in the file, and the file is only ever added to.
     So whatever the file holds, even half a line, must be a beginning of what the ledger holds."""
 
@@ -57,15 +57,15 @@ class Output:
     def is_finished(self) -> bool:
         return bool(self._end)
 
-    def begin(self, provenance: Provenance, name: str, seed: int) -> Start:
+    def begin(self, fingerprint: Fingerprint, name: str, seed: int) -> FirstRun:
         """Returns these, or else what the first run had."""
         with self._errors():
             if not (start := self._start):
-                self.ledger.set_note("start", start := Start(self._asked, provenance, name, seed))
-            if refusal := start.provenance.refusal(provenance):
+                self.ledger.set_note("start", start := FirstRun(self._asked, fingerprint, name, seed))
+            if refusal := start.fingerprint.refusal(fingerprint):
                 self._refuse(refusal)
             if not self._end:
-                if warning := start.provenance.warning(provenance):
+                if warning := start.fingerprint.warning(fingerprint):
                     log.warning("%s", warning)
                 self._file = self._path.open("ab") if self._path else open(sys.stdout.fileno(), "wb", closefd=False)  # noqa: SIM115
                 self.add([])
@@ -98,7 +98,7 @@ class Output:
 
     def _recall(self, has_content: bool) -> None:
         start, self._end = self.ledger.note("start"), self.ledger.note("end")
-        self._start = start and Start(start[0], Provenance(*start[1]), *start[2:])
+        self._start = start and FirstRun(start[0], Fingerprint(*start[1]), *start[2:])
         if not has_content and (self._end or not self.ledger.totals.lines):  # nothing can be lost
             self.ledger.drop_results()
             self.ledger.set_note("end", None)

@@ -3,15 +3,20 @@
 from collections.abc import Mapping
 from typing import Any
 
-from pydantic_core import to_json
-
 from nemo_inference.errors import InvalidRequestError
-from nemo_inference.server.openai.requests import CHAT, COMPLETIONS, Json, Request, batch_line, from_batch_line
-from nemo_inference.server.openai.schemas import ChatBody, CompletionBody
-from nemo_inference.server.wire import parse
+from nemo_inference.protocols.openai.batches.requests import (
+    CHAT,
+    COMPLETIONS,
+    JobRequest,
+    Json,
+    batch_line,
+    from_batch_line,
+)
+from nemo_inference.protocols.openai.schemas import ChatBody, CompletionBody
+from nemo_inference.protocols.validation import from_parsed
 
 
-def to_request(position: int, value: object, chat: bool) -> Request:
+def to_request(position: int, value: object, chat: bool) -> JobRequest:
     """With `chat`, a text is a user's message."""
     if isinstance(value, dict) and "body" in value:
         return from_batch_line(position, value)
@@ -30,34 +35,34 @@ def to_request(position: int, value: object, chat: bool) -> Request:
         if not isinstance(text := body.pop("prompt"), str):
             raise InvalidRequestError("prompt", "for a chat it must be one text")
         body["messages"] = [{"role": "user", "content": text}]
-    return Request(position, custom_id, CHAT if "messages" in body else COMPLETIONS, body, is_plain=True)
+    return JobRequest(position, custom_id, CHAT if "messages" in body else COMPLETIONS, body, is_plain=True)
 
 
-def with_defaults(request: Request, fields: Mapping[str, Any]) -> Request:
+def with_defaults(request: JobRequest, fields: Mapping[str, Any]) -> JobRequest:
     own = {name: value for name, value in request.body.items() if value is not None}
     overruled = {"max_tokens", "max_completion_tokens"} if own.keys() & {"max_tokens", "max_completion_tokens"} else ()
     return request._replace(body={name: it for name, it in fields.items() if name not in overruled} | own)
 
 
 def check_defaults(fields: Mapping[str, Any], chat: bool) -> None:
-    """They must suit one kind of request, at least: with `chat`, that one."""
+    """The fields must be valid for a completion or for a chat; with `chat`, for a chat."""
     for name in "prompt", "messages", "stream", "timeout":
         if fields.get(name):
             raise InvalidRequestError(name, "it cannot be set for every prompt")
-    as_chat = to_json({**fields, "messages": [{"role": "user", "content": ""}]})
+    as_chat = {**fields, "messages": [{"role": "user", "content": ""}]}
     if chat:
-        parse(ChatBody, as_chat)
+        from_parsed(ChatBody, as_chat)
         return
     try:
-        parse(CompletionBody, to_json({**fields, "prompt": ""}))
+        from_parsed(CompletionBody, {**fields, "prompt": ""})
     except InvalidRequestError as error:
         try:
-            parse(ChatBody, as_chat)
+            from_parsed(ChatBody, as_chat)
         except InvalidRequestError as other:
             raise (other if fields.keys() <= ChatBody.model_fields.keys() else error) from None
 
 
-def to_line(request: Request, response: Json) -> Json:
+def to_line(request: JobRequest, response: Json) -> Json:
     if not request.is_plain:
         return batch_line(request, response)
     body, named = response["body"], {} if request.custom_id is None else {"custom_id": request.custom_id}

@@ -1,23 +1,24 @@
-"""A rank's life under `nemo-inference generate`. No torch until the input and output are known to be good."""
+"""What each rank does in `nemo-inference generate`. No torch until the input and output are known to be good."""
 
 import logging
 import signal
 import sys
 from collections.abc import Mapping
 from contextlib import closing
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from nemo_inference.offline.output import Output, Start
+from nemo_inference.frontend.startup import quick_start
+from nemo_inference.offline.output import OutputFile
 from nemo_inference.offline.progress import Progress
 from nemo_inference.offline.prompts import check_defaults, to_line, with_defaults
 from nemo_inference.offline.source import Source
 from nemo_inference.offline.task import Task
-from nemo_inference.server.openai.requests import new_seed, result
-from nemo_inference.server.startup import quick_start
+from nemo_inference.protocols.openai.batches.requests import new_seed, result
 from nemo_inference.settings import Settings
 
 if TYPE_CHECKING:
-    from nemo_inference.offline.session import Session
+    from nemo_inference.offline.job import OfflineJobs
 
 log = logging.getLogger(__name__)
 
@@ -26,10 +27,10 @@ _LOGGED_FAILURES = 10
 
 def follow(settings: Settings) -> None:
     with quick_start():
-        from nemo_inference.server.serving import load
+        from nemo_inference.frontend.model import LoadedModel
 
-        _, runner = load(settings)
-    runner.follow()
+        model = LoadedModel(settings)
+    model.runner.follow()
 
 
 def lead(settings: Settings, task: Task) -> int:
@@ -40,31 +41,30 @@ def lead(settings: Settings, task: Task) -> int:
     else:
         source = Source.of_file(task.input, task.format, task.chat)
     options = {"--chat": task.chat, "--seed": task.seed, "--served-model-name": settings.served_model_name}
-    with closing(Output(task.output, {**options, **task.fields, "the input": source.digest})) as output:
+    with closing(OutputFile(task.output, {**options, **task.fields, "the input": source.digest})) as output:
         log.info("loading %s", settings.model)
         with quick_start():
-            from nemo_inference.offline.session import Session
-            from nemo_inference.server.serving import load
-            from nemo_inference.server.tenure import exit_in_a_step
+            from nemo_inference.frontend.model import LoadedModel, exit_in_a_step
+            from nemo_inference.offline.job import OfflineJobs
 
-            session = Session(settings, *load(settings))
+            frontend = (model := LoadedModel(settings)).start()
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
         try:
             seed = new_seed() if task.seed is None else task.seed
-            start = output.begin(session.provenance(), session.service.name, seed)
+            start = output.begin(model.fingerprint(), frontend.name, seed)
             log.info("%d of %d lines are done already; the seed is %d", output.totals.lines, source.total, start.seed)
             if not output.is_finished:
-                _generate(session, source, output, task.fields, start)
+                _generate(OfflineJobs(replace(frontend, name=start.name)), source, output, task.fields, start.seed)
             output.finish()
         finally:
-            if not session.close():
+            if not model.stop():
                 exit_in_a_step(1)
         return output.totals.failed
 
 
-def _generate(session: "Session", source: Source, output: Output, fields: Mapping[str, Any], start: Start) -> None:
+def _generate(jobs: "OfflineJobs", source: Source, output: OutputFile, fields: Mapping[str, Any], seed: int) -> None:
     requests = (with_defaults(request, fields) for request in source if request.position not in output.ledger)
-    turns, failures = session.answers(requests, start.seed, start.name), 0
+    turns, failures = jobs.answers(requests, seed), 0
     with closing(turns), closing(Progress(source.total, output.totals)) as progress:
         for ended in turns:
             with progress.aside():

@@ -14,7 +14,7 @@ from nemo_inference.jobs.disk import storage_errors
 from nemo_inference.jobs.lines import MOST_PROBLEMS, Line, read_lines, survey, utf8
 from nemo_inference.offline.prompts import to_request
 from nemo_inference.offline.task import InputFormat
-from nemo_inference.server.openai.requests import Request, json_value
+from nemo_inference.protocols.openai.batches.requests import JobRequest, json_value
 
 _SHOWN_PROBLEMS = 10
 
@@ -59,9 +59,9 @@ class Source:
             file = open(path or 0, "rb", closefd=bool(path))  # noqa: SIM115
         return cls(name, read_lines(file), format, chat)
 
-    def __iter__(self) -> Iterator[Request]:
+    def __iter__(self) -> Iterator[JobRequest]:
         self._file.seek(0)
-        return (Request(*from_json(line)) for line in self._file)
+        return (JobRequest(*from_json(line)) for line in self._file)
 
     def _take(self, line: Line) -> str | None:
         if self._format is InputFormat.AUTO:

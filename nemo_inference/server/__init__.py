@@ -1,1 +1,1 @@
-"""The Flask app on waitress: each protocol is a translation to and from the same query."""
+"""HTTP: Flask routes on waitress, with connection limits, API keys, metrics and the web page."""

@@ -11,9 +11,9 @@ from flask import Flask, Response, request
 from werkzeug.exceptions import Forbidden, Unauthorized
 
 from nemo_inference.server.connections import REQUEST_ID
+from nemo_inference.server.context import current
 from nemo_inference.server.listener import LOOPBACK_NAME
 from nemo_inference.server.policy import Policy
-from nemo_inference.server.visits import current
 from nemo_inference.server.wire import error_reply
 
 LOGIN = "nemo_inference.login"  # in a request's environment, if its port has one

@@ -5,16 +5,15 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from werkzeug.routing import BaseConverter
 
 from nemo_inference.errors import EngineStoppedError
-from nemo_inference.server import access, openapi, visits
-from nemo_inference.server.batches.manager import Batches
-from nemo_inference.server.batches.routes import batch_routes, file_routes
+from nemo_inference.frontend.frontend import Frontend
+from nemo_inference.protocols.openai.batches.manager import Batches
+from nemo_inference.server import access, context, nemo_routes, openai_routes, openapi
+from nemo_inference.server.batch_routes import batch_routes, file_routes
 from nemo_inference.server.connections import MAX_BODY_BYTES
 from nemo_inference.server.listener import READING_THREADS
 from nemo_inference.server.metrics import Metrics
-from nemo_inference.server.nemo import routes as nemo_api
-from nemo_inference.server.openai import routes as openai_api
 from nemo_inference.server.page import routes as page
-from nemo_inference.server.service import Service
+from nemo_inference.server.policy import Policy
 from nemo_inference.server.wire import described, error_reply, reply
 
 
@@ -25,17 +24,17 @@ class _Anything(BaseConverter):
     part_isolating = False
 
 
-def create_app(service: Service, batches: Batches | None = None) -> Flask:
+def create_app(frontend: Frontend, policy: Policy, batches: Batches | None = None) -> Flask:
     app = Flask(__name__, static_folder=None)
     app.config["MAX_CONTENT_LENGTH"] = MAX_BODY_BYTES
     app.url_map.converters["anything"] = _Anything
     app.register_error_handler(Exception, error_reply)
-    numbers = Metrics(service.engine)
-    visits.track(app, numbers.count)
-    access.guard(app, service.policy)
-    visits.ration_threads(app, service.engine.buffer.capacity + READING_THREADS)
-    app.register_blueprint(nemo_api.blueprint(service))
-    app.register_blueprint(openai_api.blueprint(service))
+    numbers = Metrics(frontend.engine)
+    context.track(app, policy, numbers.count)
+    access.guard(app, policy)
+    context.limit_threads(app, frontend.engine.buffer.capacity + READING_THREADS)
+    app.register_blueprint(nemo_routes.blueprint(frontend))
+    app.register_blueprint(openai_routes.blueprint(frontend))
     if batches:
         app.register_blueprint(file_routes(batches))
         app.register_blueprint(batch_routes(batches))
@@ -43,7 +42,7 @@ def create_app(service: Service, batches: Batches | None = None) -> Flask:
     @app.get("/health")
     def health() -> Response:
         """200 while the engine can generate."""
-        if not service.engine.healthy:
+        if not frontend.engine.healthy:
             raise EngineStoppedError("the engine has stopped, or is about to")
         return reply({"status": "ok"})
 
@@ -56,13 +55,13 @@ def create_app(service: Service, batches: Batches | None = None) -> Flask:
     @app.get("/stats")
     def stats() -> Response:
         """The same at a glance."""
-        return reply(numbers.glance() | {"engine": service.description})
+        return reply(numbers.glance() | {"engine": frontend.description})
 
     @app.get("/openapi.json")
     def description() -> Response:
         """This description."""
         return reply(document)
 
-    document = openapi.document(app, needs_key=bool(service.policy.api_key))
-    app.register_blueprint(page.blueprint(service))  # last, because it is no part of the API's description
+    document = openapi.document(app, needs_key=bool(policy.api_key))
+    app.register_blueprint(page.blueprint(frontend))  # last, because it is no part of the API's description
     return app

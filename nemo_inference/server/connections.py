@@ -3,7 +3,6 @@
 import copy
 import json
 import logging
-import secrets
 import select
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,6 +13,8 @@ from waitress.channel import HTTPChannel
 from waitress.parser import HTTPRequestParser
 from waitress.task import ErrorTask
 from waitress.utilities import Error
+
+from nemo_inference.protocols.ids import new_request_id
 
 log = logging.getLogger(__name__)
 
@@ -26,10 +27,6 @@ IDLE_SECONDS = 120  # for a connection with no request, and for a reply of which
 
 MayUpload = Callable[[str], bool]
 """Is given a request's Authorization. An upload is stored before the app can check that."""
-
-
-def new_request_id() -> str:
-    return secrets.token_hex(8)
 
 
 class _Refusal(ErrorTask):

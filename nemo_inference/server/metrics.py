@@ -14,7 +14,7 @@ from prometheus_client.registry import Collector
 
 from nemo_inference.engine.counts import Histogram
 from nemo_inference.engine.loop import Engine
-from nemo_inference.server.visits import Visit
+from nemo_inference.server.context import RequestContext
 
 log = logging.getLogger(__name__)
 
@@ -28,8 +28,8 @@ _HELP = {
     "prompt_tokens_total": "Tokens in the prompts of sequences that have started.",
     "generation_tokens_total": "Tokens generated.",
     "prefix_cache_hits_total": "Tokens of prompts that came from the prefix cache.",
-    "spec_decode_num_draft_tokens_total": "Tokens guessed.",
-    "spec_decode_num_accepted_tokens_total": "Tokens that right guesses gave a step early.",
+    "spec_decode_num_draft_tokens_total": "Draft tokens proposed by speculative decoding.",
+    "spec_decode_num_accepted_tokens_total": "Draft tokens that were accepted.",
     "num_preemptions_total": "Times that a sequence gave up its cache, to be computed again.",
     "retries_total": "Times that a sequence was tried again, after a step failed.",
     "stale_outputs_total": "Outputs dropped because their query had ended.",
@@ -76,11 +76,11 @@ class Metrics(Collector):
         self._registry.register(self)
         ProcessCollector(_PREFIX[:-1], registry=self._registry)
 
-    def count(self, visit: Visit) -> None:
+    def count(self, context: RequestContext) -> None:
         with self._lock:
-            self._replies[visit.route, visit.status] += 1
-            if visit.code and not visit.call:
-                self._refusals[visit.code] += 1
+            self._replies[context.route, context.status] += 1
+            if context.code and not context.call:
+                self._refusals[context.code] += 1
 
     def text(self) -> bytes:
         return generate_latest(self._registry)

@@ -31,7 +31,7 @@ def assert_gives_recordings(server, name):
         assert reply.keys() == expected.keys()
         assert len(reply["sentences"]) == len(case["request"]["sentences"])
         for row in range(len(reply["sentences"])):
-            _assert_row(server.service.tokenizer, case["request"], reply, expected, row)
+            _assert_row(server.frontend.tokenizer, case["request"], reply, expected, row)
 
 
 def _assert_row(tokenizer, request, reply, expected, row):

@@ -92,7 +92,7 @@ def test_tied_embeddings_are_read_as_transformers_reads_them(folder, stored):
         del weights["model.embed_tokens.weight"]
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
     with in_process(folder) as server:
-        assert server.service.architecture.tied_embeddings == (stored != "both, different")
+        assert server.frontend.architecture.tied_embeddings == (stored != "both, different")
         assert_matches_transformers(server, folder)
 
 

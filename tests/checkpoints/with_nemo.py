@@ -66,7 +66,10 @@ def test_nemo_s_own_tokenizers_are_served_and_converted(tmp_path, make):
         assert reply["token_ids"][0][:-4] == ids
         assert reply["sentences"][0].startswith(text)
         assert server.complete(TEXT, echo=True, logprobs=0, max_tokens=0)["choices"][0]["text"] == TEXT
-        assert (server.service.architecture.vocab_size, server.service.eos_ids) == (theirs.vocab_size, {theirs.eos_id})
+        assert (server.frontend.architecture.vocab_size, server.frontend.eos_ids) == (
+            theirs.vocab_size,
+            {theirs.eos_id},
+        )
     checkpoint = open_checkpoint(str(archive))
     assert checkpoint.tokenizer.source.encode(TEXT) == ids
     write_nemo(checkpoint, tmp_path / "new.nemo")

@@ -153,5 +153,13 @@ def test_a_command_that_reads_no_variable_says_so(command, tmp_path, monkeypatch
     assert re.search(rf"NEMO_INFERENCE_DTYPE is not a setting of .*{command[0]}", done.stderr)
 
 
-def test_importing_the_package_loads_no_torch():
-    subprocess.run([sys.executable, "-c", "import sys, nemo_inference; sys.exit('torch' in sys.modules)"], check=True)
+def test_the_package_loads_no_torch_and_the_class_no_web_framework(tiny_model):
+    program = f"""
+import sys, nemo_inference
+assert "torch" not in sys.modules
+with nemo_inference.Generator({tiny_model!r}, kernels="cpu") as generator:
+    results = generator.generate(["fox", [{{"role": "user", "content": "fox"}}]], max_tokens=2)
+assert [result["error"] for result in results] == [None, None]
+assert not sys.modules.keys() & {{"flask", "werkzeug", "waitress"}}
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, env=os.environ | {"TORCHDYNAMO_DISABLE": "1"})

@@ -6,8 +6,8 @@ import subprocess
 import pytest
 
 from nemo_inference.errors import StartupError
+from nemo_inference.frontend.model import LoadedModel
 from nemo_inference.server.listener import Listener
-from nemo_inference.server.serving import load
 from nemo_inference.settings import KernelChoice, Settings
 from tests.support.servers import PATIENCE, SERVE, command, in_process
 
@@ -39,7 +39,7 @@ def test_the_port_refuses_connections_until_the_model_is_ready():
 def test_a_chat_template_that_is_missing_or_broken_is_named(tiny_model):
     assert last_words("--chat-template", "absent.jinja").startswith("error: cannot read --chat-template absent.jinja")
     with pytest.raises(StartupError, match="--chat-template, line 2"):
-        load(Settings(tiny_model, chat_template="\n{% if %}"))
+        LoadedModel(Settings(tiny_model, chat_template="\n{% if %}"))
 
 
 def test_a_name_and_a_chat_template_saved_on_windows_are_served(tiny_model, tmp_path):
@@ -52,7 +52,7 @@ def test_a_name_and_a_chat_template_saved_on_windows_are_served(tiny_model, tmp_
 
 def test_a_cache_larger_than_memory_is_refused(tiny_model):
     with pytest.raises(StartupError, match=r"--kv-cache-tokens \d+ needs \d+ MiB"):
-        load(Settings(tiny_model, kernels=KernelChoice.CPU, kv_cache_tokens=10**13))
+        LoadedModel(Settings(tiny_model, kernels=KernelChoice.CPU, kv_cache_tokens=10**13))
 
 
 def test_settings_come_from_the_environment_and_ctrl_c_exits_cleanly(tiny_model):
@@ -70,7 +70,7 @@ def test_settings_come_from_the_environment_and_ctrl_c_exits_cleanly(tiny_model)
 
 def test_random_weights_need_a_built_in_shape_and_a_setting_out_of_range_is_one_line():
     with pytest.raises(StartupError, match="one of tiny, "):
-        load(Settings(random_weights=True))
+        LoadedModel(Settings(random_weights=True))
     for arguments in ["--gpu-memory-fraction", "nan"], ["--batch-wait-ms", "nan"], ["--tokenizer", "gpt2"]:
         assert last_words("tiny", "--random-weights", *arguments).startswith(f"error: {arguments[0]} ")
 

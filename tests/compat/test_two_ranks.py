@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from tests.compat.recordings import FIXTURES, LLAMA, ROOT, close_to, recorded
-from tests.support.servers import PATIENCE, Client, command, together
+from tests.support.servers import PATIENCE, ServerClient, command, together
 
 
 def assert_stops_every_rank(server, number):
@@ -53,7 +53,7 @@ def test_the_script_serves_a_checkpoint_of_two_stages_on_two_ranks(tmp_path):
         request, expected = recorded(archive)[0]
         assert server.ok("PUT", "/generate", request).json == expected
         assert server.complete("Each", model="any name", max_tokens=1)["choices"][0]["tokens"]
-        [page] = map(Client, re.findall(r"the page is at (\S+)", "".join(server.log)))
+        [page] = map(ServerClient, re.findall(r"the page is at (\S+)", "".join(server.log)))
         login = {"Authorization": "Basic " + base64.b64encode(b"test:test2").decode()}
         assert [page.request("GET", "/", **given).status for given in ({}, login)] == [401, 200]
         assert page.request("PUT", "/generate", request, **login).json == expected

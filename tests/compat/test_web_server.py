@@ -6,7 +6,6 @@ import re
 import socket
 import sys
 from contextlib import contextmanager
-from dataclasses import replace
 
 import pytest
 
@@ -15,7 +14,7 @@ from nemo_inference.compat.megatron_gpt_eval import main
 from nemo_inference.server.app import create_app
 from nemo_inference.server.listener import Listener
 from nemo_inference.server.policy import Policy
-from tests.support.servers import Client, listening
+from tests.support.servers import ServerClient, listening
 
 PAGE = "gpt_model_file=m server=True web_server=True"
 
@@ -25,17 +24,17 @@ def basic(login):
 
 
 @contextmanager
-def serving(service, keys):
+def serving(frontend, keys, api_keys=()):
     """Clients of the script's port and of the page's."""
     listener = Listener("127.0.0.1", 0)
     url = web_server.add_page(listener, script_config.read(f"{PAGE} web_port=0 {keys}".split())[1])
-    with listening(listener, create_app(service)):
-        yield Client(listener.url), Client(url)
+    with listening(listener, create_app(frontend, Policy(api_keys))):
+        yield ServerClient(listener.url), ServerClient(url)
 
 
 def test_the_login_guards_the_page_s_port_alone(tiny, caplog):
     caplog.set_level(logging.INFO, "nemo_inference")
-    with serving(tiny.service, "username=7 password='clé:1'") as (api, page):
+    with serving(tiny.frontend, "username=7 password='clé:1'") as (api, page):
         garbled = ({"Authorization": text} for text in ("Basic ?", "Bearer a"))
         for wrong in {}, basic("7:clé"), basic("test:test2"), *garbled:
             for path in "/", "/page/main.js", "/page/preset.json", "/stats", "/absent":
@@ -49,7 +48,7 @@ def test_the_login_guards_the_page_s_port_alone(tiny, caplog):
 
 def test_the_login_opens_nothing_that_a_key_guards(tiny, caplog):
     login, key = basic("test:test2"), {"Authorization": "Bearer one"}
-    with serving(replace(tiny.service, policy=Policy(api_key=("one",))), "") as (_, page):
+    with serving(tiny.frontend, "", ("one",)) as (_, page):
         statuses = [page.request("GET", path, **given).status for path in ("/", "/stats") for given in (login, key)]
     assert statuses == [200, 401, 401, 200]
     assert "stock password" in caplog.text

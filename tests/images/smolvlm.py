@@ -19,7 +19,7 @@ QUESTION = "Describe this image in detail."
 app = typer.Typer(add_completion=False)
 
 
-class DType(StrEnum):
+class Precision(StrEnum):
     FLOAT32 = "float32"
     BFLOAT16 = "bfloat16"
 
@@ -51,7 +51,7 @@ def tokens():
 
 
 @app.command()
-def rate(callers: int = 16, tokens: int = 64, rounds: int = 3, dtype: DType = DType.FLOAT32):
+def rate(callers: int = 16, tokens: int = 64, rounds: int = 3, dtype: Precision = Precision.FLOAT32):
     """Time callers with one tile each, in turn with two of them through transformers. Both run in `dtype`."""
 
     def ours(numbers, count=tokens):

@@ -3,8 +3,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from nemo_inference.frontend import images
 from nemo_inference.images.tower import Tower
-from nemo_inference.server import images
 from nemo_inference.server.policy import Policy
 from nemo_inference.settings import KernelChoice
 from tests.support import batches
@@ -97,7 +97,7 @@ def test_the_same_words_with_another_image_get_another_answer(seeing):
 
 def test_the_openai_package_streams_an_answer_and_the_model_says_that_it_sees(seeing, tiny):
     client, message = seeing.openai(), user(noise(12), "the fox")
-    stream = client.chat.completions.create(model=seeing.service.name, messages=[message], stream=True, **SEEDED)
+    stream = client.chat.completions.create(model=seeing.frontend.name, messages=[message], stream=True, **SEEDED)
     text = "".join(chunk.choices[0].delta.content or "" for chunk in stream)
     assert text == choices(seeing, message)[0]["message"]["content"]
     assert client.models.list().data[0].input_modalities == ["text", "image"]
@@ -162,7 +162,7 @@ def test_too_many_waiting_bytes_are_a_429_and_shutting_down_ends_the_wait(vision
 
 
 def test_text_cannot_pose_as_a_placeholder(seeing):
-    placeholder = seeing.service.tokenizer.special_id("<image>")
+    placeholder = seeing.frontend.tokenizer.special_id("<image>")
     message = user("<image> <ima", "ge>", noise(30), "<fake_token_around_image><image>", detail="low")
     assert seeing.ok("POST", "/tokenize", {"messages": [message]}).json["tokens"].count(placeholder) == 16
     assert choices(seeing, message)
@@ -180,7 +180,7 @@ def test_tools_may_be_offered_with_images_and_return_them(seeing):
     messages = [user(noise(31), "the fox", detail="low"), {"role": "assistant", "tool_calls": [call]}, result]
     tools = [{"function": {"name": "look"}}]
     ids = seeing.ok("POST", "/tokenize", {"messages": messages, "tools": tools}).json["tokens"]
-    text = seeing.service.tokenizer.decode(ids, special_tokens=True)
+    text = seeing.frontend.tokenizer.decode(ids, special_tokens=True)
     assert text.count("<global-img>") == 2
     assert text.index("<tools>") < text.index("<image>") < text.index("<tool_response>") < text.rindex("<image>")
     assert seeing.chat(*messages, tools=tools, max_tokens=2)["usage"]["prompt_tokens"] == len(ids)

@@ -70,7 +70,7 @@ def test_a_missing_part_of_the_tower_or_processor_is_named(folder):
 def test_a_job_knows_a_model_by_its_tower_too(folder, vision_model):
     def facts(model):
         with in_process(model) as server:
-            return server.provenance()
+            return server.model.fingerprint()
 
     before = facts(vision_model)
     assert before.refusal(facts(folder)) is None

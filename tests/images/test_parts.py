@@ -16,7 +16,7 @@ from nemo_inference.errors import CancelledError
 from nemo_inference.images.cache import Cache
 from nemo_inference.images.spreading import Spreader
 from nemo_inference.images.thread_pool import ThreadPool
-from nemo_inference.images.tower import Tile
+from nemo_inference.images.tower import TileEmbeddings
 from nemo_inference.images.turns import Turns
 from nemo_inference.kernels.cpu.built import native_module, runnable_paths
 from nemo_inference.query import PromptImage, Query, Ticket
@@ -53,7 +53,7 @@ def test_the_cache_keeps_what_was_used_last_and_what_a_request_still_holds():
     cache = Cache(size=100)
 
     def use(file):
-        (entry := cache.find("", file, False)).tiles[:] = [Tile(np.zeros(10, np.float32), b"")]
+        (entry := cache.find("", file, False)).tiles[:] = [TileEmbeddings(np.zeros(10, np.float32), b"")]
         cache.keep(entry)
         return entry
 

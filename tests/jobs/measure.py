@@ -67,7 +67,7 @@ def speed(model: str = SMOL, lines: int = 768, max_batch_size: int = 256, sample
     options = {"max_batch_size": max_batch_size, "max_queue": lines, "prefix_cache": False}
     with tempfile.TemporaryDirectory() as folder, in_process(model, state_dir=Path(folder), **options) as server:
         api, asked = server.openai(), [body() for _ in range(lines)]
-        prompts = [server.service.tokenizer.encode(it["prompt"], add_special_tokens=True) for it in asked]
+        prompts = [server.frontend.tokenizer.encode(it["prompt"], add_special_tokens=True) for it in asked]
         server.complete(**body(n=min(lines, max_batch_size), max_tokens=2))
         start = time.monotonic()
         server.engine.buffer.put([Query(it, TOKENS, Sampling(seed=n)) for n, it in enumerate(prompts)]).results()

@@ -112,10 +112,10 @@ def test_a_file_as_windows_saves_it_gives_the_same_answers(api):
 
 
 def test_the_ids_of_tool_calls_follow_from_the_seed(tiny_model, tmp_path, monkeypatch):
-    monkeypatch.setattr("nemo_inference.server.batches.manager.new_seed", lambda: 1)
+    monkeypatch.setattr("nemo_inference.protocols.openai.batches.manager.new_seed", lambda: 1)
     body = {"messages": [{"role": "user", "content": "a"}], "tools": [{"function": {"name": "f"}}], "n": 2}
     with in_process(tiny_model, Scripted, state_dir=tmp_path) as server:
-        server.runner.script = server.service.tokenizer.encode(
+        server.runner.script = server.frontend.tokenizer.encode(
             '<tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>'
         )
         api = server.openai()
@@ -146,7 +146,7 @@ def test_cancelling_keeps_what_is_answered_and_accounts_for_the_rest(tiny_model,
 
 
 def test_a_key_s_batches_wait_their_turn_and_can_be_cancelled_meanwhile(tiny_model, tmp_path, monkeypatch):
-    monkeypatch.setattr("nemo_inference.server.batches.manager.RUNNING_FOR_A_KEY", 2)
+    monkeypatch.setattr("nemo_inference.protocols.openai.batches.manager.RUNNING_FOR_A_KEY", 2)
     with in_process(tiny_model, Gate, Policy(api_key=("one", "two"), max_per_client=1), state_dir=tmp_path) as server:
         one, two = (server.openai().with_options(api_key=key) for key in ("one", "two"))
         *running, waiting, unwanted = (submit(one, batch_file(bodies(2))) for _ in range(4))

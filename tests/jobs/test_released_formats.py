@@ -1,6 +1,9 @@
 import json
 import shutil
+import tarfile
 from pathlib import Path
+
+import yaml
 
 from nemo_inference.server.policy import Policy
 from tests.support.batches import choices, ended, lines, seeded
@@ -38,3 +41,25 @@ def test_jobs_in_format_1_are_read_and_finished(tmp_path):
         assert [json.loads(line)["text"] for line in results.read_text().splitlines()] == texts(
             OFFLINE_SEED, temperature=0.9
         )
+
+
+def test_jobs_in_format_1_refuse_the_same_weights_in_another_shape(tmp_path):
+    folder, model = shutil.copytree(FIXTURES / "jobs/1", tmp_path / "1"), tmp_path / "model"
+    with tarfile.open(MODEL) as archive:
+        archive.extractall(model, filter="data")
+    config = yaml.safe_load((file := model / "model_config.yaml").read_text())
+    file.write_text(yaml.safe_dump(config | {"layernorm_epsilon": 0.01, "rotary_base": 77, "window_size": [9, 0]}))
+    refusal = "it was begun on another model, which differs in its norm epsilon, window, rotary frequencies"
+
+    begun = (results := folder / "results.jsonl").read_text()
+    options = "-i", folder / "prompts.jsonl", "-o", results, "--temperature", 0.9, "--kernels", "cpu", "--threads", 1
+    with job([{}], "generate", model, *options) as ranks:
+        assert ranks.codes() == [1]
+        assert f"{refusal}. To start again" in ranks.log()
+    assert results.read_text() == begun
+
+    with in_process(model, policy=Policy(("fixture-key",)), state_dir=folder / "state", threads=1) as server:
+        held, _ = server.openai().with_options(api_key="fixture-key").batches.list()
+        [error] = held.errors.data
+        assert (held.status, error.code, error.message.partition(";")[0]) == ("in_progress", "model_changed", refusal)
+        assert server.engine.buffer.counts().new_tokens == 0

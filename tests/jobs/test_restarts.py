@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from nemo_inference.errors import StartupError
-from nemo_inference.server.batches.folder import StateFolder
+from nemo_inference.jobs.folder import StateFolder
 from nemo_inference.server.policy import Policy
 from nemo_inference.settings import DType, KernelChoice
 from tests.support.batches import batch_file, bodies, choices, ended, live_choices, once, seeded, submit
@@ -102,7 +102,7 @@ def test_a_batch_waits_for_its_own_model_and_says_when_the_arithmetic_has_change
 
 
 def test_a_disk_with_no_room_refuses_uploads_and_holds_a_batch_up(tiny_model, tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr("nemo_inference.server.batches.manager.RETRY_SECONDS", 0.1)
+    monkeypatch.setattr("nemo_inference.protocols.openai.batches.manager.RETRY_SECONDS", 0.1)
     asked, usual = bodies(30, logprobs=20, max_tokens=20, ignore_eos=True), resource.getrlimit(resource.RLIMIT_FSIZE)
     with in_process(tiny_model, state_dir=tmp_path, max_batch_size=4, threads=1) as server:
         (api := server.openai()).files.list()

@@ -7,15 +7,15 @@ import pytest
 
 from nemo_inference.errors import StartupError, StorageError
 from nemo_inference.jobs.disk import Database, Format
+from nemo_inference.jobs.fingerprint import Fingerprint
 from nemo_inference.jobs.ledger import Result, Totals
 from nemo_inference.jobs.lines import read_lines
-from nemo_inference.jobs.provenance import Provenance
-from nemo_inference.offline.output import Output
+from nemo_inference.offline.output import OutputFile
 from nemo_inference.offline.source import Source
 from nemo_inference.offline.task import InputFormat
 from tests.support.batches import batch_file
 
-MODEL = Provenance({"weights": "a"}, {"dtype": "float32"})
+MODEL = Fingerprint({"weights": "a"}, {"dtype": "float32"})
 
 
 def test_migrations_run_once_each_and_one_that_fails_changes_nothing(tmp_path):
@@ -33,7 +33,7 @@ def test_an_output_cut_at_any_byte_ends_whole_and_in_order(tmp_path, seed):
     rng, path = random.Random(seed), tmp_path / "out"
     results = [Result(n, b"%d%s\n" % (n, b"x" * rng.randrange(5)), Totals(1)) for n in range(12)]
     while True:
-        with closing(Output(path, {})) as output:
+        with closing(OutputFile(path, {})) as output:
             output.begin(MODEL, "name", 1)
             if not (missing := [result for result in results if result.position not in output.ledger]):
                 output.finish()
@@ -45,21 +45,21 @@ def test_an_output_cut_at_any_byte_ends_whole_and_in_order(tmp_path, seed):
 
 @pytest.mark.parametrize("count", [1, 2])
 def test_an_output_that_was_changed_or_has_another_model_is_left_alone(tmp_path, count):
-    with closing(Output(path := tmp_path / "out", {"top_p": 1})) as output:
+    with closing(OutputFile(path := tmp_path / "out", {"top_p": 1})) as output:
         output.begin(MODEL, "name", 1)
         output.add([Result(n, b"ours\n", Totals(1)) for n in range(count)])
         with pytest.raises(StorageError, match="another process is using it"):
-            Output(path, {"top_p": 1})
+            OutputFile(path, {"top_p": 1})
         if count == 2:
             output.finish()
     with pytest.raises(StartupError, match="top_p has changed"):
-        Output(path, {})
-    with closing(Output(path, {"top_p": 1})) as output, pytest.raises(StartupError, match="differs in its weights"):
+        OutputFile(path, {})
+    with closing(OutputFile(path, {"top_p": 1})) as output, pytest.raises(StartupError, match="differs in its weights"):
         output.begin(MODEL._replace(model={"weights": "b", "a later release's": 1}), "name", 1)
     for content in b"theirs\n", b"ours\n" * 3:
         path.write_bytes(content)
         with pytest.raises(StartupError, match="is not as this command left it"):
-            Output(path, {"top_p": 1})
+            OutputFile(path, {"top_p": 1})
         assert path.read_bytes() == content
 
 

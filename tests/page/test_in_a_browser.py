@@ -5,7 +5,6 @@ import logging
 import math
 import random
 import re
-from dataclasses import replace
 
 import pytest
 from playwright.sync_api import expect
@@ -86,7 +85,7 @@ def test_a_model_with_no_template_opens_on_completion_whose_tokens_are_shaded_by
 
 
 def test_markup_from_either_side_stays_text(visit, scripted):
-    scripted.runner.script = scripted.service.tokenizer.encode(MARKUP)
+    scripted.runner.script = scripted.frontend.tokenizer.encode(MARKUP)
     tab = visit(scripted.url)
     tab.set(max_tokens=200)
     for shaded in True, False:
@@ -106,7 +105,7 @@ def test_a_reply_streams_until_it_is_stopped_and_the_batch_view_follows(visit, t
     caplog.set_level(logging.INFO, "nemo_inference")
     with in_process(tiny_model, lambda runner: Gate(Scripted(runner)), max_batch_size=1, kv_cache_tokens=128) as server:
         gate, tab = server.runner, visit(server.url)
-        gate._runner.script = server.service.tokenizer.encode("the" + " 1" * 50)
+        gate._runner.script = server.frontend.tokenizer.encode("the" + " 1" * 50)
         now = {name: tab.page.locator(f"[data-now={name}]") for name in ("running", "waiting", "rate", "cache")}
         tab.set(max_tokens=100)
         tab.start("a")
@@ -154,7 +153,7 @@ def test_a_message_that_gets_no_reply_comes_back_to_its_box(visit, tiny_model):
 def test_an_error_inside_a_stream_is_shown_and_the_text_so_far_is_kept(visit, tiny_model):
     with in_process(tiny_model, lambda runner: Gate(Scripted(runner))) as server:
         tab, gate = visit(server.url), server.runner
-        gate._runner.script = server.service.tokenizer.encode("the fox")
+        gate._runner.script = server.frontend.tokenizer.encode("the fox")
         tab.start("a")
         gate.held()
         gate.release()
@@ -166,7 +165,7 @@ def test_an_error_inside_a_stream_is_shown_and_the_text_so_far_is_kept(visit, ti
 
 
 def test_the_keyboard_reaches_everything(visit, scripted):
-    scripted.runner.script = scripted.service.tokenizer.encode("123")
+    scripted.runner.script = scripted.frontend.tokenizer.encode("123")
     tab = visit(scripted.url, ready=False)
     tab.wait()
     keys = tab.page.keyboard
@@ -197,7 +196,7 @@ def luminance(colour):
 
 
 def test_it_fits_a_small_phone_and_can_be_read_in_light_and_dark(visit, scripted):
-    scripted.runner.script = scripted.service.tokenizer.encode("w" * 300)
+    scripted.runner.script = scripted.frontend.tokenizer.encode("w" * 300)
     tab = visit(scripted.url, viewport={"width": 320, "height": 568}, is_mobile=True, has_touch=True)
     tab.set(max_tokens=400)
     tab.say("m" * 200)
@@ -258,7 +257,7 @@ def test_images_go_as_data_urls_where_the_model_takes_them_even_under_a_prefix(v
         (tmp_path / name).write_bytes(data)
     with (tmp_path / "huge.png").open("wb") as huge:
         huge.truncate(25 << 20)
-    proxy = DispatcherMiddleware(NotFound(), {"/a/prefix": seeing(create_app(tiny.service), bodies)})
+    proxy = DispatcherMiddleware(NotFound(), {"/a/prefix": seeing(create_app(tiny.frontend, Policy()), bodies)})
     with listening(Listener("127.0.0.1", 0), proxy) as url:
         tab = visit(f"{url}/a/prefix/")
         with tab.page.expect_file_chooser() as chooser:
@@ -295,7 +294,7 @@ def test_nemo_s_chat_page_has_its_names_and_works_behind_its_login(visit, tiny, 
     line = "gpt_model_file=m server=True web_server=True web_port=0 chat=True password=pw chatbot_config.assistant=Ada"
     listener = Listener("127.0.0.1", 0)
     url = web_server.add_page(listener, script_config.read(line.split())[1])
-    with listening(listener, create_app(replace(tiny.service, policy=Policy(api_key=keys)))):
+    with listening(listener, create_app(tiny.frontend, Policy(api_key=keys))):
         tab = visit(url.replace("//", "//test:pw@"), ready=False)
         for key in keys:
             tab.enter_key(key)

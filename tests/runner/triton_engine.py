@@ -14,9 +14,9 @@ from tests.support.backends import HAS_GPU, TritonBackend
 
 # isort: split
 from nemo_inference.checkpoints.random_weights import random_checkpoint
+from nemo_inference.frontend.model import start_engine
 from nemo_inference.query import LogitBias, PromptImage, Query, Sampling, Scoring
 from nemo_inference.runner.runner import ModelRunner
-from nemo_inference.server.serving import start_engine
 from nemo_inference.settings import DType, KernelChoice, Settings
 
 CHECKPOINT = random_checkpoint("tiny")

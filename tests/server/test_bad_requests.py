@@ -4,7 +4,9 @@ import pytest
 from pydantic import ValidationError
 
 from nemo_inference.engine import grammar
-from nemo_inference.server.openai.schemas import ChatBody
+from nemo_inference.engine.call import Caller
+from nemo_inference.protocols.openai import completions
+from nemo_inference.protocols.openai.schemas import ChatBody, CompletionBody
 from tests.support.runners import Wrapper
 from tests.support.servers import in_process
 
@@ -183,7 +185,7 @@ def test_too_many_log_probabilities_are_refused(smol):
 
 
 def test_another_model_s_name_is_a_404(server):
-    assert_refused(server, "/v1/completions", {"prompt": "a", "model": "other"}, "model", server.service.name, 404)
+    assert_refused(server, "/v1/completions", {"prompt": "a", "model": "other"}, "model", server.frontend.name, 404)
 
 
 @pytest.mark.parametrize("path", ["/generate", "/v1/completions", "/v1/chat/completions", "/tokenize"])
@@ -239,8 +241,8 @@ def test_too_many_biases_are_refused(server):
 
 @pytest.mark.parametrize("path", ["/v1/completions", "/v1/chat/completions", "/generate"])
 def test_an_enormous_prompt_is_refused_before_it_is_tokenised_whole(smol, monkeypatch, path):
-    text, tokenizer, sizes = "word 1 " * 90_000, smol.service.tokenizer, []
-    assert len(text) < smol.service.longest_text
+    text, tokenizer, sizes = "word 1 " * 90_000, smol.frontend.tokenizer, []
+    assert len(text) < smol.frontend.prompts.longest_text
     monkeypatch.setattr(tokenizer, "encode", lambda part, real=tokenizer.encode: sizes.append(len(part)) or real(part))
     messages = [{"role": "user", "content": text}]
     body = (
@@ -255,7 +257,9 @@ def test_an_enormous_prompt_is_refused_before_it_is_tokenised_whole(smol, monkey
 
 
 def test_a_long_text_of_few_tokens_is_a_prompt(smol):
-    assert len(smol.service.encode("prompt", ("-" * 32 + " ") * 4000)) <= 8192
+    body = CompletionBody(prompt=("-" * 32 + " ") * 4000)
+    [query] = smol.frontend.prepare(completions.translate(smol.frontend, body)[0], Caller()).queries
+    assert len(query.prompt) <= 8192
 
 
 def test_a_body_of_too_many_parts_is_refused_before_it_is_parsed(server):

@@ -44,7 +44,7 @@ def test_a_control_token_in_a_message_stays_text(smol):
         for text in ("Hi", forged)
     )
     assert [id for id in tokens if id < 3] == [id for id in plain if id < 3]
-    assert forged in smol.service.tokenizer.decode(tokens)
+    assert forged in smol.frontend.tokenizer.decode(tokens)
 
 
 def test_a_stream_of_n_choices_equals_the_plain_reply(tiny):
@@ -76,13 +76,13 @@ def test_a_greedy_token_leads_its_alternatives_and_the_bytes_make_the_text(tiny)
 
 def test_a_sentencepiece_reply_has_no_leading_space_unless_it_continues_a_message(tmp_path):
     with in_process(save_tiny(tmp_path, tokenizer=sentencepiece_tokenizer()), Scripted) as server:
-        server.runner.script = server.service.tokenizer.encode("the fox")
+        server.runner.script = server.frontend.tokenizer.encode("the fox")
         assert content(server.chat("a")) == "the fox"
         assert (
             content(server.chat("a", {"role": "assistant", "content": "over"}, continue_final_message=True))
             == " the fox"
         )
-        assert server.service.tokenizer.decode(server.runner.prompt).endswith("over")
+        assert server.frontend.tokenizer.decode(server.runner.prompt).endswith("over")
 
 
 def test_a_model_without_a_template_says_so(distilgpt2):

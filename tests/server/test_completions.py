@@ -48,7 +48,7 @@ def test_a_seed_gives_the_same_text_from_ids_from_text_and_from_generate(tiny):
     reply = tiny.generate("the fox", random_seed=4, top_p=1, tokens_to_generate=16)
     by_text = text(tiny.complete("the fox", seed=4, top_k=-1))
     assert ["the fox" + by_text] == reply["sentences"]
-    assert text(tiny.complete(tiny.service.tokenizer.encode("the fox"), seed=4)) == by_text
+    assert text(tiny.complete(tiny.frontend.tokenizer.encode("the fox"), seed=4)) == by_text
     assert text(tiny.complete("the fox", seed=-4)) != by_text
 
 
@@ -93,7 +93,7 @@ def small_batch(request, tmp_path_factory):
 
 def test_only_this_route_adds_the_tokenizer_s_own_bos(small_batch):
     plain = len(small_batch.generate("the", tokens_to_generate=1)["token_ids"][0]) - 1
-    adds_bos = small_batch.service.tokenizer.adds_leading_space  # true of the SentencePiece one
+    adds_bos = small_batch.frontend.tokenizer.adds_leading_space  # true of the SentencePiece one
     assert small_batch.complete("the")["usage"]["prompt_tokens"] == plain + adds_bos
     assert small_batch.complete("the", add_special_tokens=False)["usage"]["prompt_tokens"] == plain
 
@@ -211,8 +211,8 @@ def test_biases_and_penalties_follow_their_formulas(tiny, tiny_model, fields):
             logits[id] -= ids[3:].count(id) * fields.get("frequency_penalty", 0) + fields.get("presence_penalty", 0)
         ids.append(int(logits.argmax()))
     greedy = {"temperature": 0, "max_tokens": 40, "ignore_eos": True}
-    assert text(tiny.complete(ids[:3], **greedy, **fields)) == tiny.service.tokenizer.decode(ids[3:])
-    assert text(tiny.complete(ids[:3], **greedy)) != tiny.service.tokenizer.decode(ids[3:])
+    assert text(tiny.complete(ids[:3], **greedy, **fields)) == tiny.frontend.tokenizer.decode(ids[3:])
+    assert text(tiny.complete(ids[:3], **greedy)) != tiny.frontend.tokenizer.decode(ids[3:])
 
 
 def test_a_vanishing_repetition_penalty_still_samples(tiny):

@@ -98,7 +98,7 @@ def test_eos_ends_a_row_and_stays_in_it_unless_barred(smol):
     ids = reply["token_ids"][0]
     assert (ids[-1], reply["tokens"][0][-1]) == (2, "<|im_end|>")
     assert "<|im_end|>" not in reply["sentences"][0]
-    new = len(ids) - len(smol.service.tokenizer.encode(CHAT))
+    new = len(ids) - len(smol.frontend.tokenizer.encode(CHAT))
     assert smol.generate(CHAT, greedy=True, min_tokens_to_generate=new - 1)["token_ids"] == [ids]
     barred = smol.generate(CHAT, greedy=True, min_tokens_to_generate=new, tokens_to_generate=new)["token_ids"][0]
     assert barred[:-1] == ids[:-1]

@@ -39,7 +39,7 @@ def test_no_new_tokens_scores_the_prompts(tiny):
 
 def test_a_line_s_end_or_a_blank_line_can_stop_the_text(tiny_model):
     with in_process(tiny_model, wrap_runner=Scripted) as server:
-        server.runner.script = server.service.tokenizer.encode(" fox\nruns\n\nover")
+        server.runner.script = server.frontend.tokenizer.encode(" fox\nruns\n\nover")
         assert api(server, "the")["text"] == ["the fox\nruns\n\nover"]
         assert api(server, "the", stop_on_eol=True)["text"] == ["the fox\n"]
         assert api(server, "the", stop_on_double_eol=True)["text"] == ["the fox\nruns\n\n"]

@@ -5,6 +5,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from nemo_inference.server.app import create_app
 from nemo_inference.server.metrics import Throughput
+from nemo_inference.server.policy import Policy
 from tests.support.runners import Gate
 from tests.support.servers import in_process, read_reply, until
 
@@ -87,7 +88,7 @@ def test_a_stream_s_line_says_that_its_caller_left(tiny_model, caplog):
     with in_process(tiny_model, Gate) as server:
         server.runner.release()
         body = {"prompt": [5], "max_tokens": 9, "ignore_eos": True, "stream": True}
-        with create_app(server.service).test_client().post("/v1/completions", json=body) as response:
+        with create_app(server.frontend, Policy()).test_client().post("/v1/completions", json=body) as response:
             assert next(response.response).startswith(b"data: ")
         assert "error=cancelled" in caplog.text
         server.runner.open()

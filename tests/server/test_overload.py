@@ -7,12 +7,12 @@ import time
 
 import pytest
 
+from nemo_inference.protocols.nemo import generation as nemo_api
 from nemo_inference.server import connections
 from nemo_inference.server.listener import Listener
-from nemo_inference.server.nemo import routes as nemo_api
 from nemo_inference.server.policy import Policy
 from tests.support.runners import Gate
-from tests.support.servers import PATIENCE, Client, in_process, read_reply, until
+from tests.support.servers import PATIENCE, ServerClient, in_process, read_reply, until
 
 SHORT = {"prompt": [6], "max_tokens": 1}
 LONG = {"prompt": [5], "max_tokens": 600, "ignore_eos": True}
@@ -93,7 +93,7 @@ def test_a_timeout_covers_the_queue_and_a_step_that_is_stuck(tiny_model, server_
 
 def test_a_list_is_tokenised_no_further_once_its_time_has_run_out(tiny, monkeypatch):
     texts = []
-    monkeypatch.setattr(tiny.service.tokenizer, "encode", lambda text, _: texts.append(text) or time.sleep(0.2) or [5])
+    monkeypatch.setattr(tiny.frontend.tokenizer, "encode", lambda text, _: texts.append(text) or time.sleep(0.2) or [5])
     assert read_reply(post(tiny, {"prompt": ["a"] * 5, "timeout": 0.2})).status == 504
     assert len(texts) <= 1
 
@@ -159,7 +159,7 @@ def test_idle_connections_make_way_for_callers_and_are_closed_in_time(tiny_model
         assert read_reply(working).status == 200
 
 
-def test_callers_share_one_allowance_for_all_probs(tiny_model, monkeypatch):
+def test_callers_share_one_limit_for_all_probs(tiny_model, monkeypatch):
     monkeypatch.setattr(nemo_api, "MAX_FULL_LOGPROBS", 311)  # one position; the server then holds four
     body = {"sentences": [[5]], "tokens_to_generate": 1, "all_probs": True}
     with in_process(tiny_model, Gate, max_batch_size=4, batch_wait_ms=60_000) as server:
@@ -184,6 +184,6 @@ def test_one_caller_after_another_keeps_to_a_few_threads():
     listener = Listener("127.0.0.1", 0)
     listener.start(app, 100)
     for _ in range(100):
-        Client(listener.url).ok("GET", "/")
+        ServerClient(listener.url).ok("GET", "/")
     listener.stop()
     assert len(threads) < 50

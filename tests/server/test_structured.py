@@ -58,7 +58,7 @@ def test_json_object_gives_an_object(smol):
 
 
 def test_whitespace_is_bounded_though_the_model_wants_nothing_else(server):
-    tokenizer = server.service.tokenizer
+    tokenizer = server.frontend.tokenizer
     blanks = {str(id): 100 for id in range(tokenizer.size) if tokenizer.token_bytes(id).isspace()}
     for text in texts(server, logit_bias=blanks, **AS_FORMAT):
         assert max(map(len, re.findall(r"\s+", text))) == 20

@@ -4,7 +4,8 @@ import random
 import jsonschema
 import pytest
 
-from nemo_inference.server.openai.tool_calls import CallReader
+from nemo_inference.frontend.events import ToolCallEvent, text_of
+from nemo_inference.frontend.tool_calls import CallReader, call_ids
 from tests.support.models import byte_level_tokenizer, save_tiny
 from tests.support.runners import Scripted
 from tests.support.servers import in_process
@@ -60,7 +61,7 @@ def server(tmp_path_factory):
 
 def answer(server, script, **fields):
     """The content, the (name, arguments) of each call and the finish reason, on which a stream must agree."""
-    server.runner.script = server.service.tokenizer.encode(script) if script else [0]
+    server.runner.script = server.frontend.tokenizer.encode(script) if script else [0]
     fields = {"tools": [WEATHER, CLOCK], "seed": 0, "max_tokens": 900} | fields
     [choice] = server.chat("Rain?", **fields)["choices"]
     calls = [
@@ -83,12 +84,12 @@ def test_calls_are_read_the_same_however_the_text_is_cut(text, content, argument
     rng = random.Random(0)
     for _ in range(100):
         cuts = [0, *sorted(rng.sample(range(len(text)), rng.randrange(len(text)))), len(text)]
-        reader = CallReader(["weather"])
+        reader = CallReader(["weather"], call_ids())
         parts = [
             part for n in range(1, len(cuts)) for part in reader.add(text[cuts[n - 1] : cuts[n]], n == len(cuts) - 1)
         ]
-        assert "".join(part for part in parts if isinstance(part, str)) == content
-        calls = [part for part in parts if not isinstance(part, str)]
+        assert text_of(parts) == content
+        calls = [part for part in parts if isinstance(part, ToolCallEvent)]
         assert ["".join(p.arguments for p in calls if p.call == n) for n in range(reader.calls)] == arguments
 
 
@@ -138,7 +139,7 @@ def test_a_call_that_a_stop_string_cuts_is_not_reported_as_made(server):
 
 def test_markers_in_a_message_are_tokenised_as_the_model_learned_them(server):
     tokens = server.ok("POST", "/tokenize", {"messages": HISTORY, "tools": [WEATHER]}).json["tokens"]
-    assert server.service.tokenizer.encode("<tool_call>")[0] in tokens
+    assert server.frontend.tokenizer.encode("<tool_call>")[0] in tokens
 
 
 def test_a_history_is_reshaped_for_a_template_that_takes_single_calls_with_short_ids(tiny_model):
@@ -150,13 +151,13 @@ def test_a_history_is_reshaped_for_a_template_that_takes_single_calls_with_short
     results = [{"role": "tool", "tool_call_id": f"call_{n}", "content": str(n)} for n in range(2)]
     with in_process(tiny_model, chat_template=strict + NATIVE_TEMPLATE) as server:
         body = {"messages": [{"role": "assistant", "tool_calls": calls}, *results]}
-        text = server.service.tokenizer.decode(server.ok("POST", "/tokenize", body).json["tokens"])
+        text = server.frontend.tokenizer.decode(server.ok("POST", "/tokenize", body).json["tokens"])
     assert text == "".join(f"assistant <tool_call>{CALL}</tool_call>tool {n}" for n in range(2))
 
 
 def test_none_offers_no_tool_and_reads_no_call(server):
     assert answer(server, CALL, tool_choice="none") == (CALL, [], "stop")
-    assert "weather" not in server.service.tokenizer.decode(server.runner.prompt)
+    assert "weather" not in server.frontend.tokenizer.decode(server.runner.prompt)
 
 
 def test_required_and_named_calls_are_valid_from_random_weights(server):
@@ -188,7 +189,7 @@ def test_a_forced_call_invents_no_argument_unless_the_schema_invites_one(server,
 
 
 def test_a_call_cut_short_says_length(server):
-    assert answer(server, CALL, max_tokens=len(server.service.tokenizer.encode(CALL)) - 4)[2] == "length"
+    assert answer(server, CALL, max_tokens=len(server.frontend.tokenizer.encode(CALL)) - 4)[2] == "length"
 
 
 def prompt_of(server):

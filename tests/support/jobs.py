@@ -14,7 +14,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 from nemo_inference.cluster import watchdog
-from tests.support.servers import PATIENCE, Client, until
+from tests.support.servers import PATIENCE, ServerClient, until
 
 SERVE, SCRIPT = "nemo_inference.cli.main:main", "nemo_inference.compat.megatron_gpt_eval:main"
 AS_MODULE, HURRIED = f"{__name__}:_run_as_module", f"{__name__}:_serve_hurried"
@@ -69,7 +69,7 @@ class LaunchedJob:
         until(lambda: "ready at" in self.log() or any(rank.exitcode is not None for rank in self.ranks))
         ready = re.search(r"ready at (\S+)", self.log())
         assert ready, [self.log(n) for n in range(len(self.ranks))]
-        return Client(ready[1])
+        return ServerClient(ready[1])
 
     def codes(self):
         for rank in self.ranks:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from nemo_inference.server.serving import load
+from nemo_inference.frontend.model import LoadedModel
 from nemo_inference.settings import KernelChoice, Settings
 from tests.support.servers import PATIENCE, in_process
 
@@ -37,7 +37,7 @@ def _run_rank(rank, store, check, models):
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
     for model in models:
         if rank:
-            load(Settings(model, kernels=KernelChoice.CPU, tensor_parallel=2, **SMALL))[1].follow()
+            LoadedModel(Settings(model, kernels=KernelChoice.CPU, tensor_parallel=2, **SMALL)).runner.follow()
         else:
             with in_process(model, tensor_parallel=2, **SMALL) as server:
                 check(server, model)

@@ -9,20 +9,19 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from http.client import HTTPConnection
 
 from openai import OpenAI
 
-from nemo_inference.runner.describing import describe
+from nemo_inference.frontend.model import LoadedModel
+from nemo_inference.jobs.folder import StateFolder
+from nemo_inference.protocols.openai.batches.manager import Batches
 from nemo_inference.server.access import has_key
 from nemo_inference.server.app import create_app
-from nemo_inference.server.batches.folder import StateFolder
 from nemo_inference.server.listener import Listener
 from nemo_inference.server.policy import Policy
-from nemo_inference.server.provenance import provenance
-from nemo_inference.server.serving import load, start_batches, start_service
 from nemo_inference.settings import KernelChoice, Settings
 
 PATIENCE = 120  # seconds after which a wait has failed
@@ -54,7 +53,7 @@ class Reply:
         return [strict_json(event.removeprefix("data: ")) for event in events]
 
 
-class Client:
+class ServerClient:
     def __init__(self, url):
         self.url = url
         self.port = int(url.rpartition(":")[2])
@@ -139,26 +138,23 @@ def together(function, items):
 @contextmanager
 def in_process(model, wrap_runner=lambda runner: runner, policy=None, host="127.0.0.1", state_dir=None, **settings):
     settings = Settings(model=str(model), **{"kernels": KernelChoice.CPU, "max_queue": 64} | settings)
-    checkpoint, runner = load(settings)
-    replicas = list(map(wrap_runner, runner.replicas))
-    service = start_service(settings, checkpoint, replicas, policy or Policy())
-    service = replace(service, description=describe(settings, runner))
-    listener = Listener(host, 0)
-    batches = state_dir and start_batches(settings, checkpoint, runner, service, StateFolder(state_dir))
-    listener.start(create_app(service, batches), service.engine.buffer.capacity, partial(has_key, service.policy))
-    client = Client(listener.url)
-    client.service, client.engine, client.runner = service, service.engine, replicas[0]
-    client.provenance = partial(provenance, settings, checkpoint, runner, service)
+    loaded, policy, listener = LoadedModel(settings), policy or Policy(), Listener(host, 0)
+    replicas = list(map(wrap_runner, loaded.runner.replicas))
+    frontend = loaded.start(replicas)
+    batches = state_dir and Batches(StateFolder(state_dir), frontend, loaded.fingerprint(), policy.api_key)
+    listener.start(create_app(frontend, policy, batches), frontend.engine.buffer.capacity, partial(has_key, policy))
+    client = ServerClient(listener.url)
+    client.model, client.frontend, client.engine, client.runner = loaded, frontend, frontend.engine, replicas[0]
     try:
         yield client
     finally:
-        service.engine.stop()
+        if loaded.ranks.size > 1:
+            assert loaded.stop(patience=PATIENCE)
+        else:
+            loaded.stop(patience=0)  # a test may have left a step blocked
         listener.stop()
         if batches:
             batches.close()
-        if runner.ranks.size > 1:
-            assert service.engine.join(PATIENCE)
-            runner.ranks.send_stop()
 
 
 @contextmanager
@@ -179,7 +175,7 @@ def command(*arguments, program=SERVE, port=("--port", "0"), **popen):
     try:
         url = urls.get(timeout=PATIENCE)
         assert url, "".join(log)
-        client = Client(url)
+        client = ServerClient(url)
         client.process, client.log, client.reader = process, log, reader
         yield client
     finally:

@@ -6,10 +6,10 @@ from pathlib import Path
 from flask import Blueprint, Response, abort, request
 
 from nemo_inference.errors import InvalidRequestError
+from nemo_inference.frontend.frontend import Frontend
 from nemo_inference.server.access import LOGIN
 from nemo_inference.server.connections import MAX_BODY_BYTES
 from nemo_inference.server.page.preset import PRESET, Preset
-from nemo_inference.server.service import Service
 from nemo_inference.server.wire import reply
 from nemo_inference.tokenization.chat import Conversation
 
@@ -33,14 +33,14 @@ _HEADERS = {
 }
 
 
-def blueprint(service: Service) -> Blueprint:
+def blueprint(frontend: Frontend) -> Blueprint:
     routes = Blueprint("page", __name__)
     files = {path.name: path for path in Path(__file__).with_name("static").iterdir() if path.suffix in _TYPES}
 
     @routes.get("/")
     @routes.get("/page/<name>")
     def file(name: str = "index.html") -> Response:
-        # Not `send_file`, whose replies skip `call_on_close`, and so would never end their visits.
+        # Not `send_file`, whose replies skip `call_on_close`, and so would never close their request contexts.
         path = files.get(name) or abort(404)
         response = Response(path.read_bytes(), headers=_HEADERS, mimetype=_TYPES[path.suffix])
         response.add_etag()
@@ -50,15 +50,15 @@ def blueprint(service: Service) -> Blueprint:
     @routes.get("/page/preset.json")
     def preset() -> Response:
         login = request.environ.get(LOGIN)
-        facts = {"chatProblem": _chat_problem(service), "mostBytes": MAX_BODY_BYTES, "login": login and login.username}
+        facts = {"chatProblem": _chat_problem(frontend), "mostBytes": MAX_BODY_BYTES, "login": login and login.username}
         return reply(asdict(request.environ.get(PRESET, Preset())) | facts)
 
     return routes
 
 
-def _chat_problem(service: Service) -> str | None:
+def _chat_problem(frontend: Frontend) -> str | None:
     try:
-        service.chat_template.render(Conversation([{"role": "user", "content": "Hello"}]))
+        frontend.prompts.chat.template.render(Conversation([{"role": "user", "content": "Hello"}]))
     except InvalidRequestError as error:
         return str(error).removeprefix("messages: ")
     return None

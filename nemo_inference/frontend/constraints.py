@@ -1,0 +1,59 @@
+"""Structured output: a JSON schema, a regular expression or a list of choices, as a Lark grammar."""
+
+import json
+from typing import Any, NamedTuple
+
+from llguidance import LLMatcher
+
+from nemo_inference.errors import InvalidRequestError
+
+MAX_GRAMMAR_CHARACTERS = 1 << 20
+WHITESPACE = r"[\x20\x0A\x0D\x09]"
+MOST_WHITESPACE = 20  # in a row; without a bound, a model can write blanks until its tokens run out
+
+JsonSchema = dict[str, Any]
+
+
+class Constraint(NamedTuple):
+    field: str
+    start: str  # what the whole output must match
+    rules: str = ""
+
+    def lark(self) -> str:
+        lark = f"start: {self.start}\n{self.rules}"
+        if len(lark) > MAX_GRAMMAR_CHARACTERS:
+            raise InvalidRequestError(
+                self.field, f"it takes {len(lark)} characters; the limit is {MAX_GRAMMAR_CHARACTERS}"
+            )
+        return lark
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
+
+
+def json_value(field: str, schema: JsonSchema) -> str:
+    """Our options replace any of the caller's, which could ask to skip the keywords that cannot be enforced."""
+    if _has_huge_constant(schema):
+        raise InvalidRequestError(field, "a const or enum with an integer above 2^53 cannot be enforced exactly")
+    options = {"whitespace_pattern": f"{WHITESPACE}{{1,{MOST_WHITESPACE}}}"}
+    return "%json " + json.dumps(schema | {"x-guidance": options}, ensure_ascii=False)
+
+
+def _has_huge_constant(value: object, constant: bool = False) -> bool:
+    if isinstance(value, dict):
+        return any(_has_huge_constant(part, constant or key in ("const", "enum")) for key, part in value.items())
+    if isinstance(value, list):
+        return any(_has_huge_constant(part, constant) for part in value)
+    return constant and isinstance(value, int) and abs(value) > 2**53
+
+
+def regex_constraint(field: str, pattern: str) -> Constraint:
+    """llguidance knows how to quote a pattern for its own syntax."""
+    [grammar] = json.loads(LLMatcher.grammar_from_regex(pattern or "()"))["grammars"]
+    return Constraint(field, str(grammar["lark_grammar"]).removeprefix("start: "))
+
+
+def choice_constraint(field: str, texts: list[str]) -> Constraint:
+    """One terminal, which costs the same for any number of choices."""
+    return Constraint(field, "CHOICE", "CHOICE: " + " | ".join(map(literal, texts)))

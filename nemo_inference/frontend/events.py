@@ -1,0 +1,77 @@
+"""What the front end yields for each choice of a request. A protocol reads the events that it needs."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nemo_inference.query import Finish
+
+
+class Token(NamedTuple):
+    id: int
+    text: str  # its part of the raw text, tool calls included
+    logprob: float | None  # None if not asked for, and for a prompt's first token
+    top: dict[int, float]
+
+
+class TokensEvent(NamedTuple):
+    """The tokens from which the text and tool call events after it were read."""
+
+    tokens: list[Token]
+
+
+class TextEvent(NamedTuple):
+    text: str
+
+
+class ToolCallEvent(NamedTuple):
+    """A piece of a call's arguments. Only a call's first event has its name and id."""
+
+    call: int  # counted from 0 within the choice
+    name: str | None
+    arguments: str
+    id: str | None = None
+
+
+class ScoresEvent(NamedTuple):
+    """The log-probabilities of a request that is not detokenized."""
+
+    logprobs: list[float]
+    vocabulary_logprobs: list[NDArray[np.float32]]  # each [some positions, vocabulary]
+
+
+class FinishEvent(NamedTuple):
+    """A choice's last event."""
+
+    reason: Finish
+    prompt_ids: Sequence[int]
+    token_ids: list[int]
+    called_tools: bool = False  # it stopped after at least one call, and none is cut short
+
+
+Event = TokensEvent | TextEvent | ToolCallEvent | ScoresEvent | FinishEvent
+
+
+class Usage(NamedTuple):
+    prompt_tokens: int
+    cached_tokens: int
+    output_tokens: int
+
+
+class GenerationResult(NamedTuple):
+    choices: list[list[Event]]  # `n` for each prompt
+    usage: Usage
+
+
+def tokens_of(events: Sequence[Event]) -> list[Token]:
+    return [token for event in events if isinstance(event, TokensEvent) for token in event.tokens]
+
+
+def text_of(events: Sequence[Event]) -> str:
+    return "".join([event.text for event in events if isinstance(event, TextEvent)])
+
+
+def finish_of(events: Sequence[Event]) -> FinishEvent | None:
+    return events[-1] if events and isinstance(events[-1], FinishEvent) else None

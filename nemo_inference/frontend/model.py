@@ -1,0 +1,143 @@
+"""Opens a model on every rank, starts rank 0's engine, and stops it. Every way in does all three through here."""
+
+import logging
+import os
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import NoReturn
+
+import torch
+
+from nemo_inference import __version__
+from nemo_inference.checkpoints.checkpoint import Checkpoint
+from nemo_inference.checkpoints.fingerprint import model_fingerprint
+from nemo_inference.checkpoints.formats import open_checkpoint
+from nemo_inference.checkpoints.random_weights import random_checkpoint
+from nemo_inference.cluster.job import join
+from nemo_inference.cluster.launcher import assigned
+from nemo_inference.engine.buffer import BatchBuffer
+from nemo_inference.engine.grammar import GrammarCompiler
+from nemo_inference.engine.loop import Engine
+from nemo_inference.engine.scheduler import Scheduler
+from nemo_inference.frontend.conversations import ToolTemplate
+from nemo_inference.frontend.frontend import Frontend
+from nemo_inference.frontend.images import Images
+from nemo_inference.frontend.nemo_templates import templates
+from nemo_inference.frontend.prompts import PromptEncoder
+from nemo_inference.host import processor_name
+from nemo_inference.jobs.fingerprint import Fingerprint
+from nemo_inference.kernels.choice import Backend
+from nemo_inference.runner.describing import describe
+from nemo_inference.runner.runner import ModelRunner
+from nemo_inference.settings import Settings
+from nemo_inference.step import Runner
+
+log = logging.getLogger(__name__)
+
+_LAST_STEP_SECONDS = 5
+
+
+class LoadedModel:
+    """Rank 0 calls `start` and `stop`, as often as it likes. The other ranks are in `runner.follow` meanwhile."""
+
+    frontend: Frontend  # with the engine that was started last
+
+    def __init__(
+        self, settings: Settings, checkpoint: Checkpoint | None = None, backend: Backend | None = None
+    ) -> None:
+        self.settings, self.checkpoint = settings, checkpoint or _open(settings)
+        self.runner = ModelRunner(self.checkpoint, settings, backend)
+        self.ranks = self.runner.ranks
+        self._watch: ExitStack | None = None
+
+    def make_frontend(self, replicas: Sequence[Runner] = ()) -> Frontend:
+        """With a new engine, which does not yet have the ranks. `replicas` stand in for the runner's own."""
+        engine = start_engine(self.settings, self.checkpoint, replicas or self.runner.replicas)
+        self.frontend = replace(self.frontend, engine=engine) if hasattr(self, "frontend") else self._build(engine)
+        return self.frontend
+
+    def start(self, replicas: Sequence[Runner] = ()) -> Frontend:
+        """From now until `stop`, the engine has the ranks, and fails if one of them is lost."""
+        frontend, self._watch = self.make_frontend(replicas), ExitStack()
+        self._watch.enter_context(self.ranks.working(frontend.engine.fail))
+        return frontend
+
+    def stop(self, grace: float = 0, patience: float = _LAST_STEP_SECONDS) -> bool:
+        """Accepted queries get `grace` seconds to finish, and then the last step gets `patience`.
+
+        Returns whether that step has ended. If so, and the engine has not failed, the other ranks stop following.
+        """
+        engine, deadline = self.frontend.engine, time.monotonic() + grace
+        engine.stop_admitting()
+        if grace and (left := len(engine.buffer)):
+            log.info("stopping: %d queries have %g s to finish", left, grace)
+        while len(engine.buffer) and time.monotonic() < deadline:
+            time.sleep(0.02)
+        engine.stop()
+        if (has_ended := engine.join(patience)) and self._watch:
+            self._watch.close()
+            self._watch = None
+            if not engine.failed:
+                self.ranks.send_stop()
+        return has_ended
+
+    def fingerprint(self) -> Fingerprint:
+        """Jobs store it, so its keys and the form of their values must stay as they are."""
+        engine = self.frontend.description
+        device = torch.cuda.get_device_name(self.ranks.device) if engine.device == "cuda" else "a CPU"
+        arithmetic = {
+            "dtype": engine.dtype,
+            "quantisation": engine.quantize,
+            "tensor-parallel size": self.settings.tensor_parallel,
+            "kernels": f"{engine.kernels} on {device}",
+            "longest prompt": self.frontend.prompts.longest_prompt,
+            "version": __version__,
+        }
+        if self.checkpoint.vision:  # whose norms, activations and convolution are torch's
+            arithmetic["vision tower"] = f"torch {torch.__version__} on {processor_name()}"
+        return Fingerprint(model_fingerprint(self.checkpoint, self.settings.chat_template), arithmetic)
+
+    def _build(self, engine: Engine) -> Frontend:
+        settings, checkpoint, tokenizer = self.settings, self.checkpoint, self.checkpoint.tokenizer
+        chat, nemo_chat = [checkpoint.chat_template] * 2 if settings.chat_template else templates(checkpoint)
+        images, longest = Images.of(checkpoint, settings), engine.schedulers[0].longest_prompt
+        return Frontend(
+            name=settings.served_model_name or settings.model,
+            architecture=checkpoint.architecture,
+            tokenizer=tokenizer,
+            eos_ids=checkpoint.eos_ids,
+            prompts=PromptEncoder(checkpoint.architecture, tokenizer, ToolTemplate(chat), nemo_chat, images, longest),
+            grammars=GrammarCompiler(tokenizer.to_json(), checkpoint.eos_ids),
+            engine=engine,
+            description=describe(settings, self.runner),
+            for_nemo_clients=bool(checkpoint.nemo_config),
+            takes_any_name=bool(checkpoint.nemo_config) and not settings.served_model_name,
+        )
+
+
+def _open(settings: Settings) -> Checkpoint:
+    if (layout := settings.layout).size > 1 and assigned():  # first, so that the others learn at once of a failure
+        join(layout.size, str(layout), settings.nodes, settings.join_timeout)
+    if settings.random_weights:
+        return random_checkpoint(settings.model, settings.chat_template)
+    return open_checkpoint(settings.model, settings.tokenizer, settings.chat_template)
+
+
+def start_engine(settings: Settings, checkpoint: Checkpoint, replicas: Sequence[Runner]) -> Engine:
+    rows, length = settings.max_batch_size, checkpoint.architecture.context_length
+    buffer = BatchBuffer(rows, settings.max_queue, settings.batch_wait_ms / 1000, len(replicas))
+
+    def scheduler(runner: Runner) -> Scheduler:
+        sizes = runner.cache_blocks, length, rows, runner.step_tokens, runner.stages
+        draft_budget = runner.draft_budget if settings.speculation else 0
+        return Scheduler(*sizes, prefix_cache=settings.prefix_cache, draft_budget=draft_budget)
+
+    return Engine(buffer, [(scheduler(runner), runner) for runner in replicas])
+
+
+def exit_in_a_step(code: int) -> NoReturn:
+    """For when `stop` returns False: Python cannot shut down around a thread that is in a kernel or a collective."""
+    log.warning("leaving a step unfinished")
+    os._exit(code)

@@ -1,0 +1,1 @@
+"""NeMo's `/generate`, and Megatron-LM's `/api`."""

@@ -1,0 +1,129 @@
+"""NeMo's `/generate` and Python calls: sentences and options become a request, and its result NeMo's reply."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import orjson
+from numpy.typing import NDArray
+
+from nemo_inference.errors import InvalidRequestError
+from nemo_inference.frontend.events import Event, GenerationResult, ScoresEvent, finish_of
+from nemo_inference.frontend.frontend import Frontend
+from nemo_inference.frontend.generation import Generation
+from nemo_inference.frontend.request import GenerationRequest, NemoChatPrompt, Prompt
+from nemo_inference.protocols.nemo.schemas import (
+    MAX_PROMPTS,
+    ChatMessage,
+    CollatedTurn,
+    GenerateBody,
+    GenerateOptions,
+    Sentence,
+)
+from nemo_inference.tokenization.tokenizer import Tokenizer
+
+MAX_FULL_LOGPROBS = 1 << 27  # numbers in one reply; 512 MiB while they wait to be sent
+
+
+def translate(body: GenerateBody) -> GenerationRequest:
+    if isinstance(first := body.sentences[0], CollatedTurn) and (count := len(first.role)) > MAX_PROMPTS:
+        raise InvalidRequestError("sentences", f"it holds {count} conversations; at most {MAX_PROMPTS} are taken")
+    return to_request(named("sentences", body.sentences), body, "sentences")
+
+
+def named(field: str, sentences: Sequence[Any]) -> dict[str, Sentence]:
+    """Each prompt, by the name that an error gives it."""
+    if isinstance(sentences[0], CollatedTurn):
+        return {f"{field}, conversation {n}": one for n, one in enumerate(_conversations(field, sentences))}
+    return {f"{field}[{n}]": one for n, one in enumerate(sentences)}
+
+
+def _conversations(field: str, turns: Sequence[CollatedTurn]) -> list[list[ChatMessage]]:
+    count = len(turns[0].role)
+    for n, turn in enumerate(turns):
+        if not len(turn.role) == len(turn.content) == count:
+            raise InvalidRequestError(f"{field}[{n}]", f"role and content need {count} entries each, as the first role")
+    return [[ChatMessage(role=turn.role[n], content=turn.content[n]) for turn in turns] for n in range(count)]
+
+
+def to_request(
+    sentences: Mapping[str, Sentence], options: GenerateOptions, count_field: str | None = None
+) -> GenerationRequest:
+    if options.task_ids is not None:
+        raise InvalidRequestError("task_ids", "prompt-tuned models are not supported")
+    return GenerationRequest(
+        prompts=[_prompt(sentence) for sentence in sentences.values()],
+        prompt_field=list(sentences).__getitem__,
+        count_field=count_field,
+        max_tokens=options.tokens_to_generate,
+        min_tokens=min(options.min_tokens_to_generate, options.tokens_to_generate),  # NeMo allows a larger one
+        sampling=options.sampling,
+        seed=options.random_seed,
+        scoring=options.scoring,
+        add_bos=options.add_BOS,
+        end_strings=options.end_strings,
+        detokenize=False,  # NeMo decodes each prompt together with its continuation
+    )
+
+
+def _prompt(sentence: Any) -> Prompt:
+    is_chat = sentence and isinstance(sentence[0], ChatMessage)
+    return NemoChatPrompt([message.model_dump() for message in sentence]) if is_chat else sentence
+
+
+def count_full_logprobs(frontend: Frontend, generation: Generation) -> int:
+    """The most numbers that `all_probs` can put in the reply."""
+    rows = sum(frontend.prompts.final_length(query.prompt, query.max_tokens) - 1 for query in generation.queries)
+    if (count := rows * frontend.architecture.vocab_size) > MAX_FULL_LOGPROBS:
+        problem = f"the reply could hold {count} numbers; the limit is {MAX_FULL_LOGPROBS}"
+        raise InvalidRequestError("all_probs", problem)
+    return count
+
+
+def token_ids(result: GenerationResult) -> list[list[int]]:
+    """Each prompt and its continuation."""
+    return [[*finish.prompt_ids, *finish.token_ids] for finish in filter(None, map(finish_of, result.choices))]
+
+
+def logprobs(result: GenerationResult) -> list[list[float]]:
+    return [
+        [value for it in events if isinstance(it, ScoresEvent) for value in it.logprobs] for events in result.choices
+    ]
+
+
+def full_logprobs(events: list[Event]) -> list[NDArray[np.float32]]:
+    return [table for it in events if isinstance(it, ScoresEvent) for table in it.vocabulary_logprobs]
+
+
+def reply(tokenizer: Tokenizer, body: GenerateBody, result: GenerationResult) -> bytes | Iterator[bytes]:
+    data = orjson.dumps(fields(tokenizer, token_ids(result), logprobs(result) if body.scoring else None))
+    return _with_full_logprob(data, result) if body.all_probs else data
+
+
+def _with_full_logprob(data: bytes, result: GenerationResult) -> Iterator[bytes]:
+    """Written a row at a time: the whole can be gigabytes of text, and writing it holds the GIL."""
+    yield data[:-1] + b',"full_logprob":['
+    for n, events in enumerate(result.choices):
+        yield b",[" if n else b"["
+        for position, row in enumerate(row for table in full_logprobs(events) for row in table):
+            # As doubles, which is how `logprob` spells the same numbers.
+            yield b"," * bool(position) + orjson.dumps(row.astype(float), option=orjson.OPT_SERIALIZE_NUMPY)
+        yield b"]"
+    yield b"]}"
+
+
+def fields(tokenizer: Tokenizer, rows: list[list[int]], logprob: object) -> dict[str, Any]:
+    """The reply for these rows of ids, without `full_logprob`."""
+    tokens = [[tokenizer.piece(id) for id in ids] for ids in rows]
+    lengths = [
+        [0 if id in tokenizer.named_special_ids else len(piece) for id, piece in zip(ids, pieces, strict=True)]
+        for ids, pieces in zip(rows, tokens, strict=True)
+    ]
+    return {
+        "sentences": [tokenizer.decode(ids) for ids in rows],
+        "tokens": tokens,
+        "logprob": logprob,
+        "token_ids": rows,
+        "offsets": [list(accumulate(row[:-1], initial=0)) for row in lengths],
+    }

@@ -1,0 +1,1 @@
+"""OpenAI's Batch API, and its line format, which `generate` and `Generator` use too."""

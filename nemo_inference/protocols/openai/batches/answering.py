@@ -1,0 +1,64 @@
+"""Runs a job's requests through the same translation and front end as the routes."""
+
+import logging
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from contextlib import closing
+from functools import partial
+
+from nemo_inference.engine.call import Caller
+from nemo_inference.errors import InvalidRequestError
+from nemo_inference.frontend.frontend import Frontend
+from nemo_inference.frontend.generation import Generation
+from nemo_inference.jobs.feeder import Feeder
+from nemo_inference.jobs.quota import JobQuota
+from nemo_inference.protocols.openai import chat, completions
+from nemo_inference.protocols.openai.batches.requests import CHAT, JobRequest, Json, answer
+from nemo_inference.protocols.openai.generation import ReplyWriter
+from nemo_inference.protocols.openai.schemas import ChatBody, CompletionBody, NemoChatBody, NemoCompletionBody
+from nemo_inference.protocols.validation import from_parsed
+from nemo_inference.query import Output
+
+log = logging.getLogger(__name__)
+
+_LOGGED_KEYS = 8
+
+Answers = Generator[list[tuple[JobRequest, Json]], None, None]
+
+
+def answers(frontend: Frontend, caller: Caller, quota: JobQuota, requests: Iterable[JobRequest], seed: int) -> Answers:
+    """Yields the requests that have ended, with their responses, a few times a second."""
+    prepare = partial(_prepare, frontend, caller, seed, set())
+    with closing(Feeder(frontend.engine.buffer, caller, quota, prepare, requests).turns()) as turns:
+        for outcomes in turns:
+            yield [(request, answer(outcome)) for request, outcome in outcomes]
+
+
+class _OpenAILine:
+    def __init__(self, generation: Generation, writer: ReplyWriter) -> None:
+        self.queries, self._generation, self._writer = generation.queries, generation, writer
+
+    def reply(self, outputs: Sequence[list[Output]], cached_tokens: Mapping[int, int]) -> Json:
+        return self._writer.whole(self._generation.result_from(outputs, cached_tokens))
+
+
+def _prepare(frontend: Frontend, caller: Caller, job_seed: int, ignored: set[str], line: JobRequest) -> _OpenAILine:
+    seed = line.seed(job_seed)
+    fields = line.body | ({"seed": seed} if line.body.get("seed") is None else {})
+    body: ChatBody | CompletionBody
+    if line.url == CHAT:
+        body = from_parsed(NemoChatBody if frontend.for_nemo_clients else ChatBody, fields)
+    else:
+        body = from_parsed(NemoCompletionBody if frontend.for_nemo_clients else CompletionBody, fields)
+    for option in "stream", "timeout":
+        if getattr(body, option):
+            raise InvalidRequestError(option, "a line of a job cannot have it")
+    parts = [body, *getattr(body, "messages", ())]
+    unknown = {key[:40] for part in parts for key in part.model_extra or ()} - ignored
+    if new := sorted(unknown)[: _LOGGED_KEYS - len(ignored)]:
+        log.warning("a job ignores the unknown keys %s", new)
+        ignored.update(new)
+    if isinstance(body, ChatBody):
+        request, writer = chat.translate(frontend, body, tool_call_seed=seed)  # so every run writes the same choices
+    else:
+        request, writer = completions.translate(frontend, body)
+    return _OpenAILine(frontend.prepare(request, caller, waits_for_room=True), writer)

@@ -1,0 +1,82 @@
+"""A request that is a line of a job, as OpenAI's batch files write it, and the line that answers it. No torch."""
+
+import secrets
+from typing import Annotated, Any, Literal, NamedTuple
+
+import orjson
+from pydantic import BeforeValidator, Field
+from pydantic_core import from_json
+
+from nemo_inference.jobs.feeder import Outcome
+from nemo_inference.jobs.ledger import Result, Totals
+from nemo_inference.jobs.lines import Line, MalformedError, Problem, utf8
+from nemo_inference.protocols.errors import explain
+from nemo_inference.protocols.ids import new_request_id
+from nemo_inference.protocols.validation import Body, check_parts, read_fields
+
+Json = dict[str, Any]
+Url = Literal["/v1/completions", "/v1/chat/completions"]
+
+COMPLETIONS: Url = "/v1/completions"
+CHAT: Url = "/v1/chat/completions"
+
+
+class JobRequest(NamedTuple):
+    """`generate` stores a digest of these as JSON arrays, so the fields and their order are a stored format."""
+
+    position: int  # among the job's, from 0
+    custom_id: str | None
+    url: Url
+    body: Json
+    is_plain: bool = False  # it came in one of `generate`'s shorter forms, and so does its answer
+
+    def seed(self, job_seed: int) -> int:
+        """For a body that has none. The step is long so that jobs with neighbouring seeds share no draws."""
+        return job_seed + (self.position << 32)
+
+
+class _Envelope(Body):
+    custom_id: str = Field(min_length=1)
+    method: Annotated[Literal["POST"], BeforeValidator(lambda it: it.upper() if isinstance(it, str) else it)] = "POST"
+    url: Url
+    body: Json
+
+
+def new_seed() -> int:
+    return secrets.randbits(32)
+
+
+def json_value(line: Line) -> Any:
+    check_parts(data := utf8(line))
+    try:
+        return from_json(data)
+    except ValueError as error:
+        cause = str(error).replace("line 1 ", "")
+        raise MalformedError(Problem("invalid_json_line", f"it is not one JSON value ({cause})")) from None
+
+
+def from_batch_line(position: int, value: object) -> JobRequest:
+    if not isinstance(value, dict):
+        raise MalformedError(Problem("invalid_json_line", "it must be an object with custom_id, method, url and body"))
+    envelope = read_fields(_Envelope, value)
+    return JobRequest(position, envelope.custom_id, envelope.url, envelope.body)
+
+
+def answer(outcome: Outcome) -> Json:
+    """The `response` of a request's output line."""
+    id = new_request_id()
+    status, body = explain(outcome, id) if isinstance(outcome, Exception) else (200, outcome)
+    return {"status_code": status, "request_id": id, "body": body}
+
+
+def batch_line(request: JobRequest, response: Json | None, error: Json | None = None) -> Json:
+    id = "batch_req_" + secrets.token_hex(16)
+    return {"id": id, "custom_id": request.custom_id, "response": response, "error": error}
+
+
+def result(request: JobRequest, response: Json | None, line: Json) -> Result:
+    totals = Totals(failed=1)
+    if response and (usage := response["body"].get("usage")):
+        cached = usage["prompt_tokens_details"]["cached_tokens"]
+        totals = Totals(1, 0, usage["prompt_tokens"], cached, usage["completion_tokens"])
+    return Result(request.position, orjson.dumps(line) + b"\n", totals)

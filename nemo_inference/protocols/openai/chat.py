@@ -1,0 +1,109 @@
+"""`/v1/chat/completions`."""
+
+from functools import partial
+
+from nemo_inference.errors import InvalidRequestError
+from nemo_inference.frontend.events import Event, Token, ToolCallEvent, finish_of, text_of, tokens_of
+from nemo_inference.frontend.frontend import Frontend
+from nemo_inference.frontend.request import FunctionSpec, GenerationRequest, ToolChoice
+from nemo_inference.protocols.openai.generation import Json, ReplyWriter, alternative_text, common_request
+from nemo_inference.protocols.openai.messages import chat_prompt
+from nemo_inference.protocols.openai.schemas import ChatBody, Tool
+from nemo_inference.query import Scoring
+from nemo_inference.tokenization.tokenizer import Tokenizer
+
+
+def translate(
+    frontend: Frontend, body: ChatBody, tool_call_seed: int | None = None
+) -> tuple[GenerationRequest, ReplyWriter]:
+    frontend.check_name(body.model)
+    if body.top_logprobs and not body.logprobs:
+        raise InvalidRequestError("top_logprobs", "it needs logprobs to be true")
+    if body.max_tokens and body.max_completion_tokens not in (None, body.max_tokens):
+        raise InvalidRequestError("max_tokens", "it differs from max_completion_tokens; give one of them")
+    tool_choice = _tool_choice(body)
+    request = common_request(body)(
+        prompts=[chat_prompt(body, offer_tools=bool(tool_choice.functions))],
+        prompt_field=lambda _: "messages",
+        count_field="n",
+        max_tokens=body.max_completion_tokens or body.max_tokens,
+        scoring=Scoring(top=body.top_logprobs) if body.logprobs else None,
+        tool_choice=tool_choice,
+        tool_call_seed=tool_call_seed,
+    )
+    kind = "chat.completion.chunk" if body.stream else "chat.completion"
+    writer = partial(_MessageWriter, frontend.tokenizer, body.logprobs, bool(tool_choice.functions))
+    return request, ReplyWriter(frontend, body, "chatcmpl-", kind, writer)
+
+
+def _tool_choice(body: ChatBody) -> ToolChoice:
+    listed = (tool.function for tool in body.tools)
+    functions = {it.name: FunctionSpec(it.name, it.parameters, it.strict) for it in listed}
+    if len(functions) < len(body.tools):
+        raise InvalidRequestError("tools", "two have the same name")
+    if isinstance(body.tool_choice, Tool):
+        if (name := body.tool_choice.function.name) not in functions:
+            raise InvalidRequestError("tool_choice", f"{name} is not in tools")
+        return ToolChoice([functions[name]], required=True, parallel=False)
+    if (required := body.tool_choice == "required") and not functions:
+        raise InvalidRequestError("tool_choice", "'required' needs tools")
+    return ToolChoice([] if body.tool_choice == "none" else [*functions.values()], required, body.parallel_tool_calls)
+
+
+class _MessageWriter:
+    def __init__(self, tokenizer: Tokenizer, with_logprobs: bool, may_call: bool) -> None:
+        self._tokenizer, self._with_logprobs, self._may_call = tokenizer, with_logprobs, may_call
+        self._started = False
+
+    def whole(self, events: list[Event]) -> Json:
+        content, calls = text_of(events), _calls(events)
+        message: Json = {"role": "assistant", "content": (content or None) if calls else content, "refusal": None}
+        if calls:
+            message["tool_calls"] = list(calls.values())
+        return {"message": message, "logprobs": self._logprobs(events), "finish_reason": _reason(events)}
+
+    def chunks(self, events: list[Event]) -> list[Json]:
+        delta: Json = {"content": content} if (content := text_of(events)) else {}
+        if self._may_call and (calls := _calls(events)):
+            delta["tool_calls"] = [{"index": index, **call} for index, call in calls.items()]
+        chunks = [] if self._started else [_chunk({"role": "assistant", "content": None if self._may_call else ""})]
+        self._started = True
+        if delta or (self._with_logprobs and tokens_of(events)):
+            chunks.append(_chunk(delta, self._logprobs(events)))
+        return [*chunks, _chunk({}, reason=reason)] if (reason := _reason(events)) else chunks
+
+    def _logprobs(self, events: list[Event]) -> Json | None:
+        if not self._with_logprobs:
+            return None
+        content = [
+            self._entry(token, token.id, token.logprob)
+            | {"top_logprobs": [self._entry(token, id, logprob) for id, logprob in token.top.items()]}
+            for token in tokens_of(events)
+        ]
+        return {"content": content, "refusal": None}
+
+    def _entry(self, token: Token, id: int, logprob: float | None) -> Json:
+        data = token.text.encode() if id == token.id else self._tokenizer.visible_bytes(id)
+        return {"token": alternative_text(data), "logprob": logprob, "bytes": list(data)}
+
+
+def _calls(events: list[Event]) -> dict[int, Json]:
+    """What these events add to each call, by its index."""
+    calls: dict[int, Json] = {}
+    for event in events:
+        if isinstance(event, ToolCallEvent):
+            if event.name:
+                function = {"name": event.name, "arguments": ""}
+                calls[event.call] = {"id": event.id, "type": "function", "function": function}
+            calls.setdefault(event.call, {"function": {"arguments": ""}})["function"]["arguments"] += event.arguments
+    return calls
+
+
+def _reason(events: list[Event]) -> str | None:
+    if finish := finish_of(events):
+        return "tool_calls" if finish.called_tools else finish.reason.value
+    return None
+
+
+def _chunk(delta: Json, logprobs: Json | None = None, reason: str | None = None) -> Json:
+    return {"delta": delta, "logprobs": logprobs, "finish_reason": reason}

@@ -1,0 +1,66 @@
+"""OpenAI's messages, tools and image parts, as the front end's chat prompt."""
+
+import json
+from contextlib import suppress
+from typing import Any
+
+from nemo_inference.errors import InvalidRequestError
+from nemo_inference.frontend.conversations import joined
+from nemo_inference.frontend.request import ChatPrompt, ImageInput
+from nemo_inference.protocols.openai.schemas import ConversationBody, ImagePart, Message, TextPart, Tool, ToolCall
+from nemo_inference.tokenization.chat import Content, Conversation
+
+
+def chat_prompt(body: ConversationBody, offer_tools: bool = True) -> ChatPrompt:
+    if body.continue_final_message and body.add_generation_prompt:
+        raise InvalidRequestError("continue_final_message", "it cannot be used together with add_generation_prompt")
+    conversation = Conversation(
+        [_message(f"messages[{n}]", message) for n, message in enumerate(body.messages)],
+        [_tool(tool) for tool in body.tools if offer_tools] or None,
+        not body.continue_final_message and body.add_generation_prompt is not False,
+        body.continue_final_message,
+        body.chat_template_kwargs,
+    )
+    urls = {
+        f"messages[{m}].content[{n}]": part.image_url
+        for m, message in enumerate(body.messages)
+        if isinstance(message.content, list)
+        for n, part in enumerate(message.content)
+        if isinstance(part, ImagePart)
+    }
+    images = [ImageInput(field, f"{field}.image_url.url", it.url, it.detail == "low") for field, it in urls.items()]
+    return ChatPrompt(conversation, images)
+
+
+def _message(field: str, message: Message) -> dict[str, Any]:
+    if message.content is None and message.role != "assistant":
+        raise InvalidRequestError(f"{field}.content", "Field required")
+    if message.tool_calls and message.role != "assistant":
+        raise InvalidRequestError(f"{field}.tool_calls", "only the assistant makes calls")
+    content = message.content or message.refusal or ""
+    optional = {
+        "name": message.name,
+        "reasoning_content": message.reasoning_content,
+        "tool_call_id": message.tool_call_id,
+        "tool_calls": [_call(call) for call in message.tool_calls],
+    }
+    return {
+        "role": "system" if message.role == "developer" else message.role,
+        "content": content if isinstance(content, str) else joined("\n", map(_part, content)),
+        **{key: value for key, value in optional.items() if value},
+    }
+
+
+def _part(part: TextPart | ImagePart) -> Content:
+    return [{"type": "image"}] if isinstance(part, ImagePart) else part.text
+
+
+def _call(call: ToolCall) -> dict[str, Any]:
+    arguments = call.function.arguments or "{}"
+    with suppress(ValueError, RecursionError):  # templates want an object; a call that was cut short stays text
+        arguments = json.loads(arguments)
+    return {"id": call.id, "type": "function", "function": {"name": call.function.name, "arguments": arguments}}
+
+
+def _tool(tool: Tool) -> dict[str, Any]:
+    return tool.model_dump(exclude_none=True, exclude={"function": {"strict"}})

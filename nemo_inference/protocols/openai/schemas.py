@@ -1,0 +1,302 @@
+"""The request bodies. A field that is not here is refused by name, unless NeMo's clients are served."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, ConfigDict, Field, Tag, model_validator
+from pydantic_core import from_json
+
+from nemo_inference.frontend.constraints import JsonSchema
+from nemo_inference.frontend.request import MAX_BIASES
+from nemo_inference.frontend.tool_calls import TOOL_NAME
+from nemo_inference.protocols.validation import Body, Text, Timeout, TokenIds, forms, refusal, text_or_list
+
+MAX_TOP_LOGPROBS = 20
+
+_SchemaOrText = Annotated[
+    JsonSchema, BeforeValidator(lambda value: from_json(value) if isinstance(value, str) else value)
+]
+
+
+class OpenAIBody(Body):
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_absent(cls, fields: Any) -> Any:
+        return (
+            {key: value for key, value in fields.items() if value is not None} if isinstance(fields, dict) else fields
+        )
+
+
+class StreamOptions(OpenAIBody):
+    include_usage: bool = False
+    include_obfuscation: bool = False  # changes no output
+    continuous_usage_stats: Literal[False] = False
+
+
+class NamedSchema(OpenAIBody):
+    json_schema: JsonSchema = Field({}, alias="schema")
+    name: str | None = None
+    description: str | None = None
+    strict: bool = False  # a schema is always enforced
+
+
+class ResponseFormat(OpenAIBody):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+
+Choices = Annotated[list[str], Field(min_length=1, fail_fast=True)]
+
+
+class StructuredOutputs(OpenAIBody):
+    json_schema: _SchemaOrText | None = Field(default=None, alias="json")
+    json_object: bool = False
+    regex: str | None = None
+    choice: Choices | None = None
+
+
+_Stop = Annotated[str, Field(max_length=1024)]
+_Stops = Annotated[
+    Annotated[_Stop, Tag("<text>")] | Annotated[list[_Stop], Field(max_length=256, fail_fast=True), Tag("<list>")],
+    forms("a string or a list of strings", text_or_list),
+]
+
+
+def _from_whole_float(value: object) -> object:
+    """NeMo's clients may send a slider's 5.0."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _few_biases(biases: object) -> object:
+    """Runs before the entries are validated, which is slow for millions of them."""
+    if isinstance(biases, dict) and len(biases) > MAX_BIASES:
+        raise ValueError(f"it has {len(biases)} entries; the limit is {MAX_BIASES}")
+    return biases
+
+
+_Biases = Annotated[
+    dict[Annotated[str, Field(pattern="^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]],
+    BeforeValidator(_few_biases),
+]
+
+
+class GenerationBody(OpenAIBody):
+    """What completions and chat have in common."""
+
+    model: str | None = None
+    n: int = Field(1, ge=1)
+    min_tokens: int = Field(0, ge=0)
+    temperature: float = Field(1.0, ge=0)
+    top_p: float = Field(1.0, ge=0, le=1)
+    top_k: Annotated[int, BeforeValidator(_from_whole_float)] = Field(0, ge=-1)  # 0 and -1 are both off
+    min_p: float = Field(0.0, ge=0, le=1)
+    seed: int | None = None
+    logit_bias: _Biases = {}
+    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    repetition_penalty: float = Field(1.0, gt=0)
+    stop: _Stops = []
+    end_strings: list[_Stop] = Field([], max_length=256, fail_fast=True)  # NeMo's, which stay in the text
+    stop_token_ids: TokenIds = Field([], max_length=256)
+    ignore_eos: bool = False
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs = StructuredOutputs()
+    guided_json: _SchemaOrText | None = None
+    guided_regex: str | None = None
+    guided_choice: Choices | None = None
+    timeout: Timeout = None
+    user: str | None = None  # the client, where there is no API key
+    # These change no output.
+    metadata: dict[str, Any] | None = None
+    store: bool = False
+    service_tier: str | None = None
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
+    prompt_cache_retention: str | None = None
+    request_id: str | None = None
+    # vLLM's clients send these at their defaults, which ask for nothing.
+    skip_special_tokens: Literal[True] = True
+    include_stop_str_in_output: Literal[False] = False
+    use_beam_search: Literal[False] = False
+    length_penalty: float = Field(1, ge=1, le=1)
+    priority: Literal[0] = 0
+
+
+def _prompts_form(value: object) -> str | None:
+    if isinstance(value, list) and value and isinstance(value[0], str | list):
+        return "<texts>" if isinstance(value[0], str) else "<lists>"
+    return text_or_list(value)
+
+
+_Alternatives = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] | None
+
+
+def _from_flag(logprobs: object) -> object:
+    """NeMo's clients send true or false."""
+    return 0 if logprobs is True else None if logprobs is False else logprobs
+
+
+class CompletionBody(GenerationBody):
+    prompt: Annotated[
+        Text
+        | Annotated[TokenIds, Tag("<list>")]
+        | Annotated[list[str], Field(fail_fast=True), Tag("<texts>")]
+        | Annotated[list[TokenIds], Field(fail_fast=True), Tag("<lists>")],
+        forms("a string, a list of token ids, or a list of either", _prompts_form),
+    ]
+    max_tokens: int = Field(16, ge=0)
+    best_of: int | None = Field(None, ge=1)
+    echo: bool = False
+    logprobs: Annotated[_Alternatives, BeforeValidator(_from_flag, _Alternatives | bool)] = None
+    add_special_tokens: bool = True
+    suffix: Literal[""] = ""
+
+
+class Function(OpenAIBody):
+    name: str = Field(pattern=f"^{TOOL_NAME}$")
+    description: str | None = None
+    parameters: JsonSchema | None = None
+    strict: bool = False
+
+
+class Tool(OpenAIBody):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class FunctionCall(OpenAIBody):
+    name: str
+    arguments: str
+    parsed_arguments: Any = None  # the openai package adds it to replies that callers send back
+
+
+class ToolCall(OpenAIBody):
+    id: str
+    type: Literal["function"] = "function"
+    function: FunctionCall
+    index: int | None = None
+
+
+class TextPart(OpenAIBody):
+    type: Literal["text"]
+    text: str
+    cache_control: Any = None  # changes no output
+
+
+class ImageUrl(OpenAIBody):
+    url: str
+    detail: Literal["auto", "low", "high", "original"] = "auto"
+
+
+class ImagePart(OpenAIBody):
+    type: Literal["image_url"]
+    image_url: ImageUrl
+    cache_control: Any = None
+
+
+def _part_form(value: object) -> str | None:
+    return f"<{value['type']}>" if isinstance(value, dict) and value.get("type") in ("text", "image_url") else None
+
+
+_Part = Annotated[
+    Annotated[TextPart, Tag("<text>")] | Annotated[ImagePart, Tag("<image_url>")],
+    forms("a part whose type is 'text' or 'image_url'", _part_form),
+]
+
+
+class Message(OpenAIBody):
+    role: Annotated[
+        Literal["system", "developer", "user", "assistant", "tool"],
+        BeforeValidator(lambda role: role.lower() if isinstance(role, str) else role),  # NeMo took "User" too
+    ]
+    content: (
+        Annotated[
+            Text | Annotated[list[_Part], Field(fail_fast=True), Tag("<list>")],
+            forms("a string or a list of parts", text_or_list),
+        ]
+        | None
+    ) = None
+    name: str | None = None
+    tool_calls: list[ToolCall] = Field([], fail_fast=True)
+    tool_call_id: str | None = None
+    reasoning_content: str | None = None
+    refusal: str | None = None
+    # The openai package adds these to replies that callers send back.
+    annotations: list[Any] = []
+    parsed: Any = None
+
+
+class ConversationBody(OpenAIBody):
+    messages: list[Message] = Field(min_length=1, fail_fast=True)
+    tools: list[Tool] = Field([], max_length=512, fail_fast=True)
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] = {}
+
+
+def _tool_choice_form(value: object) -> str | None:
+    return "<text>" if isinstance(value, str) else "<tool>" if isinstance(value, dict) else None
+
+
+class ChatBody(ConversationBody, GenerationBody):
+    max_completion_tokens: int | None = Field(None, ge=1)
+    max_tokens: int | None = Field(None, ge=1)
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
+    tool_choice: Annotated[
+        Annotated[Literal["auto", "none", "required"], Tag("<text>")] | Annotated[Tool, Tag("<tool>")],
+        forms("'auto', 'none', 'required' or a function", _tool_choice_form),
+    ] = "auto"
+    parallel_tool_calls: bool | None = None
+    modalities: list[Literal["text"]] = Field(["text"], fail_fast=True)
+    echo: Literal[False] = False
+    add_special_tokens: Literal[False] = False
+
+
+_Unsupported = Annotated[None, refusal("this field is not supported")]
+
+
+class NemoCompletionBody(CompletionBody):
+    """NeMo ignored the keys that it did not know, and its clients may send some."""
+
+    model_config = ConfigDict(extra="allow")
+
+
+class NemoMessage(Message):
+    """NeMo read only the role and the content, and rows of its chat data hold more, such as `label`."""
+
+    model_config = ConfigDict(extra="allow")
+
+    audio: _Unsupported = None
+    function_call: _Unsupported = None
+
+
+class NemoChatBody(ChatBody):
+    """NeMo ignored the keys that it did not know, but those that OpenAI's API defines must not be."""
+
+    model_config = ConfigDict(extra="allow")
+
+    messages: list[NemoMessage] = Field(min_length=1, fail_fast=True)  # type: ignore[assignment]
+    audio: _Unsupported = None
+    function_call: _Unsupported = None
+    functions: _Unsupported = None
+    prediction: _Unsupported = None
+    reasoning_effort: _Unsupported = None
+    verbosity: _Unsupported = None
+    web_search_options: _Unsupported = None
+
+
+class TokenizeBody(ConversationBody):
+    """Takes `prompt` or `messages`."""
+
+    model: str | None = None
+    prompt: str | None = None
+    messages: list[Message] = Field([], fail_fast=True)
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(OpenAIBody):
+    model: str | None = None
+    tokens: TokenIds

@@ -1,0 +1,102 @@
+"""The request context: one HTTP request's id, client, held resources and log line, until its last byte is sent."""
+
+import logging
+import math
+import re
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+
+from flask import Flask, Response, g, request
+
+from nemo_inference.engine.call import Call, Caller
+from nemo_inference.frontend.generation import Generation
+from nemo_inference.frontend.semaphore import WeightedSemaphore
+from nemo_inference.protocols.ids import new_request_id, tenant_of
+from nemo_inference.server.connections import REQUEST_ID
+from nemo_inference.server.policy import Policy
+
+log = logging.getLogger(__name__)
+
+_MONITORS = "health", "metrics", "stats"
+
+
+@dataclass
+class RequestContext:
+    id: str
+    method: str
+    route: str  # the pattern, because the path is the caller's own text
+    address: str
+    policy: Policy
+    started: float = field(default_factory=time.monotonic)
+    key: int | None = None
+    body: object = None
+    call: Call | None = None
+    status: int = 0
+    code: str | None = None  # of its error, which in a stream may follow status 200
+    held: ExitStack = field(default_factory=ExitStack)  # until its last byte
+
+    def caller(self) -> Caller:
+        policy = self.policy
+        user, timeouts = getattr(self.body, "user", None), [policy.request_timeout, getattr(self.body, "timeout", None)]
+        timeout = min(filter(None, timeouts), default=None)
+        return Caller(
+            f"key {self.key}" if self.key else f"user {user}" if user and isinstance(user, str) else self.address,
+            policy.max_per_client or math.inf,
+            timeout and self.started + timeout,
+            request.environ.get("waitress.client_disconnected", lambda: False),
+            tenant=tenant_of(self.key),
+        )
+
+    def submit(self, generation: Generation, streaming: bool = False) -> Generation:
+        """Its queries are cancelled when the request ends."""
+        self.call = generation.submit(streaming)
+        self.held.callback(self.call.cancel)
+        return generation
+
+
+def current() -> RequestContext:
+    context: RequestContext = g.context
+    return context
+
+
+def track(app: Flask, policy: Policy, on_end: Callable[[RequestContext], None]) -> None:
+    @app.before_request
+    def begin() -> None:
+        given = re.fullmatch(r"[\w.:=/+-]{1,128}", request.headers.get(REQUEST_ID, ""), re.ASCII)
+        route = request.url_rule.rule if request.url_rule else "-"
+        id = given[0] if given else new_request_id()
+        g.context = RequestContext(id, request.method, route, request.remote_addr or "-", policy)
+
+    @app.after_request
+    def answer(response: Response) -> Response:
+        context = current()
+        context.status, context.body, response.headers[REQUEST_ID] = response.status_code, None, context.id
+        is_poll = request.endpoint in _MONITORS and context.status == 200
+
+        @response.call_on_close
+        def end() -> None:
+            context.held.close()
+            on_end(context)
+            log.log(logging.DEBUG if is_poll else logging.INFO, "%s", _line(context))
+
+        return response
+
+
+def limit_threads(app: Flask, most: int) -> None:
+    """Requests that are being read, or written to slow readers, have no place in the queue, but do have a thread."""
+    threads = WeightedSemaphore(most, "requests")
+
+    @app.before_request
+    def take_one() -> None:
+        if request.endpoint not in _MONITORS:
+            current().held.enter_context(threads.hold(1))
+
+
+def _line(context: RequestContext) -> str:
+    parts = [f"{context.method:.10} {context.route} {context.status}", f"id={context.id}", f"from={context.address}"]
+    parts += [f"key={context.key}"] if context.key else []
+    parts += [f"error={context.code}"] if context.code else []
+    parts += [f"tokens_in={call.prompt_tokens} tokens_out={call.new_tokens}"] if (call := context.call) else []
+    return " ".join([*parts, f"seconds={time.monotonic() - context.started:.3f}"])

@@ -1,1 +1,0 @@
-"""NeMo's `/generate` and chat formats, and Megatron-LM's `/api`."""

@@ -1,0 +1,91 @@
+"""The routes of the OpenAI API, and vLLM's two for tokens."""
+
+import logging
+import time
+from collections.abc import Iterator
+from itertools import chain
+
+from flask import Blueprint, Response, request
+
+from nemo_inference.frontend.frontend import Frontend
+from nemo_inference.frontend.request import GenerationRequest
+from nemo_inference.protocols.openai import chat, completions, schemas
+from nemo_inference.protocols.openai import tokenize as tokens
+from nemo_inference.protocols.openai.generation import DONE, ReplyWriter, sse
+from nemo_inference.server.context import RequestContext, current
+from nemo_inference.server.wire import record_error, reply, takes
+
+log = logging.getLogger(__name__)
+
+
+def blueprint(frontend: Frontend) -> Blueprint:
+    routes = Blueprint("openai", __name__)
+    card = {
+        "id": frontend.name,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "nemo-inference",
+        "max_model_len": frontend.prompts.longest_prompt,
+        "input_modalities": ["text", "image"] if frontend.prompts.images else ["text"],
+    }
+
+    @routes.get("/v1/models")
+    def models() -> Response:
+        """List the served model."""
+        return reply({"object": "list", "data": [card]})
+
+    @routes.get("/v1/models/<anything:model>")
+    def model(model: str) -> Response:
+        """Describe the served model."""
+        frontend.check_name(model)
+        return reply(card)
+
+    @routes.post("/v1/completions")
+    @takes(schemas.NemoCompletionBody if frontend.for_nemo_clients else schemas.CompletionBody)
+    def complete(body: schemas.CompletionBody) -> Response:
+        """Continue or score one prompt or several."""
+        return _respond(frontend, *completions.translate(frontend, body), body.stream)
+
+    @routes.post("/v1/chat/completions")
+    @takes(schemas.NemoChatBody if frontend.for_nemo_clients else schemas.ChatBody)
+    def answer(body: schemas.ChatBody) -> Response:
+        """Write the next message of a conversation."""
+        if unknown := sorted({key[:40] for message in body.messages for key in message.model_extra or ()}):
+            log.warning("%s ignores the messages' unknown keys %s", request.path, unknown[:8])
+        return _respond(frontend, *chat.translate(frontend, body), body.stream)
+
+    @routes.post("/tokenize")
+    @takes(schemas.TokenizeBody)
+    def tokenize(body: schemas.TokenizeBody) -> Response:
+        """Give the token ids of a prompt or a conversation."""
+        return reply(tokens.tokenize(frontend, body, current().caller()))
+
+    @routes.post("/detokenize")
+    @takes(schemas.DetokenizeBody)
+    def detokenize(body: schemas.DetokenizeBody) -> Response:
+        """Give the text of token ids, special ones included."""
+        return reply(tokens.detokenize(frontend, body))
+
+    return routes
+
+
+def _respond(frontend: Frontend, asked: GenerationRequest, writer: ReplyWriter, streaming: bool) -> Response:
+    context = current()
+    generation = context.submit(frontend.prepare(asked, context.caller()), streaming)
+    if not streaming:
+        return reply(writer.whole(generation.result()))
+    events = writer.stream(generation)
+    first = next(events)  # an error before the first event can still have its own status
+    stream = _with_ending(chain([first], events), context)
+    return Response(stream, mimetype="text/event-stream", headers={"Cache-Control": "no-cache"})
+
+
+def _with_ending(events: Iterator[bytes], context: RequestContext) -> Iterator[bytes]:
+    try:
+        yield from events
+    except GeneratorExit:  # a write has found that the caller left
+        context.code = "cancelled"
+        raise
+    except Exception as error:  # the status has been sent, so the error is an event
+        yield sse(record_error(error, context)[1])
+    yield DONE
