@@ -59,7 +59,7 @@ class StepError(QueryError):
 
 
 class NotFiniteError(StepError):
-    """Its logits hold NaN or infinity."""
+    """The query's logits hold NaN or infinity."""
 
 
 class EngineStoppedError(QueryError):
@@ -71,11 +71,11 @@ class StorageError(Exception):
 
 
 class DiskFullError(StorageError):
-    """They have no room."""
+    """The disk or the quota that holds a job's files is full."""
 
 
 class InUseError(StorageError):
-    """Another process has them."""
+    """Another process has locked a job's files."""
 
 
 class FatalError(RuntimeError):

@@ -28,7 +28,7 @@ class _Point(NamedTuple):
 
 
 def check(path: Path) -> None:
-    """Before minutes are spent on measuring."""
+    """Refuses a chart that cannot be written, before minutes are spent on measuring."""
     if path.suffix.lower() not in (".svg", ".png"):
         raise StartupError(f"--chart {path} must end in .svg or .png")
     if path.is_dir() or not os.access(path.parent, os.W_OK):

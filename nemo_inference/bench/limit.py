@@ -32,7 +32,7 @@ def obstacle(engine: Description) -> str | None:
 
 
 def measure(engine: Description) -> Hardware:
-    """With the server's instruction set and number of threads. The server should be idle."""
+    """Measures this machine with the server's instruction set and threads. The server should be idle."""
     native = native_module()
     assert native
     machine = native.Machine(engine.kernels, engine.threads * engine.ranks)

@@ -86,7 +86,7 @@ def read(path: Path) -> list[Run]:
 
 
 def append(path: Path, runs: Iterable[Run]) -> None:
-    """The file is whole at every moment, and one that holds anything else is refused."""
+    """Replaces the file atomically. A file that holds anything but results is refused."""
     earlier = read(path) if path.exists() else []
     draft = (target := path.resolve()).with_name(f".{target.name}.{os.getpid()}")
     try:
@@ -100,7 +100,7 @@ def append(path: Path, runs: Iterable[Run]) -> None:
 
 
 def rounds(runs: Iterable[Run]) -> dict[tuple[str, Load], list[Run]]:
-    """By server and load. Servers of one name but another model or engine are numbered, and never mixed."""
+    """Groups runs by server and load. Servers of one name but another model or engine are numbered apart."""
     kinds: dict[str, list[object]] = {}
     groups: dict[tuple[str, Load], list[Run]] = {}
     for run in runs:

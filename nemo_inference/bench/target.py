@@ -64,7 +64,7 @@ class Target:
         )
 
     def _repeated_share(self, requests: Sequence[Request], answers: Sequence[Answer]) -> float:
-        """Of the answers' words, those that follow their prompt in runs of four or more."""
+        """The share of the answers' words that repeat their prompt, in runs of four or more."""
         repeated = count = 0
         for request, answer in zip(requests, answers, strict=True):
             words = answer.text.split()

@@ -7,7 +7,7 @@ from enum import StrEnum
 from itertools import accumulate
 from typing import NamedTuple
 
-SAMPLED = {"temperature": 0.8, "top_p": 0.95, "top_k": 0, "min_p": 0.0}  # llama.cpp's defaults for the last two cut
+SAMPLED = {"temperature": 0.8, "top_p": 0.95, "top_k": 0, "min_p": 0.0}  # llama.cpp would default the last two to on
 LONG_PROMPT = 2000
 USUAL_IDS = range(100, 30_000)  # ordinary tokens in nearly every vocabulary
 
@@ -61,7 +61,7 @@ class Load:
 
     @property
     def shared_tokens(self) -> int:
-        """How many all the prompts begin with."""
+        """The length of the prefix that all the prompts share."""
         return _SHARED_TOKENS if self.workload == Workload.PREFIX else 0
 
 
@@ -82,7 +82,7 @@ def sized(
 
 
 def mixed_lengths(sizes: random.Random) -> tuple[int, int]:
-    """Of a prompt and its answer."""
+    """The lengths of a prompt and its answer."""
     return sizes.randint(16, 192), sizes.choice([16, 32, 32, 64, 64, 128, 256])
 
 
@@ -105,7 +105,7 @@ def make_requests(load: Load, ids: range = USUAL_IDS, reuse_prompts: bool = Fals
 
 
 def _to_be_copied(number: int) -> str:
-    """It needs no chat template: the copy has begun, and a model goes on with it."""
+    """A prompt that needs no chat template: it begins the copy, and a model continues it."""
     return f"{number:09}\n\nThe text:\n{_PASSAGE}\n\nThe same text again, word for word:\n{_PASSAGE.partition(',')[0]}"
 
 

@@ -47,7 +47,9 @@ def bench(
     limit: Annotated[bool, typer.Option(help="Measure this machine, for nemo-inference's share of its limit.")] = True,
     model: Annotated[str | None, typer.Option(help="The model, if not each server's first.")] = None,
     api_key: Annotated[str | None, typer.Option(envvar="BENCH_API_KEY", help="Sent to every URL.")] = None,
-    timeout: Annotated[int, typer.Option(help="Seconds of silence to bear.", min=1, max=LONGEST_TIMEOUT)] = 600,
+    timeout: Annotated[
+        int, typer.Option(help="Seconds to wait for a silent server.", min=1, max=LONGEST_TIMEOUT)
+    ] = 600,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
     save: Annotated[Path | None, typer.Option(help="A JSON file to add each new run to.")] = None,
     chart: Annotated[Path | None, typer.Option(help="An .svg or .png file to draw the results in.")] = None,

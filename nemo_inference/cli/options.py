@@ -53,10 +53,10 @@ def _options(
         int | None, _option("kv_cache_tokens", "The size of the KV cache, if not from the memory at hand.")
     ] = None,
     prefix_cache: Annotated[
-        bool, _option("prefix_cache", "Compute the beginning that prompts share only once.")
+        bool, _option("prefix_cache", "Prefix caching: compute what prompts start with only once.")
     ] = Settings.prefix_cache,
     speculation: Annotated[
-        bool, _option("speculation", "Guess tokens from a query's own text, and check several in a step.")
+        bool, _option("speculation", "Speculative decoding, with draft tokens from a query's own text.")
     ] = Settings.speculation,
     gpu_memory_fraction: Annotated[
         float | None, _option("gpu_memory_fraction", "The share of a GPU's free memory to fill, if not 0.9.")

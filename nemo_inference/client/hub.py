@@ -1,6 +1,6 @@
 """The one event loop on which every client of the process sends, and the limit that they share.
 
-Callers' threads and loops only wait for it. So a loop that is blocked or closed holds no place in the limit,
+Callers' threads and loops only wait for it. So a loop that is blocked or closed holds no slot of the limit,
 and a thread's request can be cancelled in the middle.
 """
 

@@ -74,7 +74,7 @@ class Session:
         return wire.to_completion(response.text, whole=True)
 
     async def stream(self, prompt: object, parameters: Json, deliver: Callable[[Completion], object]) -> None:
-        """It does not wait for its reader, who may be waiting for a place for another request."""
+        """Never waits for its reader, who may be waiting for a slot for another request."""
         body, finished = await self._body(prompt, parameters) | {"stream": True}, False
         async with self._exchange(wire.path_for(body), wire.encode(body), _Call()) as response:
             async for event in httpx2.EventSource(response, _MOST_EVENT_BYTES):
@@ -128,7 +128,7 @@ class Session:
 
     @asynccontextmanager
     async def _exchange(self, path: str, content: bytes | None, call: _Call) -> AsyncIterator[httpx2.Response]:
-        """A request that waits to be tried again gives its place up meanwhile."""
+        """A request that waits to be tried again releases its slot meanwhile."""
         refusals, answered = 0, call.answered
         while True:
             async with call.place(), self._send(path, content) as response:

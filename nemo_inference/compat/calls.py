@@ -81,7 +81,7 @@ def keywords(length: Mapping[str, Any] | None, sampling: Mapping[str, Any] | Non
 
 
 def plain(inputs: Any) -> Any:
-    """As JSON would have it. A pair of padded ids and their lengths becomes a list of ids for each prompt."""
+    """The inputs as JSON values. A pair of padded ids and their lengths becomes a list of ids for each prompt."""
     if not _is_padded(inputs):
         return _as_lists(inputs)
     ids, lengths = _as_lists(inputs)
@@ -134,7 +134,7 @@ def reply(tokenizer: Tokenizer, results: Results) -> OutputType:
 
 
 def scores(tokenizer: Tokenizer, results: Results, inputs: Any) -> OutputType:
-    """The one new token has its row of log-probabilities, and is not shown."""
+    """The reply when scoring: the one generated token is left out, but its log-probabilities stay."""
     logprob, full_logprob = _tensors(results)
     fields = generation.fields(tokenizer, [ids[:-1] for ids in results.token_ids], None)
     texts = [text for text in plain(inputs) or [] if isinstance(text, str)]  # as they came, not as they decode

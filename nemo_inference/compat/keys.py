@@ -56,7 +56,7 @@ def layout_of(sizes: Mapping[str, Any], stored: Mapping[str, Any], devices: int,
 
 
 def timeout(name: str) -> int:
-    """One of `serve`'s, from its environment variable."""
+    """One of `serve`'s timeouts, from its environment variable."""
     value = os.environ.get(variable(name)) or str(getattr(Settings, name))
     if not (value.isdecimal() and 1 <= int(value) <= LONGEST_TIMEOUT):
         raise StartupError(f"{variable(name)} must be a number of seconds from 1 to {LONGEST_TIMEOUT}")

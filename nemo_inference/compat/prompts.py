@@ -35,7 +35,7 @@ def read_file(path: str) -> dict[str, Sentence]:
         number = io.StringIO(before, newline=None).read().count("\n") + 1
         raise StartupError(f"{path}, line {number}: it is not UTF-8; save the file as UTF-8") from None
     rows = enumerate(io.StringIO(text, newline=None), 1)
-    lines = {f"{path}, line {n}": line.lstrip("\ufeff").strip() for n, line in rows}  # joined files keep each mark
+    lines = {f"{path}, line {n}": line.lstrip("\ufeff").strip() for n, line in rows}  # joined files keep each BOM
     if not (prompts := {name: _prompt(name, line) for name, line in lines.items() if line}):
         raise StartupError(f"prompts_jsonl {path} holds no prompt")
     return prompts

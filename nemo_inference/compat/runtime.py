@@ -86,7 +86,7 @@ class Runtime:
         return create_app(self.frontend, self._policy)
 
     def serve(self, app: Flask, listener: Listener | None) -> NoReturn:
-        """Rank 0 brings the listener. This ends the program, because the other ranks have ended theirs."""
+        """Only rank 0 has a listener. This ends the program, because the other ranks have ended theirs."""
         while listener is None:
             self._follow(None)
         serving.serve(app, self._model, self._policy, listener)

@@ -113,7 +113,7 @@ def read(arguments: Sequence[str]) -> tuple[ScriptConfig, WebConfig | None]:
 
 
 def _compose(arguments: Sequence[str], defaults: dict[str, Any]) -> dict[str, Any]:
-    """Not by `hydra.main`, which copies the command line, prompts and all, to a folder and into its errors."""
+    """Avoids `hydra.main`, which copies the command line, prompts and all, to a folder and into its errors."""
     parser = argparse.ArgumentParser(
         description="Generate text from a checkpoint, or serve it, as NeMo's script did.",
         epilog=_DEFAULTS.read_text(encoding="utf-8"),
@@ -173,7 +173,7 @@ def _check_page(config: ScriptConfig, web: WebConfig) -> None:
 
 
 def _only_tuned(key: str) -> bool:
-    """NeMo's training or its kernels."""
+    """Whether the key is for NeMo's training or its kernels."""
     *groups, name = key.split(".")
     return any(group in _TRAINING for group in groups) or any(fnmatchcase(name, pattern) for pattern in _TUNING)
 

@@ -22,7 +22,7 @@ from nemo_inference.settings import DType, KernelChoice, Settings
 
 
 class _Environment(LightningEnvironment):
-    """Lightning's own for SLURM would, in a batch script's shell, wait for ranks that only `srun` starts."""
+    """Lightning's SLURM environment would, in a batch script's shell, wait for ranks that only `srun` starts."""
 
     @property
     def creates_processes_externally(self) -> bool:
@@ -70,13 +70,13 @@ class NLPDDPStrategy(DDPStrategy):
             signal.signal(signal.SIGTERM, self._on_sigterm)
 
     def barrier(self, *args: Any, **kwargs: Any) -> None:
-        """Unwatched, it would wait half an hour for a rank that is lost."""
+        """Without the watchdog, a barrier would wait half an hour for a rank that is lost."""
         if self.world_size > 1 and dist.is_initialized():
             with _join(self).watchdog.watching_ranks(timeout("join_timeout")):
                 super().barrier()
 
     def broadcast(self, obj: Any, src: int = 0) -> Any:
-        """As JSON, where Lightning's own would unpickle what it read from a socket."""
+        """Sends JSON, because Lightning's broadcast would unpickle what it read from a socket."""
         if self.world_size == 1 or not dist.is_initialized():
             return obj
         with (job := _join(self)).watchdog.watching_ranks(timeout("join_timeout")):

@@ -6,6 +6,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from nemo_inference.architecture import Architecture
 from nemo_inference.description import Description
 from nemo_inference.engine.call import Caller
@@ -20,7 +22,7 @@ from nemo_inference.frontend.prompts import EncodedPrompt, PromptEncoder
 from nemo_inference.frontend.request import MAX_BIASES, NEMO_EOS, GenerationRequest
 from nemo_inference.frontend.tool_calls import CallReader, call_ids
 from nemo_inference.frontend.tool_grammars import with_tools
-from nemo_inference.query import Query, Sampling, StopRule
+from nemo_inference.query import LogitBias, Query, Sampling, StopRule
 from nemo_inference.tokenization.tokenizer import Tokenizer
 
 _NEMO_NAME = "nemo model"  # what NeMo's server called every model
@@ -73,11 +75,10 @@ class Frontend:
         if request.min_tokens > max_tokens:
             raise InvalidRequestError("min_tokens", f"it is more than the most tokens, {max_tokens}")
         self.prompts.check_ids("stop_token_ids", request.stop_token_ids)
-        if bias := request.sampling.logit_bias:
-            self.prompts.check_ids("logit_bias", bias.ids.tolist())
-            if (count := len(bias.ids) * len(prompts) * request.candidates) > MAX_BIASES:
-                problem = f"the sequences have {count} entries in all; the limit is {MAX_BIASES}"
-                raise InvalidRequestError("logit_bias", problem)
+        self.prompts.check_ids("logit_bias", (id for id, _ in request.logit_bias))
+        if (count := len(request.logit_bias) * len(prompts) * request.candidates) > MAX_BIASES:
+            problem = f"the sequences have {count} entries in all; the limit is {MAX_BIASES}"
+            raise InvalidRequestError("logit_bias", problem)
         for option in "min_tokens", "ignore_eos", "stop_token_ids":  # a grammar alone decides where its text may end
             if constraint and getattr(request, option):
                 raise InvalidRequestError(option, f"it cannot be used together with {constraint.field}")
@@ -96,7 +97,7 @@ class Frontend:
         end_ids, end_texts = _split_end_strings(self.tokenizer, request.end_strings)
         end_texts += request.end_texts
         functions, ids = {it.name for it in request.tool_choice.functions}, call_ids(request.tool_call_seed)
-        samplings = iter(_seeded(request, [prompt.ids for prompt in prompts for _ in range(request.candidates)]))
+        samplings = iter(_samplings(request, [prompt.ids for prompt in prompts for _ in range(request.candidates)]))
         choices = []
         for prompt in prompts:
             stops = [stop for stop in (*request.stop, *prompt.answer_ends) if stop]
@@ -118,14 +119,18 @@ class Frontend:
         return choices
 
 
-def _seeded(request: GenerationRequest, prompts: Sequence[Sequence[int]]) -> list[Sampling]:
+def _samplings(request: GenerationRequest, prompts: Sequence[Sequence[int]]) -> list[Sampling]:
     """Each prompt samples as it would alone, and each repeat of a prompt has a random stream of its own."""
+    sampling = request.sampling
+    if bias := dict(request.logit_bias):
+        arrays = np.array([*bias], np.int64), np.array([*bias.values()], np.float32)
+        sampling = replace(sampling, logit_bias=LogitBias(*arrays))
     if request.seed is None:
-        return [replace(request.sampling, seed=secrets.randbits(64)) for _ in prompts]
+        return [replace(sampling, seed=secrets.randbits(64)) for _ in prompts]
     repeats: Counter[tuple[int, ...]] = Counter()
     settings = []
     for prompt in map(tuple, prompts):
-        settings.append(replace(request.sampling, seed=request.seed, stream=repeats[prompt]))
+        settings.append(replace(sampling, seed=request.seed, stream=repeats[prompt]))
         repeats[prompt] += 1
     return settings
 

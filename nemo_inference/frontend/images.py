@@ -47,7 +47,7 @@ class Images:
     def place(
         self, ids: Sequence[int], files: Sequence[ImageFile], caller: Caller, engine: Engine
     ) -> tuple[list[int], Embed]:
-        """The whole prompt, and the slow work that gives its embeddings."""
+        """Returns the prompt with the images' tokens, and a slow function that computes their embeddings."""
 
         def check() -> None:
             if error := caller.lapse(time.monotonic()):

@@ -24,7 +24,7 @@ class Template(Protocol):
 
 
 def templates(checkpoint: Checkpoint) -> tuple[Template, Template]:
-    """For the OpenAI API and for `sentences`. NeMo gave each a format of its own; lacking that, any will do."""
+    """The templates for the OpenAI API and for `sentences`. Each falls back on the other's, and then on Jinja."""
     turns = roles = None
     if markers := _entry(checkpoint.nemo_config, "data", "chat_prompt_tokens"):
         if missing := [name for name in _MARKERS if not isinstance(markers.get(name), str)]:
@@ -76,7 +76,7 @@ class TurnFormat:
         return self.end_of_turn.join(turns)
 
     def encode(self, conversation: Conversation) -> list[int]:
-        """A marker in a message is a marker, which is how SteerLM's clients send their labels."""
+        """Markers in a message are not escaped, because SteerLM's clients send their labels that way."""
         return self.tokenizer.encode(self.render(conversation))
 
 

@@ -55,7 +55,8 @@ class GenerationRequest:
     min_tokens: int = 0
     n: int = 1  # choices for each prompt
     best_of: int | None = None  # if more than `n`, the likeliest `n` are kept
-    sampling: Sampling  # the front end fills in its seed and stream
+    sampling: Sampling  # the front end fills in its seed, stream and logit bias
+    logit_bias: Sequence[tuple[int, float]] = ()  # of two entries for one token id, the later counts
     seed: int | None = None
     scoring: Scoring | None = None
     max_logprobs: float = math.inf  # in the whole reply, alternatives included

@@ -38,7 +38,7 @@ def template_text(template: str | None) -> str | None:
 
 @contextmanager
 def quick_start() -> Iterator[None]:
-    """Takes seconds off the libraries' imports."""
+    """Saves seconds in the imports of torch and Megatron, by turning torch.compile and the garbage collector off."""
     os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")  # Megatron would compile layers that we do not use
     gc.disable()
     try:

@@ -24,7 +24,7 @@ def with_tools(choice: ToolChoice, answer: Constraint | None, tokenizer: Tokeniz
         return None if unbound else _text_with_calls(functions, parallel is not False, tokenizer)
     openings = [literal(f'{{"name": "{function.name}", "arguments": ') for function in functions]
     rules = _call_rules(functions, openings, enforce_all=not auto)
-    # Where it may, a small model goes on calling until its tokens run out, so a caller has to ask for several.
+    # A small model that may call again does so until its tokens run out, so several calls must be asked for.
     calls = 'call "}"' + (rf' ("\n" call "}}"){{0,{MAX_FORCED_CALLS - 1}}}' if parallel else "")
     if auto and answer:
         return Constraint(

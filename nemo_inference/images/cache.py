@@ -7,24 +7,24 @@ from dataclasses import dataclass, field
 from weakref import WeakValueDictionary
 
 from nemo_inference.images.tower import TileEmbeddings
-from nemo_inference.images.turns import Turns
+from nemo_inference.images.turns import FairSemaphore
 
 CACHE_BYTES = 256 << 20
 
 
 @dataclass(eq=False)
 class Entry:
-    """Whoever has the `turn` adds what is missing, so work that one caller leaves is not lost to the next."""
+    """The holder of `lock` encodes the missing tiles, so the next caller keeps the work of one that left."""
 
     ids: list[int] = field(default_factory=list)  # the image's tokens; none until it has been read
     runs: list[range] = field(default_factory=list)  # of placeholders in those, one for each tile
     tiles: list[TileEmbeddings] = field(default_factory=list)
-    turn: Turns = field(default_factory=lambda: Turns(1))
+    lock: FairSemaphore = field(default_factory=lambda: FairSemaphore(1))
 
 
 class Cache:
     def __init__(self, size: int = CACHE_BYTES) -> None:
-        self._room = size
+        self._free_bytes = size
         self._entries: WeakValueDictionary[tuple[str, bytes, bool], Entry] = WeakValueDictionary()
         self._kept: OrderedDict[Entry, int] = OrderedDict()  # with their sizes, the last used last
         self._lock = threading.Lock()
@@ -36,10 +36,10 @@ class Cache:
             return self._entries.setdefault(key, Entry())
 
     def keep(self, entry: Entry) -> None:
-        """Even when no request holds it."""
+        """Keeps an entry even when no request holds it, and evicts the least recently used."""
         size = sum(tile.embeddings.nbytes for tile in entry.tiles)
         with self._lock:
-            self._room += self._kept.pop(entry, 0) - size
+            self._free_bytes += self._kept.pop(entry, 0) - size
             self._kept[entry] = size
-            while self._room < 0:
-                self._room += self._kept.popitem(last=False)[1]
+            while self._free_bytes < 0:
+                self._free_bytes += self._kept.popitem(last=False)[1]

@@ -58,7 +58,7 @@ def _from_base64(text: str, start: int) -> Iterator[bytes]:
 
 
 def decode(field: str, file: bytes) -> Image.Image:
-    """Of an animation, the first frame."""
+    """An animation gives its first frame."""
     try:
         image: Image.Image = Image.open(io.BytesIO(file), formats=_FORMATS)
         if problem := _excess(image, file):
@@ -78,7 +78,7 @@ def decode(field: str, file: bytes) -> Image.Image:
 
 
 def _excess(image: Image.Image, file: bytes) -> str | None:
-    """From the header alone."""
+    """The limit that the image exceeds, if any. It decodes no pixels."""
     width, height = image.size
     if width * height > MOST_PIXELS or max(width, height) > LONGEST_SIDE:
         return f"the image is {width} by {height}; the limit is {MOST_PIXELS} pixels, and {LONGEST_SIDE} on a side"

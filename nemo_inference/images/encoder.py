@@ -14,7 +14,7 @@ from nemo_inference.errors import InvalidRequestError
 from nemo_inference.images.cache import Cache, Entry
 from nemo_inference.images.decoding import decode
 from nemo_inference.images.tower import Tower
-from nemo_inference.images.turns import Check, Turns
+from nemo_inference.images.turns import Check, FairSemaphore
 from nemo_inference.query import PromptImage
 
 _MOST_READERS = 4  # the largest image takes most of a gigabyte while it is read
@@ -36,11 +36,11 @@ class PlacedImage:
 class Encoder:
     def __init__(self, vision: Vision, tower: Tower, threads: int) -> None:
         self._vision, self._tower, self._cache = vision, tower, Cache()
-        self._reading, self._embedding = Turns(min(threads, _MOST_READERS)), Turns(tower.places)
-        # An image's pixels stay in memory until its last tile, so few are open. Each kind has its own places,
+        self._reading, self._embedding = FairSemaphore(min(threads, _MOST_READERS)), FairSemaphore(tower.concurrency)
+        # An image's pixels stay in memory until its last tile, so few are open. Each kind has its own limit,
         # by whether it is in the background and has one tile, so that none waits for the whole of a slower one.
         kinds = [(background, one_tile) for background in (False, True) for one_tile in (False, True)]
-        self._open = {kind: Turns(tower.places + 1) for kind in kinds}
+        self._open = {kind: FairSemaphore(tower.concurrency + 1) for kind in kinds}
 
     def place(
         self, ids: Sequence[int], files: Sequence[ImageFile], caller: Caller, check: Check
@@ -78,7 +78,7 @@ class Encoder:
         return entry
 
     def _complete(self, file: ImageFile, entry: Entry, caller: Caller, check: Check) -> None:
-        with entry.turn.take(caller, check):
+        with entry.lock.take(caller, check):
             if len(entry.tiles) < len(entry.runs):
                 with self._open[caller.background, len(entry.runs) == 1].take(caller, check):
                     self._add_tiles(file, entry, caller, check)

@@ -1,4 +1,4 @@
-"""Threads that share out the parts of an operation. Each part is one single-threaded call, which releases the GIL."""
+"""A thread pool for the parts of one operation. Each part is one single-threaded call, which releases the GIL."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -12,11 +12,11 @@ T = TypeVar("T")
 
 
 class ThreadPool:
-    """The threads that have `joined`, and helpers to bring their number up to `threads`."""
+    """Callers inside `joined` work too, and pool threads bring the total up to `threads`."""
 
     def __init__(self, threads: int) -> None:
         self._threads = threads
-        self._helpers = ThreadPoolExecutor(threads, "images", _use_one_thread)
+        self._executor = ThreadPoolExecutor(threads, "images", _use_one_thread)
         self._inside: list[None] = []  # one for each; a list counts without a lock
 
     @contextmanager
@@ -36,7 +36,7 @@ class ThreadPool:
                 run(part)
 
         count = min(len(left), self._threads // len(self._inside))
-        helpers = [self._helpers.submit(work) for _ in range(count - 1)]
+        helpers = [self._executor.submit(work) for _ in range(count - 1)]
         work()
         for helper in helpers:
             if not helper.cancel():
@@ -44,7 +44,7 @@ class ThreadPool:
 
 
 def _use_one_thread() -> None:
-    """Asking is also what makes torch pass its setting on to this thread's BLAS."""
+    """Calling `get_num_threads` also makes torch pass its setting on to this thread's BLAS."""
     if torch.get_num_threads() != 1:
         torch.set_num_threads(1)
 

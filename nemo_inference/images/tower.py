@@ -1,4 +1,4 @@
-"""The vision tower, on rank 0's device. It sees one tile at a time, so no company can change a tile's bits."""
+"""The vision tower, on rank 0's device. It runs one tile at a time, which makes it batch-invariant."""
 
 import hashlib
 from contextlib import AbstractContextManager, nullcontext
@@ -36,7 +36,7 @@ class Tower:
         self._stream = torch.cuda.Stream(self.device) if backend.on_gpu else None  # so that no step waits for it
         if self._stream:
             torch.cuda.synchronize(self.device)
-        self.places = min(threads, _MOST_TILES) if self._spreader else 1  # callers of `embed` at once
+        self.concurrency = min(threads, _MOST_TILES) if self._spreader else 1  # callers of `embed` at once
 
     def embed(self, pixels: Tensor, check: Check) -> TileEmbeddings:
         with self._running(check):

@@ -1,4 +1,4 @@
-"""Places for long work, which clients get by turns."""
+"""A semaphore for long work, which waiting clients acquire round-robin."""
 
 import threading
 from collections import deque
@@ -13,11 +13,11 @@ Check = Callable[[], None]
 _POLL_SECONDS = 0.1
 
 
-class Turns:
-    """Background callers get a place only when no other wants it."""
+class FairSemaphore:
+    """A background caller acquires it only when no live caller is waiting."""
 
-    def __init__(self, places: int) -> None:
-        self._free = places
+    def __init__(self, slots: int) -> None:
+        self._free = slots
         self._lines: dict[tuple[bool, str], deque[threading.Event]] = {}  # in the order of their turns
         self._lock = threading.Lock()
 

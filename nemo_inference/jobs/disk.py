@@ -23,7 +23,7 @@ class Format(NamedTuple):
 
 @contextmanager
 def storage_errors(context: str = "") -> Iterator[None]:
-    """Their messages hold no path, unless `context` does."""
+    """Turns file and SQLite errors into `StorageError`s, whose messages hold no path unless `context` does."""
     try:
         with _translated():
             yield
@@ -73,7 +73,7 @@ class Database:
             self._connection = sqlite3.connect(path or "", timeout=0, isolation_level=None, check_same_thread=False)
         try:
             self.query("PRAGMA locking_mode = EXCLUSIVE")
-            self.query("PRAGMA journal_size_limit = 1048576")  # a journal that keeps its room works on a full disk
+            self.query("PRAGMA journal_size_limit = 1048576")  # a journal that stays allocated works on a full disk
             self._migrate(format)
         except BaseException:
             self.close()
@@ -85,7 +85,7 @@ class Database:
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
-        """All of its statements or none, with no other thread's between them."""
+        """Atomic, and with no other thread's statements inside it."""
         with self._lock, _translated():
             self._connection.execute("BEGIN EXCLUSIVE")
             try:

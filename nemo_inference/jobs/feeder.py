@@ -59,7 +59,7 @@ class Feeder(Generic[T]):
         self._outcomes: list[tuple[T, Outcome]] = []
 
     def turns(self) -> Generator[list[tuple[T, Outcome]], None, None]:
-        """What has ended, a few times a second. Closing this cancels the queries that are in the engine.
+        """Yields the finished requests, a few times a second. Closing it cancels the queries in the engine.
 
         An engine that stops is no request's fault: that is raised, and the requests get no outcome.
         """

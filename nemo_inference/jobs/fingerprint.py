@@ -1,14 +1,14 @@
-"""All that an answer depends on beside its request, as a job stores it, and what a restart makes of a change."""
+"""A job's stored fingerprint: what its answers depend on beside the requests, compared when the job resumes."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 
 class Fingerprint(NamedTuple):
-    """The names are stored. A fact that only one side has is not compared, so a later release can add some."""
+    """Its keys are a stored format. A key that only one side has is not compared, so a release can add keys."""
 
-    model: Mapping[str, Any]  # with other values, the answers would be another model's
-    arithmetic: Mapping[str, Any]  # with other values, they may round otherwise
+    model: Mapping[str, Any]  # from `checkpoints.fingerprint`; a change refuses the job
+    arithmetic: Mapping[str, Any]  # what decides rounding; a change gives a warning
 
     def refusal(self, now: "Fingerprint") -> str | None:
         if changes := _changes(self.model, now.model):

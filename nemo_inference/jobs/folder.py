@@ -13,8 +13,8 @@ log = logging.getLogger(__name__)
 
 
 class StateFolder:
-    """One that the user has named is claimed at once. The default is made when it is first needed,
-    and a server that cannot have it still serves its other routes."""
+    """A folder that the user has named is locked at once. The default one is made when it is first needed,
+    and a server that cannot use it still serves its other routes."""
 
     def __init__(self, named: Path | None) -> None:
         self.path = Path(os.path.expanduser(named or _default()))

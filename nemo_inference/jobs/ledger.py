@@ -59,7 +59,7 @@ class Ledger:
         self.totals = Totals(*map(sum, zip(self.totals, *(result.totals for result in results), strict=True)))
 
     def in_order(self, position: int = 0) -> Iterator[tuple[bool, bytes]]:
-        """Whether each failed, and its line, up to the first that is missing."""
+        """Each result's failure flag and line, from `position` up to the first result that is missing."""
         while rows := self._database.query("SELECT failed, line FROM results WHERE position = ?", position):
             yield rows[0]
             position += 1

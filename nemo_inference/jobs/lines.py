@@ -30,11 +30,11 @@ class Problem(NamedTuple):
 
 
 class MalformedError(Exception):
-    """A line is no request. The argument is its `Problem`."""
+    """A line is not a valid request. The argument is its `Problem`."""
 
 
 def read_lines(file: io.BufferedReader) -> Iterator[Line]:
-    """Those that are not blank. Bytes that are not UTF-8 come as surrogates, so that the other lines can be read."""
+    """Skips blank lines. Bytes that are not UTF-8 become surrogates, so that the other lines can be read."""
     with io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), "surrogateescape") as text:
         for number in count(1):
             try:
@@ -45,7 +45,7 @@ def read_lines(file: io.BufferedReader) -> Iterator[Line]:
                 return
             if len(line := line.removesuffix("\n")) > LONGEST_LINE:
                 raise MalformedError(Problem("line_too_long", f"it has more than {LONGEST_LINE} characters", number))
-            if (line := line.lstrip("\ufeff")).strip():  # files that were joined keep each one's mark
+            if (line := line.lstrip("\ufeff")).strip():  # files that were joined keep each one's byte order mark
                 yield Line(number, line)
 
 

@@ -1,4 +1,4 @@
-"""The engine's room for jobs, in equal shares."""
+"""The number of queries that jobs may have in the engine, divided equally among them."""
 
 from collections.abc import Generator, Iterable
 from typing import TypeVar

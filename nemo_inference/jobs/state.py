@@ -60,7 +60,7 @@ class Draft:
 
 
 class State:
-    """Bytes reach the disk before the row that names them, so a crash can leave only litter, which is swept."""
+    """Bytes reach the disk before the row that names them, so a crash leaves only orphans, removed at start."""
 
     def __init__(self, folder: Path) -> None:
         self._data = folder / "data"
@@ -110,7 +110,7 @@ class State:
 
     @contextmanager
     def draft(self) -> Iterator[Draft]:
-        """It is gone afterwards, unless its object has been stored."""
+        """A new file, which is deleted afterwards unless its object has been stored."""
         id = "file-" + secrets.token_hex(16)
         try:
             with storage_errors(), self.path(id).open("x+b") as file:
@@ -119,7 +119,7 @@ class State:
             self._release(id)
 
     def seal(self, draft: Draft, filename: str, purpose: str, seconds: int | None) -> Json:
-        """The object of a file that is now whole, and on the disk."""
+        """Flushes a finished file to the disk, and returns its file object."""
         now, path = int(time.time()), self.path(draft.id)
         with storage_errors():
             flush(draft.file, path)
@@ -148,7 +148,7 @@ class State:
     def change_batch(
         self, id: str, statuses: Collection[str], changes: Mapping[str, Any], files: Collection[Json] = ()
     ) -> Json:
-        """Only if its status is among these. A new status gets its time. Returns the batch as it then is."""
+        """Changes a batch only if its status is in `statuses`, and timestamps a new status. Returns the batch."""
         with self._database.transaction():
             [(owner, text)] = self._database.query("SELECT owner, object FROM batches WHERE id = ?", id)
             batch: Json = json.loads(text)

@@ -1,4 +1,4 @@
-"""The command's output, and the ledger beside it from which a run goes on. No torch."""
+"""The command's output, and the ledger beside it from which a run resumes. No torch."""
 
 import hashlib
 import logging
@@ -27,7 +27,7 @@ class FirstRun(NamedTuple):
 
 class OutputFile:
     """A line is in the ledger before it is in the file, and the file is only ever added to.
-    So whatever the file holds, even half a line, must be a beginning of what the ledger holds."""
+    So whatever the file holds, even half a line, must be a prefix of what the ledger holds."""
 
     def __init__(self, path: Path | None, asked: Mapping[str, Any]) -> None:
         """With no path it is standard output, and nothing is kept."""
@@ -58,7 +58,7 @@ class OutputFile:
         return bool(self._end)
 
     def begin(self, fingerprint: Fingerprint, name: str, seed: int) -> FirstRun:
-        """Returns these, or else what the first run had."""
+        """Stores these values on the first run, and returns the first run's. Refuses another model."""
         with self._errors():
             if not (start := self._start):
                 self.ledger.set_note("start", start := FirstRun(self._asked, fingerprint, name, seed))
@@ -81,7 +81,7 @@ class OutputFile:
             self._file.flush()
 
     def finish(self) -> None:
-        """The ledger then keeps only enough to know the output again."""
+        """Empties the ledger but for the output's digest and totals, by which a later run recognises it."""
         if self._path:
             with self._errors():
                 if self._file:
@@ -108,11 +108,11 @@ class OutputFile:
             if changed := [name for name in {**old, **new} if old.get(name) != new.get(name)]:
                 self._refuse(f"{changed[0]} has changed since it was begun")
         if self._path and has_content:
-            is_ours = _digest(self._path) == self._end["digest"] if self._end else self._is_a_beginning(self._path)
+            is_ours = _digest(self._path) == self._end["digest"] if self._end else self._is_a_prefix(self._path)
             if not is_ours:
                 raise StartupError(f"{self._path} is not as this command left it; remove it, or name another file")
 
-    def _is_a_beginning(self, path: Path) -> bool:
+    def _is_a_prefix(self, path: Path) -> bool:
         with path.open("rb") as file:
             for _, line in self.ledger.in_order():
                 if (found := file.read(len(line))) != line:

@@ -25,7 +25,7 @@ class Progress:
             self._bar = tqdm(total=total, initial=before.lines, unit="line", smoothing=0, dynamic_ncols=True)
 
     def aside(self) -> AbstractContextManager[None]:
-        """For writing to a terminal that the bar may be on."""
+        """Hides the bar while something else is written to the terminal."""
         return nullcontext() if self._bar is None else tqdm.external_write_mode(sys.stderr)
 
     def show(self, totals: Totals) -> None:

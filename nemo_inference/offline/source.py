@@ -49,7 +49,7 @@ class Source:
 
     @classmethod
     def of_file(cls, path: Path | None, format: InputFormat, chat: bool) -> "Source":
-        """With no path, of standard input."""
+        """With no path, reads standard input."""
         name = str(path or "standard input")
         if path and format is InputFormat.AUTO:
             if path.suffix.lower() in (".csv", ".tsv"):

@@ -1,4 +1,4 @@
-"""Keeps out callers with no key or login, and web pages that have not been let in."""
+"""API keys, the page's login, CORS, and the Host check against DNS rebinding."""
 
 import hashlib
 import hmac
@@ -77,7 +77,7 @@ def _is_local(host: str, names: set[str | None]) -> bool:
 
 
 def _preflight() -> Response:
-    """Browsers send no key with it."""
+    """Answers a CORS preflight request, with which browsers send no key."""
     headers = {
         "Access-Control-Allow-Methods": "GET, POST, PUT, DELETE",
         "Access-Control-Allow-Headers": request.headers.get("Access-Control-Request-Headers", ""),
@@ -87,12 +87,12 @@ def _preflight() -> Response:
 
 
 def has_key(policy: Policy, authorization: str) -> bool:
-    """Or needs none."""
+    """Also true if the server has no keys."""
     return not policy.api_key or bool(_which_key(list(map(_digest, policy.api_key)), authorization))
 
 
 def _which_key(keys: list[bytes], authorization: str) -> int | None:
-    """Counted from 1. Digests have one length, and all are compared, so the time tells nothing."""
+    """The key's number, from 1. Digests of one length are compared, all of them, so timing reveals nothing."""
     scheme, _, token = authorization.partition(" ")
     given = _digest(token.strip())
     matches = [hmac.compare_digest(given, key) for key in keys]

@@ -26,11 +26,11 @@ MAX_IDLE_CONNECTIONS = 4096
 IDLE_SECONDS = 120  # for a connection with no request, and for a reply of which nothing more is read
 
 MayUpload = Callable[[str], bool]
-"""Is given a request's Authorization. An upload is stored before the app can check that."""
+"""Takes a request's Authorization header, because waitress stores an upload before the app can check the key."""
 
 
 class _Refusal(ErrorTask):
-    """Of a request that waitress cannot read, and that the app therefore never sees."""
+    """Gives an id and a log line to a request that waitress cannot parse, which the app never sees."""
 
     request: Any
 
@@ -48,7 +48,7 @@ class Connection(HTTPChannel):
 
     def __init__(self, may_upload: MayUpload, server: Any, *arguments: Any, **options: Any) -> None:
         self.may_upload = may_upload
-        # At its limit waitress would accept nobody, so those who only hold a connection make way.
+        # At its limit waitress would accept nobody, so the longest idle connection is closed.
         if len(server.active_channels) >= MAX_IDLE_CONNECTIONS:
             idle = [other for other in server.active_channels.values() if not other.is_busy]
             if len(idle) >= MAX_IDLE_CONNECTIONS:
@@ -60,7 +60,7 @@ class Connection(HTTPChannel):
         return bool(self.connected and (self.requests or self.total_outbufs_len))
 
     def check_client_disconnected(self) -> bool:  # type: ignore[override]
-        """Waitress stops reading behind a pipelined request, and so would never come to the end."""
+        """Waitress stops reading behind a pipelined request, and so would never see the connection close."""
         if len(self.requests) > 1 and (descriptor := self._fileno) is not None:
             poll = select.poll()
             poll.register(descriptor, select.POLLRDHUP)
@@ -71,7 +71,7 @@ class Connection(HTTPChannel):
         return _Parser(adjustments, self)
 
 
-class _NoRoom(Error):
+class _TempDiskFull(Error):
     code = 507
     reason = "Insufficient Storage"
 
@@ -85,7 +85,7 @@ class _NoRoom(Error):
 
 
 class _Spool(OverflowableBuffer):
-    """Waitress keeps a large body in a temporary file. If that fails, the rest is read into nothing."""
+    """Waitress keeps a large body in a temporary file. If that fails, the rest is read and discarded."""
 
     failure: OSError | None = None
 
@@ -103,7 +103,7 @@ class _Spool(OverflowableBuffer):
 
 
 class _Parser(HTTPRequestParser):
-    """A body that is too large is refused on its headers and then read into nothing. Waitress would store it first,
+    """A body that is too large is refused on its headers and then read and discarded. Waitress would store it first,
     or hang up on a caller that is still sending, which then sees no reply."""
 
     command: Any
@@ -120,7 +120,7 @@ class _Parser(HTTPRequestParser):
             return skipped
         consumed = super().received(data)
         if self.completed and self._spool is not None and (failure := self._spool.failure):
-            self.error = _NoRoom(f"the server's temporary folder cannot take the body: {failure.strerror}")
+            self.error = _TempDiskFull(f"the server's temporary folder cannot take the body: {failure.strerror}")
         return consumed
 
     def parse_header(self, header_plus: bytes) -> None:

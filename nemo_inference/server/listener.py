@@ -25,9 +25,9 @@ _STACK_BYTES = 8 << 20  # grammars need it, and under `ulimit -s unlimited` a th
 
 
 class _IdleThreads:
-    """For waitress's condition, which wakes its threads in turn. This wakes the one that worked last.
+    """Replaces waitress's condition, which wakes threads round-robin, by one that wakes the thread used last.
 
-    A thread that has worked keeps some 200 KiB of stack and of malloc's cache, so turns look like a slow leak.
+    A thread that has worked keeps some 200 KiB of stack and of malloc's cache, so round-robin looks like a leak.
     """
 
     def __init__(self, lock: threading.Lock) -> None:
@@ -70,7 +70,7 @@ class _Port:
     def listen(
         self, app: WSGIApplication, channels: dict[int, Any], threads: int, may_upload: connections.MayUpload
     ) -> Any:
-        """Waitress's server, with no threads yet."""
+        """Returns waitress's server, with no threads yet."""
 
         def marked(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
             environ.update(self._marks)
@@ -116,7 +116,7 @@ class Listener:
         return self._ports[0].address in ("0.0.0.0", "::")
 
     def add_port(self, port: int, marks: Mapping[str, object]) -> str:
-        """For the same app and threads. Its requests have `marks` in their environment. Returns its URL."""
+        """Adds a port to the same app and threads, and returns its URL. Its requests' environment has `marks`."""
         self._ports.append(_Port(self._host, port, marks))
         return self._ports[-1].url
 
@@ -142,7 +142,7 @@ class Listener:
         self._thread.start()
 
     def stop(self, patience: float = 0) -> None:
-        """Give the replies that are under way so long to be read, and a few seconds to be written. Then close all."""
+        """Closes every connection, once open replies have had `patience` seconds to be read and a few to be written."""
         busy = [connection for server in self._servers for connection in list(server.active_channels.values())]
         deadline = time.monotonic() + patience
         while (busy := [connection for connection in busy if connection.is_busy]) and time.monotonic() < deadline:

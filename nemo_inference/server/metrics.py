@@ -121,7 +121,7 @@ class Throughput:
         self._last = time.monotonic(), read(engine)
 
     def log(self) -> None:
-        """Since the last call. An idle server says nothing."""
+        """Logs the rates since the last call, unless the server is idle."""
         (then, old), (now, new) = self._last, (time.monotonic(), read(self._engine))
         self._last = now, new
         rates = [(new[name] - old[name]) / (now - then) for name in ("prompt_tokens_total", "generation_tokens_total")]

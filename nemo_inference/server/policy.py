@@ -38,7 +38,7 @@ class Policy:
             raise StartupError(f"--shutdown-grace must be from 0 to {_LONGEST} seconds")
 
     def for_serving(self) -> "Policy":
-        """Itself, unless a key was meant and is missing."""
+        """Returns this policy, but refuses an API key variable that is set and empty."""
         if not self.api_key and not os.environ.get(variable("api_key"), "unset").strip():
             raise StartupError(f"{variable('api_key')} is empty; unset it to serve without a key")
         return self

@@ -1,4 +1,4 @@
-"""The turns, the cache, the threads, and the way of embeddings into a step."""
+"""The fair semaphore, the cache, the thread pool, and the way of embeddings into a step."""
 
 import random
 import threading
@@ -17,7 +17,7 @@ from nemo_inference.images.cache import Cache
 from nemo_inference.images.spreading import Spreader
 from nemo_inference.images.thread_pool import ThreadPool
 from nemo_inference.images.tower import TileEmbeddings
-from nemo_inference.images.turns import Turns
+from nemo_inference.images.turns import FairSemaphore
 from nemo_inference.kernels.cpu.built import native_module, runnable_paths
 from nemo_inference.query import PromptImage, Query, Ticket
 from nemo_inference.runner.batch import EMBEDDED_AT, EMBEDDINGS, image_inputs, row_inputs
@@ -34,7 +34,7 @@ def leave():
 
 
 def test_clients_take_turns_before_the_background_and_one_that_leaves_holds_up_nobody():
-    turns, order = Turns(1), []
+    turns, order = FairSemaphore(1), []
 
     def work(client, waits):
         with turns.take(Caller(client, background=client == "job"), waits.set):

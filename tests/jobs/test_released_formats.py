@@ -48,8 +48,8 @@ def test_jobs_in_format_1_refuse_the_same_weights_in_another_shape(tmp_path):
     with tarfile.open(MODEL) as archive:
         archive.extractall(model, filter="data")
     config = yaml.safe_load((file := model / "model_config.yaml").read_text())
-    file.write_text(yaml.safe_dump(config | {"layernorm_epsilon": 0.01, "rotary_base": 77, "window_size": [9, 0]}))
-    refusal = "it was begun on another model, which differs in its norm epsilon, window, rotary frequencies"
+    file.write_text(yaml.safe_dump(config | {"layernorm_epsilon": 0.01, "rotary_base": 77}))
+    refusal = "it was begun on another model, which differs in its norm epsilon, rotary frequencies"
 
     begun = (results := folder / "results.jsonl").read_text()
     options = "-i", folder / "prompts.jsonl", "-o", results, "--temperature", 0.9, "--kernels", "cpu", "--threads", 1

@@ -42,7 +42,7 @@ def looping_bodies():
 
 
 @pytest.mark.parametrize("kind", [{"dtype": DType.FLOAT32}, {"dtype": DType.BFLOAT16}, {"quantize": Quantize.INT8}])
-def test_hits_and_guesses_change_no_bit(tiny_model, kind):
+def test_prefix_hits_and_draft_tokens_change_no_bit(tiny_model, kind):
     bodies = looping_bodies()
     with in_process(tiny_model, **kind, **PLAIN) as server:
         expected = [server.complete(**body)["choices"] for body in bodies]

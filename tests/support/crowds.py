@@ -1,4 +1,4 @@
-"""The promise, as a check on any server."""
+"""Batch invariance, as a check on any server."""
 
 import random
 

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, Protocol
 
-import numpy as np
 import orjson
 
 from nemo_inference.errors import InvalidRequestError
@@ -16,7 +15,7 @@ from nemo_inference.frontend.generation import Generation
 from nemo_inference.frontend.request import GenerationRequest
 from nemo_inference.protocols.openai.constraints import output_constraint
 from nemo_inference.protocols.openai.schemas import GenerationBody
-from nemo_inference.query import LogitBias, Sampling
+from nemo_inference.query import Sampling
 
 MAX_LOGPROBS = 1 << 22  # in one reply, alternatives included
 DONE = b"data: [DONE]\n\n"
@@ -28,9 +27,7 @@ def common_request(body: GenerationBody) -> "partial[GenerationRequest]":
     """Call it with the route's own fields."""
     if body.stream_options and not body.stream:
         raise InvalidRequestError("stream_options", "it needs stream to be true")
-    bias = {int(id): value for id, value in body.logit_bias.items()}
     sampling = Sampling(
-        logit_bias=LogitBias(np.array([*bias], np.int64), np.array([*bias.values()], np.float32)) if bias else None,
         top_k=max(0, body.top_k),
         repetition_penalty=body.repetition_penalty,
         frequency_penalty=body.frequency_penalty,
@@ -44,6 +41,7 @@ def common_request(body: GenerationBody) -> "partial[GenerationRequest]":
         n=body.n,
         min_tokens=body.min_tokens,
         sampling=sampling,
+        logit_bias=[(int(id), value) for id, value in body.logit_bias.items()],
         seed=body.seed,
         max_logprobs=MAX_LOGPROBS,
         stop=[body.stop] if isinstance(body.stop, str) else body.stop,

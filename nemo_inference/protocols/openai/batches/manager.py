@@ -84,12 +84,12 @@ class Batches:
         return batch
 
     def shown(self, batch: Json) -> Json:
-        """What holds a batch up is not stored: the disk may be full, and a restart may cure it."""
+        """Adds the error that blocks a batch. That is not stored: the disk may be full, and a restart may cure it."""
         trouble = self._troubles.get(batch["id"]) if batch["status"] in UNFINISHED else None
         return batch | {"errors": listing([trouble])} if trouble else batch
 
     def close(self) -> None:
-        """After the engine has stopped."""
+        """Call it after the engine has stopped."""
         deadline = time.monotonic() + _CLOSING_SECONDS
         with self._lock:
             threads = list(self._threads.values())

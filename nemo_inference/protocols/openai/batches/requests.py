@@ -31,7 +31,7 @@ class JobRequest(NamedTuple):
     is_plain: bool = False  # it came in one of `generate`'s shorter forms, and so does its answer
 
     def seed(self, job_seed: int) -> int:
-        """For a body that has none. The step is long so that jobs with neighbouring seeds share no draws."""
+        """The seed for a body that has none. The stride is large, so jobs with adjacent seeds share no draws."""
         return job_seed + (self.position << 32)
 
 

@@ -18,7 +18,7 @@ def test_64_threads_each_get_the_bytes_that_they_get_alone(tiny_model, dtype):
             assert bool(server.engine.schedulers[0].preemptions) == ("kv_cache_tokens" in settings)
 
 
-def test_the_default_model_keeps_the_promise_also_under_preemption(smol):
+def test_the_default_model_is_batch_invariant_also_under_preemption(smol):
     requests = varied_requests(64, longest_prompt=40, most_tokens=16)
     alone = replies_alone(smol, requests)
     assert replies_together(smol, requests) == alone
@@ -27,7 +27,7 @@ def test_the_default_model_keeps_the_promise_also_under_preemption(smol):
         assert server.engine.schedulers[0].preemptions
 
 
-def test_openai_s_options_keep_the_promise_under_preemption(tiny, tiny_model):
+def test_openai_s_options_are_batch_invariant_under_preemption(tiny, tiny_model):
     options = [
         {"logprobs": True, "top_logprobs": 5, "n": 2},
         {"response_format": {"type": "json_object"}},
