@@ -52,7 +52,7 @@ def _prepare(frontend: Frontend, caller: Caller, job_seed: int, ignored: set[str
     for option in "stream", "timeout":
         if getattr(body, option):
             raise InvalidRequestError(option, "a line of a job cannot have it")
-    parts = [body, *getattr(body, "messages", ())]
+    parts = [body, *(body.messages if isinstance(body, ChatBody) else ())]
     unknown = {key[:40] for part in parts for key in part.model_extra or ()} - ignored
     if new := sorted(unknown)[: _LOGGED_KEYS - len(ignored)]:
         log.warning("a job ignores the unknown keys %s", new)
