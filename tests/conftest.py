@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -6,6 +7,16 @@ import torch
 from tests.support import backends  # noqa: F401 (it must come before anything imports Triton)
 from tests.support.models import DISTILGPT2, SMOL, save_tiny
 from tests.support.servers import in_process
+
+
+def pytest_configure():
+    """Every test process takes the two savings that the commands take, in `frontend.startup.quick_start`."""
+    os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
+    gc.set_threshold(50_000)
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

@@ -13,7 +13,7 @@ CACHE_BYTES = 256 << 20
 
 
 @dataclass(eq=False)
-class Entry:
+class CachedImage:
     """The holder of `lock` encodes the missing tiles, so the next caller keeps the work of one that left."""
 
     ids: list[int] = field(default_factory=list)  # the image's tokens; none until it has been read
@@ -25,17 +25,17 @@ class Entry:
 class Cache:
     def __init__(self, size: int = CACHE_BYTES) -> None:
         self._free_bytes = size
-        self._entries: WeakValueDictionary[tuple[str, bytes, bool], Entry] = WeakValueDictionary()
-        self._kept: OrderedDict[Entry, int] = OrderedDict()  # with their sizes, the last used last
+        self._entries: WeakValueDictionary[tuple[str, bytes, bool], CachedImage] = WeakValueDictionary()
+        self._kept: OrderedDict[CachedImage, int] = OrderedDict()  # with their sizes, the last used last
         self._lock = threading.Lock()
 
-    def find(self, tenant: str, file: bytes, one_tile: bool) -> Entry:
+    def find(self, tenant: str, file: bytes, one_tile: bool) -> CachedImage:
         """Tenants share nothing, or a quick answer would tell one what another has sent."""
         key = tenant, hashlib.sha256(file).digest(), one_tile
         with self._lock:
-            return self._entries.setdefault(key, Entry())
+            return self._entries.setdefault(key, CachedImage())
 
-    def keep(self, entry: Entry) -> None:
+    def keep(self, entry: CachedImage) -> None:
         """Keeps an entry even when no request holds it, and evicts the least recently used."""
         size = sum(tile.embeddings.nbytes for tile in entry.tiles)
         with self._lock:

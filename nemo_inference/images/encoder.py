@@ -11,7 +11,7 @@ from typing import NamedTuple
 from nemo_inference.checkpoints.vision.family import Vision
 from nemo_inference.engine.call import Caller
 from nemo_inference.errors import InvalidRequestError
-from nemo_inference.images.cache import Cache, Entry
+from nemo_inference.images.cache import Cache, CachedImage
 from nemo_inference.images.decoding import decode
 from nemo_inference.images.tower import Tower
 from nemo_inference.images.turns import Check, FairSemaphore
@@ -29,7 +29,7 @@ class ImageFile(NamedTuple):
 @dataclass(frozen=True)
 class PlacedImage:
     file: ImageFile
-    entry: Entry
+    entry: CachedImage
     start: int  # in the prompt
 
 
@@ -68,7 +68,7 @@ class Encoder:
             for run, tile in zip(image.entry.runs, image.entry.tiles, strict=True)
         ]
 
-    def _read(self, file: ImageFile, caller: Caller, check: Check) -> Entry:
+    def _read(self, file: ImageFile, caller: Caller, check: Check) -> CachedImage:
         entry = self._cache.find(caller.tenant, file.data, file.one_tile)
         if not entry.ids:
             with self._reading.take(caller, check):
@@ -77,14 +77,14 @@ class Encoder:
             entry.runs, entry.ids = _runs(ids, self._vision.placeholder), ids
         return entry
 
-    def _complete(self, file: ImageFile, entry: Entry, caller: Caller, check: Check) -> None:
+    def _complete(self, file: ImageFile, entry: CachedImage, caller: Caller, check: Check) -> None:
         with entry.lock.take(caller, check):
             if len(entry.tiles) < len(entry.runs):
                 with self._open[caller.background, len(entry.runs) == 1].take(caller, check):
                     self._add_tiles(file, entry, caller, check)
             self._cache.keep(entry)
 
-    def _add_tiles(self, file: ImageFile, entry: Entry, caller: Caller, check: Check) -> None:
+    def _add_tiles(self, file: ImageFile, entry: CachedImage, caller: Caller, check: Check) -> None:
         with self._reading.take(caller, check):
             tiles = self._vision.tiles(decode(file.field, file.data), file.one_tile)
         for pixels, _ in list(zip(tiles, entry.runs, strict=True))[len(entry.tiles) :]:

@@ -1,5 +1,7 @@
 """The Flask app."""
 
+from functools import cache, partial
+
 from flask import Flask, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from werkzeug.routing import BaseConverter
@@ -60,8 +62,8 @@ def create_app(frontend: Frontend, policy: Policy, batches: Batches | None = Non
     @app.get("/openapi.json")
     def description() -> Response:
         """This description."""
-        return reply(document)
+        return reply(document())
 
-    document = openapi.document(app, needs_key=bool(policy.api_key))
+    document = cache(partial(openapi.document, app, [*app.url_map.iter_rules()], bool(policy.api_key)))
     app.register_blueprint(page.blueprint(frontend))  # last, because it is no part of the API's description
     return app

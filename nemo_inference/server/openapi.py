@@ -5,6 +5,7 @@ from typing import Any
 
 from flask import Flask
 from pydantic.json_schema import models_json_schema
+from werkzeug.routing import Rule
 
 from nemo_inference import __version__
 from nemo_inference.server.access import OPEN_ROUTES
@@ -25,13 +26,13 @@ _ERROR = {
 }
 
 
-def document(app: Flask, needs_key: bool) -> dict[str, Any]:
+def document(app: Flask, rules: list[Rule], needs_key: bool) -> dict[str, Any]:
     bodies = {name: schema for name, view in app.view_functions.items() if (schema := getattr(view, "schema", None))}
     references, definitions = models_json_schema(
         [(body, "validation") for body in bodies.values()], ref_template="#/components/schemas/{model}"
     )
     paths: dict[str, dict[str, Any]] = {}
-    for rule in app.url_map.iter_rules():
+    for rule in rules:
         view = app.view_functions[rule.endpoint]
         answers = {view.answers: {}} if hasattr(view, "answers") else _json({"type": "object"})
         operation: dict[str, Any] = {

@@ -116,6 +116,13 @@ def test_the_class_takes_every_form_of_prompt_and_gives_errors_in_place(generato
     assert generator.generate([]) == []
 
 
+def test_a_line_gets_the_error_that_the_route_gives(generator, tiny):
+    wrong = [{"stop_token_ids": 5}, {"logit_bias": []}, {"response_format": "json"}, {"n": "2"}, {"messages": [3]}]
+    asked = [{"messages": [{"role": "user", "content": "a"}]} | fields for fields in wrong]
+    errors = [tiny.request("POST", "/v1/chat/completions", body).json["error"] for body in asked]
+    assert [result["error"] for result in generator.generate(asked)] == errors
+
+
 def test_the_class_refuses_what_it_cannot_use(generator, tiny_model):
     with pytest.raises(TypeError, match="a list"):
         generator.generate("fox")
@@ -144,13 +151,12 @@ def test_a_variable_that_only_serve_reads_is_said_to_have_no_effect(tiny_model, 
     ]
 
 
-@pytest.mark.parametrize("command", [["bench", "absent.json"], ["inspect", "./absent"], ["convert", "./absent", "out"]])
-def test_a_command_that_reads_no_variable_says_so(command, tmp_path, monkeypatch):
-    monkeypatch.setenv("NEMO_INFERENCE_DTYPE", "float32")
-    done = subprocess.run(
-        [sys.executable, "-m", "nemo_inference", *command], capture_output=True, text=True, cwd=tmp_path
-    )
-    assert re.search(rf"NEMO_INFERENCE_DTYPE is not a setting of .*{command[0]}", done.stderr)
+@pytest.mark.parametrize("command", [["bench", "absent.json"], ["inspect", "absent"], ["convert", "absent", "out"]])
+def test_a_command_that_reads_no_variable_says_so(command, tmp_path):
+    arguments = [command[0], *(tmp_path / name for name in command[1:])]
+    with job([{"NEMO_INFERENCE_DTYPE": "float32"}], *arguments) as ranks:
+        assert ranks.codes() == [1]
+        assert re.search(rf"NEMO_INFERENCE_DTYPE is not a setting of .*{command[0]}", ranks.log())
 
 
 def test_the_package_loads_no_torch_and_the_class_no_web_framework(tiny_model):
@@ -162,4 +168,5 @@ with nemo_inference.Generator({tiny_model!r}, kernels="cpu") as generator:
 assert [result["error"] for result in results] == [None, None]
 assert not sys.modules.keys() & {{"flask", "werkzeug", "waitress"}}
 """
-    subprocess.run([sys.executable, "-c", program], check=True, env=os.environ | {"TORCHDYNAMO_DISABLE": "1"})
+    as_a_user = {name: value for name, value in os.environ.items() if name != "TORCHDYNAMO_DISABLE"}
+    subprocess.run([sys.executable, "-c", program], check=True, env=as_a_user)

@@ -1,7 +1,6 @@
 import os
 import signal
 import socket
-import subprocess
 
 import pytest
 
@@ -9,14 +8,15 @@ from nemo_inference.errors import StartupError
 from nemo_inference.frontend.model import LoadedModel
 from nemo_inference.server.listener import Listener
 from nemo_inference.settings import KernelChoice, Settings
-from tests.support.servers import PATIENCE, SERVE, command, in_process
+from tests.support.jobs import SMALL, job
+from tests.support.servers import PATIENCE, command, in_process
 
 
-def last_words(*arguments, **environment):
-    done = subprocess.run([*SERVE, *map(str, arguments)], capture_output=True, text=True, env=os.environ | environment)
-    assert done.returncode == 1
-    assert "Traceback" not in done.stderr
-    return done.stderr.splitlines()[-1]
+def last_words(*arguments):
+    with job([{}], "serve", *arguments) as ranks:
+        assert ranks.codes() == [1]
+        assert "Traceback" not in ranks.log()
+        return ranks.log().splitlines()[-1]
 
 
 def test_a_busy_port_is_one_line():
@@ -25,9 +25,11 @@ def test_a_busy_port_is_one_line():
         assert last_words("--port", port).startswith(f"error: cannot listen on 127.0.0.1 port {port}: ")
 
 
-def test_a_missing_model_is_one_line():
-    line = last_words("nobody/nothing", "--port", 0, HF_HUB_OFFLINE="1")
-    assert line.startswith("error: nobody/nothing is not a folder, and cannot be fetched")
+def test_a_missing_model_is_one_line(monkeypatch):
+    assert last_words("./absent", "--port", 0).endswith("error: there is no file or folder ./absent")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with pytest.raises(StartupError, match=r"^nobody/nothing is not a folder, and cannot be fetched.*$"):
+        LoadedModel(Settings("nobody/nothing"))
 
 
 def test_the_port_refuses_connections_until_the_model_is_ready():
@@ -44,7 +46,8 @@ def test_a_chat_template_that_is_missing_or_broken_is_named(tiny_model):
 
 def test_a_name_and_a_chat_template_saved_on_windows_are_served(tiny_model, tmp_path):
     (file := tmp_path / "chat.jinja").write_text("Q:\n{{ messages[0].content }}\nA:\n", "utf-8-sig", newline="\r\n")
-    with command(tiny_model, "--chat-template", file, "--served-model-name", "team/tiny") as server:
+    with job([{}], "serve", tiny_model, *SMALL, "--chat-template", file, "--served-model-name", "team/tiny") as ranks:
+        server = ranks.client()
         assert server.chat("fox", model="team/tiny", max_tokens=1)["model"] == "team/tiny"
         tokens = server.ok("POST", "/tokenize", {"messages": [{"role": "user", "content": "fox"}]}).json["tokens"]
         assert server.ok("POST", "/detokenize", {"tokens": tokens}).json == {"prompt": "Q:\nfox\nA:"}

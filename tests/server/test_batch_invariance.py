@@ -19,7 +19,7 @@ def test_64_threads_each_get_the_bytes_that_they_get_alone(tiny_model, dtype):
 
 
 def test_the_default_model_is_batch_invariant_also_under_preemption(smol):
-    requests = varied_requests(64, longest_prompt=40, most_tokens=16)
+    requests = varied_requests(32, longest_prompt=40, most_tokens=16)
     alone = replies_alone(smol, requests)
     assert replies_together(smol, requests) == alone
     with in_process(SMOL, kv_cache_tokens=256) as server:

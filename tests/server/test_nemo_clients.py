@@ -5,6 +5,7 @@ import dataclasses
 import pytest
 import sentencepiece
 
+from nemo_inference import Generator
 from nemo_inference.checkpoints.formats import open_checkpoint
 from tests.compat.recordings import FIXTURES, LLAMA, close_to, recorded, unpacked
 from tests.support.runners import Scripted
@@ -176,3 +177,9 @@ def test_a_bad_conversation_is_named(with_roles, sentences, message):
     reply = with_roles.request("PUT", "/generate", {"sentences": sentences})
     assert reply.status == 400
     assert reply.json["error"]["message"].startswith(message)
+
+
+def test_a_job_s_completion_line_ignores_a_messages_key_as_the_route_does():
+    line = {"custom_id": "a", "url": "/v1/completions", "body": {"prompt": "Hi", "max_tokens": 1, "messages": 1}}
+    with Generator(LLAMA, kernels="cpu") as generator:
+        assert generator.generate([line])[0]["response"]["status_code"] == 200

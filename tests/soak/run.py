@@ -10,6 +10,7 @@ from typing import Annotated, NamedTuple
 import typer
 
 from tests.soak.callers import Callers, hold_streams
+from tests.support.jobs import job
 from tests.support.servers import command, until
 
 ROUNDS = 10
@@ -22,9 +23,9 @@ class Holdings(NamedTuple):
     sockets: int
 
 
-def holdings(server):
+def holdings(server, pid):
     until(lambda: not any(server.stats()[name] for name in ("num_requests_waiting", "kv_cache_usage_perc")))
-    process = Path(f"/proc/{server.process.pid}")
+    process = Path(f"/proc/{pid}")
     time.sleep(1)  # for the last connections to close
     status = dict(line.split(":", 1) for line in (process / "status").read_text().splitlines())
     sockets = sum(file.is_socket() for file in (process / "fd").iterdir())
@@ -44,7 +45,7 @@ def soak(
         with ThreadPoolExecutor(threads) as pool:
             for number in range(rounds):
                 outcomes.update(pool.map(callers.call, range(number, requests, rounds)))
-                held.append(holdings(server))
+                held.append(holdings(server, server.process.pid))
                 print(
                     f"{outcomes.total()} requests: {{}} MiB, {{}} threads, {{}} sockets".format(*held[-1]), flush=True
                 )
@@ -53,9 +54,10 @@ def soak(
         assert held[-1].memory <= MOST_GROWTH * held[(rounds - 1) // 2].memory
         assert held[-1][1:] == held[0][1:]
         assert not [line for line in server.log if " INFO " not in line]
-    with command("tiny", *options, "--max-batch-size", streams) as server:
+    with job([{}], "serve", "tiny", *options, "--port", 0, "--max-batch-size", streams) as forked:
+        server = forked.client()
         assert hold_streams(server, streams) == streams
-        print(f"{streams} streams ran at once, and left {holdings(server).sockets} sockets")
+        print(f"{streams} streams ran at once, and left {holdings(server, forked.ranks[0].pid).sockets} sockets")
 
 
 if __name__ == "__main__":
