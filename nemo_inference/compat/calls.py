@@ -1,7 +1,7 @@
 """The arguments and the replies of NeMo's Python calls."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple, TypedDict, cast
 
 import torch
 from pydantic import TypeAdapter, ValidationError
@@ -70,6 +70,7 @@ _SAMPLING = SamplingParam(
     end_strings=[NEMO_EOS, "<extra_id_1>"],
 )
 _KEYWORDS = {"max_length": "tokens_to_generate", "min_length": "min_tokens_to_generate", "use_greedy": "greedy"}
+_SCORE_KEYS = "sentences", "tokens", "token_ids", "logprob", "full_logprob", "offsets"  # in NeMo's order
 _FUNCTION_DEFAULTS = {"tokens_to_generate": 0, "top_p": 0.0}
 _SENTENCES: TypeAdapter[list[Any]] = TypeAdapter(Sentences)
 
@@ -122,30 +123,17 @@ def to_request(inputs: Any, settings: Mapping[str, Any]) -> GenerationRequest:
 def reply(tokenizer: Tokenizer, results: Results) -> OutputType:
     """Shorter rows of the tensors are filled with 0 on the right."""
     logprob, full_logprob = (pad_sequence(rows, batch_first=True) if rows else None for rows in _tensors(results))
-    fields = generation.fields(tokenizer, results.token_ids, None)
-    return OutputType(
-        sentences=fields["sentences"],
-        tokens=fields["tokens"],
-        logprob=logprob,
-        full_logprob=full_logprob,
-        token_ids=fields["token_ids"],
-        offsets=fields["offsets"],
-    )
+    fields = generation.fields(tokenizer, results.token_ids, logprob) | {"full_logprob": full_logprob}
+    return cast(OutputType, {key: fields[key] for key in OutputType.__annotations__})
 
 
 def scores(tokenizer: Tokenizer, results: Results, inputs: Any) -> OutputType:
     """The reply when scoring: the one generated token is left out, but its log-probabilities stay."""
     logprob, full_logprob = _tensors(results)
-    fields = generation.fields(tokenizer, [ids[:-1] for ids in results.token_ids], None)
+    fields = generation.fields(tokenizer, [ids[:-1] for ids in results.token_ids], logprob)
     texts = [text for text in plain(inputs) or [] if isinstance(text, str)]  # as they came, not as they decode
-    return OutputType(
-        sentences=texts if len(texts) == len(results.token_ids) else fields["sentences"],
-        tokens=fields["tokens"],
-        token_ids=fields["token_ids"],
-        logprob=logprob,
-        full_logprob=full_logprob,
-        offsets=fields["offsets"],
-    )
+    fields |= {"full_logprob": full_logprob} | ({"sentences": texts} if len(texts) == len(results.token_ids) else {})
+    return cast(OutputType, {key: fields[key] for key in _SCORE_KEYS})
 
 
 def _tensors(results: Results) -> tuple[list[Tensor] | None, list[Tensor] | None]:

@@ -49,10 +49,8 @@ class Runtime:
         shape, layout = checkpoint.architecture, settings.layout
         if layout.tensor not in (sizes := shape.tensor_parallel_sizes()):
             raise StartupError(f"{TENSOR}={layout.tensor} cannot split this model; those that can: {str(sizes)[1:-1]}")
-        if layout.pipeline > shape.num_layers:
-            raise StartupError(
-                f"{PIPELINE}={layout.pipeline} needs as many layers, and the model has {shape.num_layers}"
-            )
+        if layout.pipeline > (layers := shape.num_layers):
+            raise StartupError(f"{PIPELINE}={layout.pipeline} needs as many layers, and the model has {layers}")
         warn_of_unread([*Policy.__annotations__, "join_timeout", "rank_timeout"], "NeMo's script and classes")
         self._policy = Policy.from_environment()
         self._model = model = LoadedModel(settings, checkpoint)

@@ -15,9 +15,8 @@ from nemo_inference.engine.grammar import GrammarCompiler
 from nemo_inference.engine.loop import Engine
 from nemo_inference.engine.text import EndStrings, TextRules, TextStream, TokenBytes
 from nemo_inference.errors import InvalidRequestError, UnknownModelError
-from nemo_inference.frontend.choices import Choice
 from nemo_inference.frontend.constraints import Constraint
-from nemo_inference.frontend.generation import Generation
+from nemo_inference.frontend.generation import Choice, Generation
 from nemo_inference.frontend.prompts import EncodedPrompt, PromptEncoder
 from nemo_inference.frontend.request import MAX_BIASES, NEMO_EOS, GenerationRequest
 from nemo_inference.frontend.tool_calls import CallReader, call_ids
@@ -103,7 +102,7 @@ class Frontend:
             stops = [stop for stop in (*request.stop, *prompt.answer_ends) if stop]
             token_bytes = _with_markers(self.tokenizer, prompt.answer_ends)
             rules = TextRules(token_bytes, stops, request.min_tokens, stop_ids, prompt.drops_leading_space)
-            images = prompt.embed_images()
+            images, text_rules = prompt.embed_images(), rules if request.detokenize else None
             for _ in range(request.candidates):
                 grammar = compiled.fork() if compiled else None
                 stop_rules: list[StopRule] = [grammar.is_complete] if grammar else []
@@ -113,9 +112,7 @@ class Frontend:
                 limits = request.min_tokens, stop_ids, stop_rules, grammar.allowed if grammar else None
                 query = Query(prompt.ids, max(1, max_tokens), next(samplings), request.scoring, *limits, images)
                 reader = CallReader(functions, ids) if functions else None
-                choices.append(
-                    Choice(query, rules if request.detokenize else None, prompt.echo, not max_tokens, reader)
-                )
+                choices.append(Choice(query, text_rules, prompt.echo, max_tokens == 0, reader))
         return choices
 
 

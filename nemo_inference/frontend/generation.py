@@ -1,13 +1,91 @@
 """A checked request on its way through the engine: its queries go in, and its events come out."""
 
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 
 from nemo_inference.engine.buffer import BatchBuffer
 from nemo_inference.engine.call import Call, Caller
-from nemo_inference.frontend.choices import Choice
-from nemo_inference.frontend.events import Event, GenerationResult, Usage
+from nemo_inference.engine.text import TextRules, TextStream
+from nemo_inference.frontend.events import (
+    Event,
+    FinishEvent,
+    GenerationResult,
+    ScoresEvent,
+    TextEvent,
+    Token,
+    TokensEvent,
+    Usage,
+)
 from nemo_inference.frontend.request import GenerationRequest
-from nemo_inference.query import Output
+from nemo_inference.frontend.tool_calls import CallReader
+from nemo_inference.query import Finish, Output, Query
+
+
+class Choice:
+    """Streamed and unstreamed replies both come from here, so they cannot differ."""
+
+    def __init__(
+        self, query: Query, rules: TextRules | None, echo: Sequence[str], scores_only: bool, calls: CallReader | None
+    ) -> None:
+        """Without `rules` no text is made. `echo` has each prompt token's text. `scores_only` drops the new token."""
+        self.query = query
+        self.token_ids: list[int] = []
+        self._finish: Finish | None = None
+        self._logprob_sum = 0.0
+        self._text = rules and TextStream(rules)
+        self._echo, self._scores_only, self._calls = echo, scores_only, calls
+        self._scores: deque[tuple[float | None, dict[int, float]]] = deque([(None, {})] if echo else [])
+        self._unsettled: deque[int] = deque()
+
+    @property
+    def mean_logprob(self) -> float:
+        return self._logprob_sum / max(1, len(self.token_ids))
+
+    def add(self, outputs: list[Output]) -> list[Event]:
+        events = self._text_events(self._settled(self._text, outputs)) if self._text else self._score_events(outputs)
+        if self._finish:
+            called = self._finish is Finish.STOP and bool(self._calls and self._calls.has_whole_calls)
+            events.append(FinishEvent(self._finish, self.query.prompt, self.token_ids, called))
+        return events
+
+    def _score_events(self, outputs: list[Output]) -> list[Event]:
+        self.token_ids += [output.token for output in outputs if output.token is not None]
+        self._finish = outputs[-1].finish
+        tables = [output.vocabulary_logprobs for output in outputs if output.vocabulary_logprobs is not None]
+        return [ScoresEvent([value for output in outputs for value in output.logprobs], tables)]
+
+    def _text_events(self, tokens: list[Token]) -> list[Event]:
+        events: list[Event] = [TokensEvent(tokens)] if tokens else []
+        if self._calls:
+            events += [event for token in tokens for event in self._calls.add(token.text, final=False)]
+            events += self._calls.add("", final=self._finish is not None)
+        elif text := "".join([token.text for token in tokens]):
+            events.append(TextEvent(text))
+        return events
+
+    def _settled(self, text: TextStream, outputs: list[Output]) -> list[Token]:
+        """The tokens whose text can no longer turn out to be part of a stop string."""
+        tokens: list[Token] = []
+        for output in outputs:
+            self._scores += zip(output.logprobs, output.top_logprobs, strict=True)
+            if output.token is None:
+                continue
+            if self._echo:
+                tokens += map(self._token, self.query.prompt, self._echo)
+                self._echo = ()
+            if self._scores_only:
+                self._finish = Finish.LENGTH
+                break
+            self.token_ids.append(output.token)
+            self._logprob_sum += sum(output.logprobs[-1:])
+            self._unsettled.append(output.token)
+            parts = text.add(output.token, final=output.is_last)
+            tokens += (self._token(self._unsettled.popleft(), part) for part in parts)
+            self._finish = Finish.STOP if text.stopped else output.finish
+        return tokens
+
+    def _token(self, id: int, text: str) -> Token:
+        return Token(id, text, *(self._scores.popleft() if self.query.scoring else (None, {})))
 
 
 class Generation:
@@ -51,11 +129,9 @@ class Generation:
     def usage(self, cached_tokens: Mapping[int, int]) -> Usage:
         """A prompt counts once, however many choices it has, so blocks that those share are not cache hits."""
         groups = self._by_prompt()
-        return Usage(
-            prompt_tokens=sum(len(self.queries[group[0]].prompt) for group in groups),
-            cached_tokens=sum(min(cached_tokens.get(index, 0) for index in group) for group in groups),
-            output_tokens=sum(len(choice.token_ids) for choice in self._choices),
-        )
+        prompt_tokens = sum(len(self.queries[group[0]].prompt) for group in groups)
+        hits = sum(min(cached_tokens.get(index, 0) for index in group) for group in groups)
+        return Usage(prompt_tokens, hits, sum(len(choice.token_ids) for choice in self._choices))
 
     def _by_prompt(self) -> list[range]:
         return [range(first, first + self._candidates) for first in range(0, len(self._choices), self._candidates)]

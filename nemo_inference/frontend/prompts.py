@@ -52,11 +52,9 @@ class PromptEncoder:
             return self._encode_chat(field, prompt, request, caller, engine)
         if isinstance(prompt, NemoChatPrompt):
             return EncodedPrompt(self._checked(field, self._nemo_chat_ids(field, prompt)))
-        prefix = []
-        if request.add_bos:
-            if self.tokenizer.bos_id is None:
-                raise InvalidRequestError("add_BOS", "this model's tokenizer has no BOS token")
-            prefix.append(self.tokenizer.bos_id)
+        prefix = [self.tokenizer.bos_id] if request.add_bos and self.tokenizer.bos_id is not None else []
+        if request.add_bos and not prefix:
+            raise InvalidRequestError("add_BOS", "this model's tokenizer has no BOS token")
         if isinstance(prompt, str):
             self._check_text(field, prompt)
         ids = self.tokenizer.encode(prompt, request.add_special_tokens) if isinstance(prompt, str) else prompt
@@ -89,12 +87,9 @@ class PromptEncoder:
         turns = self.chat.template if isinstance(self.chat.template, TurnFormat) else None
         # NeMo decoded a turn together with its prompt, and so kept the space.
         starts_a_text = not (turns or request.constraint or conversation.continue_final_message)
-        return EncodedPrompt(
-            self._checked(field, ids),
-            embed_images=embed,
-            drops_leading_space=self.tokenizer.adds_leading_space and starts_a_text,
-            answer_ends=turns.answer_ends if turns and not request.ignore_eos else (),
-        )
+        ends = turns.answer_ends if turns and not request.ignore_eos else ()
+        drops_space = self.tokenizer.adds_leading_space and starts_a_text
+        return EncodedPrompt(self._checked(field, ids), (), embed, drops_space, ends)
 
     def _nemo_chat_ids(self, field: str, prompt: NemoChatPrompt) -> list[int]:
         conversation = Conversation(prompt.messages)

@@ -7,12 +7,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from queue import Empty, SimpleQueue
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from nemo_inference.engine.buffer import BatchBuffer
 from nemo_inference.engine.call import Call, Caller
 from nemo_inference.errors import EngineStoppedError, QueryError, QueueFullError
-from nemo_inference.jobs.quota import JobQuota
 from nemo_inference.query import Output, Query
 
 TURN_SECONDS = 0.25
@@ -21,13 +20,27 @@ T = TypeVar("T")
 Outcome = dict[str, Any] | Exception
 
 
-class PreparedLine(Protocol):
-    """A request's queries, and the way from their outputs and prefix cache hits to its reply."""
+class JobQuota:
+    """The queries that jobs may have in the engine, divided equally among the jobs that have more to submit."""
 
-    @property
-    def queries(self) -> Sequence[Query]: ...
+    def __init__(self, queries: int) -> None:
+        self._queries = queries
+        self._claims: set[object] = set()
 
-    def reply(self, outputs: Sequence[list[Output]], cached_tokens: Mapping[int, int]) -> dict[str, Any]: ...
+    def share(self) -> int:
+        return max(1, self._queries // max(1, len(self._claims)))
+
+    def claimed_for(self, items: Iterable[T]) -> Generator[T, None, None]:
+        self._claims.add(claim := object())
+        try:
+            yield from items
+        finally:
+            self._claims.remove(claim)
+
+
+class PreparedLine(NamedTuple):
+    queries: Sequence[Query]
+    reply: Callable[[Sequence[list[Output]], Mapping[int, int]], dict[str, Any]]  # from their outputs and cache hits
 
 
 @dataclass(eq=False)

@@ -14,8 +14,8 @@ from nemo_inference.cluster import launcher, parent_watchdog
 from nemo_inference.errors import InvalidRequestError, as_value_errors
 from nemo_inference.frontend.model import LoadedModel
 from nemo_inference.frontend.startup import template_text
-from nemo_inference.offline.job import OfflineJobs
 from nemo_inference.offline.prompts import check_defaults, to_line, to_request, with_defaults
+from nemo_inference.protocols.openai.batches.answering import OfflineJobs
 from nemo_inference.protocols.openai.batches.requests import JobRequest, new_seed
 from nemo_inference.settings import Settings
 

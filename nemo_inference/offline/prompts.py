@@ -4,14 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from nemo_inference.errors import InvalidRequestError
-from nemo_inference.protocols.openai.batches.requests import (
-    CHAT,
-    COMPLETIONS,
-    JobRequest,
-    Json,
-    batch_line,
-    from_batch_line,
-)
+from nemo_inference.protocols.openai.batches import requests
+from nemo_inference.protocols.openai.batches.requests import CHAT, COMPLETIONS, JobRequest, Json
 from nemo_inference.protocols.openai.schemas import ChatBody, CompletionBody
 from nemo_inference.protocols.validation import from_parsed
 
@@ -19,7 +13,7 @@ from nemo_inference.protocols.validation import from_parsed
 def to_request(position: int, value: object, chat: bool) -> JobRequest:
     """With `chat`, a text is a user's message."""
     if isinstance(value, dict) and "body" in value:
-        return from_batch_line(position, value)
+        return requests.from_batch_line(position, value)
     if isinstance(value, list) and all(isinstance(it, dict) and "role" in it for it in value):
         value = {"messages": value}
     elif isinstance(value, list) and not all(isinstance(it, int) for it in value):
@@ -64,7 +58,7 @@ def check_defaults(fields: Mapping[str, Any], chat: bool) -> None:
 
 def to_line(request: JobRequest, response: Json) -> Json:
     if not request.is_plain:
-        return batch_line(request, response)
+        return requests.batch_line(request, response)
     body, named = response["body"], {} if request.custom_id is None else {"custom_id": request.custom_id}
     choices = body.get("choices", [])
     text = (choices[0]["message"]["content"] if request.url == CHAT else choices[0]["text"]) if choices else None

@@ -18,7 +18,7 @@ from nemo_inference.protocols.openai.batches.requests import new_seed, result
 from nemo_inference.settings import Settings
 
 if TYPE_CHECKING:
-    from nemo_inference.offline.job import OfflineJobs
+    from nemo_inference.protocols.openai.batches.answering import OfflineJobs
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ def lead(settings: Settings, task: Task) -> int:
         log.info("loading %s", settings.model)
         with quick_start():
             from nemo_inference.frontend.model import LoadedModel, exit_in_a_step
-            from nemo_inference.offline.job import OfflineJobs
+            from nemo_inference.protocols.openai.batches.answering import OfflineJobs
 
             frontend = (model := LoadedModel(settings)).start()
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))

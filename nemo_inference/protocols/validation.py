@@ -49,19 +49,12 @@ Timeout = Annotated[float, Field(gt=0, le=10**9)] | None  # in seconds
 B = TypeVar("B", bound=BaseModel)
 
 
-def read_fields(schema: type[B], fields: Mapping[str, object]) -> B:
-    try:
-        return schema.model_validate(fields)
-    except ValidationError as error:
-        raise first_problem(error) from None
-
-
-def from_parsed(schema: type[B], value: Mapping[str, object]) -> B:
-    """As `parse`, with the same errors, for JSON that has been parsed already."""
+def from_parsed(schema: type[B], value: Mapping[str, object], wording: Mapping[str, str] = _JSON_WORDING) -> B:
+    """As `parse`, and by default with the same errors, for values that have been parsed already."""
     try:
         return schema.model_validate(value)
     except ValidationError as error:
-        raise first_problem(error, wording=_JSON_WORDING) from None
+        raise first_problem(error, wording=wording) from None
 
 
 def parse(schema: type[B], data: bytes) -> B:
@@ -92,11 +85,7 @@ def first_problem(error: ValidationError, within: str = "", wording: Mapping[str
     first = error.errors(include_url=False, include_input=False)[0]
     parts = (part for part in first["loc"] if not str(part).startswith(("<", "[key]")))
     field = within + "".join(f"[{part}]" if isinstance(part, int) else f".{part:.80}" for part in parts)
-    problem = (
-        "this field is not supported"
-        if first["type"] == "extra_forbidden"
-        else wording.get(first["type"], first["msg"])
-    )
+    problem = {**wording, "extra_forbidden": "this field is not supported"}.get(first["type"], first["msg"])
     if first["type"] == "literal_error":
         problem = f"only {first['ctx']['expected']} is supported"
     if "recursion limit" in problem:

@@ -9,13 +9,14 @@ from werkzeug.routing import BaseConverter
 from nemo_inference.errors import EngineStoppedError
 from nemo_inference.frontend.frontend import Frontend
 from nemo_inference.protocols.openai.batches.manager import Batches
-from nemo_inference.server import access, context, nemo_routes, openai_routes, openapi
+from nemo_inference.server import access, context, openapi
 from nemo_inference.server.batch_routes import batch_routes, file_routes
 from nemo_inference.server.connections import MAX_BODY_BYTES
 from nemo_inference.server.listener import READING_THREADS
 from nemo_inference.server.metrics import Metrics
 from nemo_inference.server.page import routes as page
 from nemo_inference.server.policy import Policy
+from nemo_inference.server.routes import nemo_routes, openai_routes
 from nemo_inference.server.wire import described, error_reply, reply
 
 
@@ -35,8 +36,8 @@ def create_app(frontend: Frontend, policy: Policy, batches: Batches | None = Non
     context.track(app, policy, numbers.count)
     access.guard(app, policy)
     context.limit_threads(app, frontend.engine.buffer.capacity + READING_THREADS)
-    app.register_blueprint(nemo_routes.blueprint(frontend))
-    app.register_blueprint(openai_routes.blueprint(frontend))
+    app.register_blueprint(nemo_routes(frontend))
+    app.register_blueprint(openai_routes(frontend))
     if batches:
         app.register_blueprint(file_routes(batches))
         app.register_blueprint(batch_routes(batches))

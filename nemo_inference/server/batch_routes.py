@@ -11,8 +11,8 @@ from nemo_inference.errors import InvalidRequestError
 from nemo_inference.jobs.disk import storage_errors
 from nemo_inference.jobs.state import Draft, Json, State
 from nemo_inference.protocols.openai.batches.manager import Batches
-from nemo_inference.protocols.openai.batches.schemas import BatchBody, BatchPage, FilePage, Upload
-from nemo_inference.protocols.validation import read_fields
+from nemo_inference.protocols.openai.batches.requests import BatchBody, BatchPage, FilePage, Upload
+from nemo_inference.protocols.validation import from_parsed
 from nemo_inference.server.connections import MAX_UPLOAD_BYTES, UPLOAD_PATH
 from nemo_inference.server.context import current
 from nemo_inference.server.wire import described, reply, takes
@@ -33,7 +33,7 @@ def file_routes(batches: Batches) -> Blueprint:
     @described(query=FilePage)
     def files() -> Response:
         """List the caller's files."""
-        page = read_fields(FilePage, request.args.to_dict())
+        page = from_parsed(FilePage, request.args.to_dict())
         found = batches.state.page("files", _owner(batches), page.limit + 1, page.after, page.order, page.purpose)
         return _page(found, page.limit)
 
@@ -78,7 +78,7 @@ def batch_routes(batches: Batches) -> Blueprint:
     @described(query=BatchPage)
     def every_batch() -> Response:
         """List the caller's batches, the newest first."""
-        page = read_fields(BatchPage, request.args.to_dict())
+        page = from_parsed(BatchPage, request.args.to_dict())
         found = batches.state.page("batches", _owner(batches), page.limit + 1, page.after)
         return _page(list(map(batches.shown, found)), page.limit)
 
@@ -126,7 +126,7 @@ def _store_upload(state: State, owner: str) -> Json:
             raise InvalidRequestError("body", "it is not a valid multipart form") from None
         if "file" not in files:
             raise InvalidRequestError("file", "send it as a file of that name in a multipart form")
-        upload = read_fields(Upload, form.to_dict() | {"file": files["file"].filename or ""})
+        upload = from_parsed(Upload, form.to_dict() | {"file": files["file"].filename or ""})
         file = state.seal(drafts[0], upload.file, upload.purpose, upload.seconds)
         state.add_file(owner, file)
         return file

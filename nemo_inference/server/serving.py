@@ -28,17 +28,15 @@ def lead(model: LoadedModel, policy: Policy, listener: Listener, folder: StateFo
     """Starts the model, and serves every route, the Batch API's included."""
     frontend = model.start()
     with closing(Batches(folder, frontend, model.fingerprint(), policy.api_key)) as batches:
-        serve(create_app(frontend, policy, batches), model, policy, listener, takes_uploads=True)
+        serve(create_app(frontend, policy, batches), model, policy, listener, uploads=True)
 
 
-def serve(
-    app: WSGIApplication, model: LoadedModel, policy: Policy, listener: Listener, takes_uploads: bool = False
-) -> None:
+def serve(app: WSGIApplication, model: LoadedModel, policy: Policy, listener: Listener, uploads: bool = False) -> None:
     """Serves a model that has been started. Returns once a signal has stopped it, and raises if its engine fails."""
     engine = model.frontend.engine
     if threading.current_thread() is threading.main_thread():
         _stop_on_signals(engine)
-    listener.start(app, engine.buffer.capacity, lambda header: takes_uploads and has_key(policy, header))
+    listener.start(app, engine.buffer.capacity, lambda header: uploads and has_key(policy, header))
     log.info("ready at %s", listener.url)
     throughput = Throughput(engine)
     while not engine.wait(_REPORT_SECONDS):

@@ -8,16 +8,14 @@ from typing import Any, TypeVar
 
 import orjson
 from flask import Response, request
-from pydantic import BaseModel
 from werkzeug.exceptions import HTTPException
 
 from nemo_inference.protocols.errors import error_body, explain
-from nemo_inference.protocols.validation import parse
+from nemo_inference.protocols.validation import B, parse
 from nemo_inference.server.context import RequestContext, current
 
 log = logging.getLogger(__name__)
 
-B = TypeVar("B", bound=BaseModel)
 V = TypeVar("V", bound=Callable[..., Response])
 
 

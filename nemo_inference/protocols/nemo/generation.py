@@ -1,6 +1,7 @@
-"""NeMo's `/generate` and Python calls: sentences and options become a request, and its result NeMo's reply."""
+"""NeMo's `/generate` and Python calls, and Megatron-LM's `/api`: bodies to requests, and results to replies."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
@@ -13,22 +14,18 @@ from nemo_inference.frontend.events import Event, GenerationResult, ScoresEvent,
 from nemo_inference.frontend.frontend import Frontend
 from nemo_inference.frontend.generation import Generation
 from nemo_inference.frontend.request import GenerationRequest, NemoChatPrompt, Prompt
-from nemo_inference.protocols.nemo.schemas import (
-    MAX_PROMPTS,
-    ChatMessage,
-    CollatedTurn,
-    GenerateBody,
-    GenerateOptions,
-    Sentence,
-)
+from nemo_inference.protocols.nemo import schemas
+from nemo_inference.protocols.nemo.schemas import ChatMessage, CollatedTurn, GenerateBody, GenerateOptions, Sentence
 from nemo_inference.tokenization.tokenizer import Tokenizer
 
 MAX_FULL_LOGPROBS = 1 << 27  # numbers in one reply; 512 MiB while they wait to be sent
 
 
 def translate(body: GenerateBody) -> GenerationRequest:
-    if isinstance(first := body.sentences[0], CollatedTurn) and (count := len(first.role)) > MAX_PROMPTS:
-        raise InvalidRequestError("sentences", f"it holds {count} conversations; at most {MAX_PROMPTS} are taken")
+    if isinstance(first := body.sentences[0], CollatedTurn) and (count := len(first.role)) > (
+        most := schemas.MAX_PROMPTS
+    ):
+        raise InvalidRequestError("sentences", f"it holds {count} conversations; at most {most} are taken")
     return to_request(named("sentences", body.sentences), body, "sentences")
 
 
@@ -87,9 +84,7 @@ def token_ids(result: GenerationResult) -> list[list[int]]:
 
 
 def logprobs(result: GenerationResult) -> list[list[float]]:
-    return [
-        [value for it in events if isinstance(it, ScoresEvent) for value in it.logprobs] for events in result.choices
-    ]
+    return [[value for it in row if isinstance(it, ScoresEvent) for value in it.logprobs] for row in result.choices]
 
 
 def full_logprobs(events: list[Event]) -> list[NDArray[np.float32]]:
@@ -127,3 +122,25 @@ def fields(tokenizer: Tokenizer, rows: list[list[int]], logprob: object) -> dict
         "token_ids": rows,
         "offsets": [list(accumulate(row[:-1], initial=0)) for row in lengths],
     }
+
+
+def translate_megatron(body: schemas.MegatronBody) -> GenerationRequest:
+    if body.tokens_to_generate == 0 and not body.logprobs:
+        raise InvalidRequestError("tokens_to_generate", "0 scores the prompts, so it needs logprobs to be true")
+    if body.top_k and body.top_p:
+        raise InvalidRequestError("top_p", "it cannot be used together with top_k")
+    options = GenerateOptions(
+        tokens_to_generate=max(1, body.tokens_to_generate),
+        compute_logprob=body.logprobs,
+        **body.model_dump(include={"temperature", "top_k", "top_p", "add_BOS", "random_seed"}),
+    )
+    request = to_request(named("prompts", body.prompts), options, "prompts")
+    return replace(request, end_texts=["\n\n"] if body.stop_on_double_eol else ["\n"] if body.stop_on_eol else [])
+
+
+def megatron_reply(tokenizer: Tokenizer, body: schemas.MegatronBody, result: GenerationResult) -> dict[str, Any]:
+    rows, scores = token_ids(result), logprobs(result)
+    if body.tokens_to_generate == 0:  # a query makes one token at least
+        rows, scores = [row[:-1] for row in rows], [row[:-1] for row in scores]
+    reply = fields(tokenizer, rows, scores if body.logprobs else None)
+    return {"text": reply["sentences"], "segments": reply["tokens"], "logprobs": reply["logprob"]}

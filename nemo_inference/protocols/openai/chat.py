@@ -13,9 +13,7 @@ from nemo_inference.query import Scoring
 from nemo_inference.tokenization.tokenizer import Tokenizer
 
 
-def translate(
-    frontend: Frontend, body: ChatBody, tool_call_seed: int | None = None
-) -> tuple[GenerationRequest, ReplyWriter]:
+def translate(frontend: Frontend, body: ChatBody, id_seed: int | None = None) -> tuple[GenerationRequest, ReplyWriter]:
     frontend.check_name(body.model)
     if body.top_logprobs and not body.logprobs:
         raise InvalidRequestError("top_logprobs", "it needs logprobs to be true")
@@ -29,7 +27,7 @@ def translate(
         max_tokens=body.max_completion_tokens or body.max_tokens,
         scoring=Scoring(top=body.top_logprobs) if body.logprobs else None,
         tool_choice=tool_choice,
-        tool_call_seed=tool_call_seed,
+        tool_call_seed=id_seed,
     )
     kind = "chat.completion.chunk" if body.stream else "chat.completion"
     writer = partial(_MessageWriter, frontend.tokenizer, body.logprobs, bool(tool_choice.functions))

@@ -9,16 +9,18 @@ from typing import Any, Protocol
 import orjson
 
 from nemo_inference.errors import InvalidRequestError
+from nemo_inference.frontend.constraints import Constraint, JsonSchema, choice_constraint, json_value, regex_constraint
 from nemo_inference.frontend.events import Event, GenerationResult, Usage, finish_of
 from nemo_inference.frontend.frontend import Frontend
 from nemo_inference.frontend.generation import Generation
 from nemo_inference.frontend.request import GenerationRequest
-from nemo_inference.protocols.openai.constraints import output_constraint
-from nemo_inference.protocols.openai.schemas import GenerationBody
+from nemo_inference.protocols.openai.schemas import GenerationBody, ResponseFormat
 from nemo_inference.query import Sampling
 
 MAX_LOGPROBS = 1 << 22  # in one reply, alternatives included
 DONE = b"data: [DONE]\n\n"
+_REQUEST_FIELDS = "n", "min_tokens", "seed", "stop_token_ids", "ignore_eos", "end_strings"  # passed on as they are
+_SAMPLING_FIELDS = "repetition_penalty", "frequency_penalty", "presence_penalty", "temperature", "top_p", "min_p"
 
 Json = dict[str, Any]
 
@@ -27,29 +29,45 @@ def common_request(body: GenerationBody) -> "partial[GenerationRequest]":
     """Call it with the route's own fields."""
     if body.stream_options and not body.stream:
         raise InvalidRequestError("stream_options", "it needs stream to be true")
-    sampling = Sampling(
-        top_k=max(0, body.top_k),
-        repetition_penalty=body.repetition_penalty,
-        frequency_penalty=body.frequency_penalty,
-        presence_penalty=body.presence_penalty,
-        temperature=body.temperature,
-        top_p=body.top_p,
-        min_p=body.min_p,
-    )
     return partial(
         GenerationRequest,
-        n=body.n,
-        min_tokens=body.min_tokens,
-        sampling=sampling,
+        **{name: getattr(body, name) for name in _REQUEST_FIELDS},
+        sampling=Sampling(top_k=max(0, body.top_k), **{name: getattr(body, name) for name in _SAMPLING_FIELDS}),
         logit_bias=[(int(id), value) for id, value in body.logit_bias.items()],
-        seed=body.seed,
         max_logprobs=MAX_LOGPROBS,
         stop=[body.stop] if isinstance(body.stop, str) else body.stop,
-        stop_token_ids=body.stop_token_ids,
-        ignore_eos=body.ignore_eos,
-        end_strings=body.end_strings,
         constraint=output_constraint(body),
     )
+
+
+def output_constraint(body: GenerationBody) -> Constraint | None:
+    structured = body.structured_outputs
+    schemas: dict[str, JsonSchema | None] = {
+        "response_format": _format_schema(body.response_format),
+        "structured_outputs.json": structured.json_schema,
+        "structured_outputs.json_object": {"type": "object"} if structured.json_object else None,
+        "guided_json": body.guided_json,
+    }
+    patterns = {"structured_outputs.regex": structured.regex, "guided_regex": body.guided_regex}
+    choices = {"structured_outputs.choice": structured.choice, "guided_choice": body.guided_choice}
+    asked = [
+        *(Constraint(field, json_value(field, schema)) for field, schema in schemas.items() if schema is not None),
+        *(regex_constraint(field, pattern) for field, pattern in patterns.items() if pattern is not None),
+        *(choice_constraint(field, texts) for field, texts in choices.items() if texts),
+    ]
+    if len(asked) > 1:
+        raise InvalidRequestError(asked[1].field, f"it cannot be used together with {asked[0].field}")
+    return asked[0] if asked else None
+
+
+def _format_schema(format: ResponseFormat | None) -> JsonSchema | None:
+    if format is None:
+        return None
+    if (format.type == "json_schema") != (format.json_schema is not None):
+        raise InvalidRequestError("response_format.json_schema", "it goes with the type json_schema, and with no other")
+    if format.json_schema:
+        return format.json_schema.json_schema
+    return {"type": "object"} if format.type == "json_object" else None
 
 
 class ChoiceWriter(Protocol):

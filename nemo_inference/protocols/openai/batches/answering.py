@@ -1,22 +1,18 @@
 """Runs a job's requests through the same translation and front end as the routes."""
 
 import logging
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Generator, Iterable
 from contextlib import closing
 from functools import partial
 
 from nemo_inference.engine.call import Caller
-from nemo_inference.errors import InvalidRequestError
+from nemo_inference.errors import EngineStoppedError, InvalidRequestError
 from nemo_inference.frontend.frontend import Frontend
-from nemo_inference.frontend.generation import Generation
-from nemo_inference.jobs.feeder import Feeder
-from nemo_inference.jobs.quota import JobQuota
+from nemo_inference.jobs.feeder import Feeder, JobQuota, PreparedLine
 from nemo_inference.protocols.openai import chat, completions
 from nemo_inference.protocols.openai.batches.requests import CHAT, JobRequest, Json, answer
-from nemo_inference.protocols.openai.generation import ReplyWriter
 from nemo_inference.protocols.openai.schemas import ChatBody, CompletionBody, NemoChatBody, NemoCompletionBody
 from nemo_inference.protocols.validation import from_parsed
-from nemo_inference.query import Output
 
 log = logging.getLogger(__name__)
 
@@ -33,15 +29,22 @@ def answers(frontend: Frontend, caller: Caller, quota: JobQuota, requests: Itera
             yield [(request, answer(outcome)) for request, outcome in outcomes]
 
 
-class _OpenAILine:
-    def __init__(self, generation: Generation, writer: ReplyWriter) -> None:
-        self.queries, self._generation, self._writer = generation.queries, generation, writer
+class OfflineJobs:
+    """For a model that has no server. The queries are live and not background ones, so they get full steps."""
 
-    def reply(self, outputs: Sequence[list[Output]], cached_tokens: Mapping[int, int]) -> Json:
-        return self._writer.whole(self._generation.result_from(outputs, cached_tokens))
+    def __init__(self, frontend: Frontend) -> None:
+        self._frontend, buffer = frontend, frontend.engine.buffer
+        self._quota = JobQuota(min(buffer.capacity, buffer.background_capacity))
+
+    def answers(self, requests: Iterable[JobRequest], seed: int) -> Answers:
+        try:
+            yield from answers(self._frontend, Caller(), self._quota, requests, seed)
+        except EngineStoppedError:
+            self._frontend.engine.raise_if_failed()
+            raise
 
 
-def _prepare(frontend: Frontend, caller: Caller, job_seed: int, ignored: set[str], line: JobRequest) -> _OpenAILine:
+def _prepare(frontend: Frontend, caller: Caller, job_seed: int, ignored: set[str], line: JobRequest) -> PreparedLine:
     seed = line.seed(job_seed)
     fields = line.body | ({"seed": seed} if line.body.get("seed") is None else {})
     body: ChatBody | CompletionBody
@@ -58,7 +61,8 @@ def _prepare(frontend: Frontend, caller: Caller, job_seed: int, ignored: set[str
         log.warning("a job ignores the unknown keys %s", new)
         ignored.update(new)
     if isinstance(body, ChatBody):
-        request, writer = chat.translate(frontend, body, tool_call_seed=seed)  # so every run writes the same choices
+        request, writer = chat.translate(frontend, body, id_seed=seed)  # so every run writes the same choices
     else:
         request, writer = completions.translate(frontend, body)
-    return _OpenAILine(frontend.prepare(request, caller, waits_for_room=True), writer)
+    generation = frontend.prepare(request, caller, waits_for_room=True)
+    return PreparedLine(generation.queries, lambda outputs, hits: writer.whole(generation.result_from(outputs, hits)))

@@ -11,10 +11,10 @@ from dataclasses import replace
 from nemo_inference.engine.call import Caller
 from nemo_inference.errors import ConflictError, EngineStoppedError
 from nemo_inference.frontend.frontend import Frontend
+from nemo_inference.jobs.feeder import JobQuota
 from nemo_inference.jobs.fingerprint import Fingerprint
 from nemo_inference.jobs.folder import StateFolder
 from nemo_inference.jobs.lines import Problem
-from nemo_inference.jobs.quota import JobQuota
 from nemo_inference.jobs.state import Json, State, Unfinished
 from nemo_inference.protocols.errors import explain
 from nemo_inference.protocols.ids import tenant_of

@@ -1,10 +1,10 @@
-"""A request that is a line of a job, as OpenAI's batch files write it, and the line that answers it. No torch."""
+"""The Batch API's formats: its routes' bodies, a line of an input file, and the line that answers it. No torch."""
 
 import secrets
 from typing import Annotated, Any, Literal, NamedTuple
 
 import orjson
-from pydantic import BeforeValidator, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 from pydantic_core import from_json
 
 from nemo_inference.jobs.feeder import Outcome
@@ -12,7 +12,8 @@ from nemo_inference.jobs.ledger import Result, Totals
 from nemo_inference.jobs.lines import Line, MalformedError, Problem, utf8
 from nemo_inference.protocols.errors import explain
 from nemo_inference.protocols.ids import new_request_id
-from nemo_inference.protocols.validation import Body, check_parts, read_fields
+from nemo_inference.protocols.openai.schemas import OpenAIBody
+from nemo_inference.protocols.validation import Body, check_parts, from_parsed
 
 Json = dict[str, Any]
 Url = Literal["/v1/completions", "/v1/chat/completions"]
@@ -42,6 +43,49 @@ class _Envelope(Body):
     body: Json
 
 
+_Seconds = Annotated[int, Field(ge=3600, le=30 * 86_400)]
+
+
+class Expiry(OpenAIBody):
+    anchor: Literal["created_at"]
+    seconds: _Seconds
+
+
+class BatchBody(OpenAIBody):
+    input_file_id: str
+    endpoint: Url
+    completion_window: Literal["24h"] = "24h"
+    metadata: (
+        Annotated[
+            dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]], Field(max_length=16)
+        ]
+        | None
+    ) = None
+    output_expires_after: Expiry | None = None
+
+
+class _Fields(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+
+class Upload(_Fields):
+    file: str = Field(max_length=1024, json_schema_extra={"format": "binary"})  # here, its name
+    purpose: Literal["batch"]
+    anchor: Literal["created_at"] = Field("created_at", alias="expires_after[anchor]")
+    seconds: _Seconds | None = Field(None, alias="expires_after[seconds]")
+
+
+class BatchPage(_Fields):
+    after: str = ""
+    limit: int = Field(20, ge=1, le=100)
+
+
+class FilePage(BatchPage):
+    limit: int = Field(10_000, ge=1, le=10_000)
+    order: Literal["asc", "desc"] = "desc"
+    purpose: str = ""
+
+
 def new_seed() -> int:
     return secrets.randbits(32)
 
@@ -58,7 +102,7 @@ def json_value(line: Line) -> Any:
 def from_batch_line(position: int, value: object) -> JobRequest:
     if not isinstance(value, dict):
         raise MalformedError(Problem("invalid_json_line", "it must be an object with custom_id, method, url and body"))
-    envelope = read_fields(_Envelope, value)
+    envelope = from_parsed(_Envelope, value, wording={})
     return JobRequest(position, envelope.custom_id, envelope.url, envelope.body)
 
 

@@ -10,9 +10,9 @@ from nemo_inference.engine.call import Caller
 from nemo_inference.errors import EngineStoppedError
 from nemo_inference.frontend.frontend import Frontend
 from nemo_inference.jobs.disk import storage_errors
+from nemo_inference.jobs.feeder import JobQuota
 from nemo_inference.jobs.ledger import Ledger, Totals
 from nemo_inference.jobs.lines import Line, MalformedError, Problem, read_lines, survey
-from nemo_inference.jobs.quota import JobQuota
 from nemo_inference.jobs.state import Json, State, Unfinished
 from nemo_inference.protocols.openai.batches.answering import answers
 from nemo_inference.protocols.openai.batches.requests import JobRequest, batch_line, from_batch_line, json_value, result

@@ -1,4 +1,4 @@
-"""The routes of the OpenAI API, and vLLM's two for tokens."""
+"""The routes that generate or tokenise: NeMo's, Megatron-LM's, OpenAI's and vLLM's."""
 
 import logging
 import time
@@ -9,8 +9,10 @@ from flask import Blueprint, Response, request
 
 from nemo_inference.frontend.frontend import Frontend
 from nemo_inference.frontend.request import GenerationRequest
-from nemo_inference.protocols.openai import chat, completions, schemas
-from nemo_inference.protocols.openai import tokenize as tokens
+from nemo_inference.frontend.semaphore import WeightedSemaphore
+from nemo_inference.protocols.nemo import generation as nemo
+from nemo_inference.protocols.nemo.schemas import GenerateBody, MegatronBody
+from nemo_inference.protocols.openai import chat, completions, messages, schemas
 from nemo_inference.protocols.openai.generation import DONE, ReplyWriter, sse
 from nemo_inference.server.context import RequestContext, current
 from nemo_inference.server.wire import record_error, reply, takes
@@ -18,7 +20,32 @@ from nemo_inference.server.wire import record_error, reply, takes
 log = logging.getLogger(__name__)
 
 
-def blueprint(frontend: Frontend) -> Blueprint:
+def nemo_routes(frontend: Frontend) -> Blueprint:
+    routes = Blueprint("nemo", __name__)
+    full_logprobs = WeightedSemaphore(4 * nemo.MAX_FULL_LOGPROBS, "numbers for all_probs")
+
+    @routes.route("/generate", methods=["PUT", "POST"])
+    @takes(GenerateBody)
+    def generate(body: GenerateBody) -> Response:
+        """Continue each of `sentences`, as NeMo's server did."""
+        context = current()
+        generation = frontend.prepare(nemo.translate(body), context.caller())
+        if body.all_probs:
+            context.held.enter_context(full_logprobs.hold(nemo.count_full_logprobs(frontend, generation)))
+        result = context.submit(generation).result()
+        return Response(nemo.reply(frontend.tokenizer, body, result), mimetype="application/json")
+
+    @routes.route("/api", methods=["PUT", "POST"])
+    @takes(MegatronBody)
+    def api(body: MegatronBody) -> Response:
+        """Continue or score each of `prompts`, as Megatron-LM's server did."""
+        generation = frontend.prepare(nemo.translate_megatron(body), current().caller())
+        return reply(nemo.megatron_reply(frontend.tokenizer, body, current().submit(generation).result()))
+
+    return routes
+
+
+def openai_routes(frontend: Frontend) -> Blueprint:
     routes = Blueprint("openai", __name__)
     card = {
         "id": frontend.name,
@@ -58,13 +85,13 @@ def blueprint(frontend: Frontend) -> Blueprint:
     @takes(schemas.TokenizeBody)
     def tokenize(body: schemas.TokenizeBody) -> Response:
         """Give the token ids of a prompt or a conversation."""
-        return reply(tokens.tokenize(frontend, body, current().caller()))
+        return reply(messages.tokenize(frontend, body, current().caller()))
 
     @routes.post("/detokenize")
     @takes(schemas.DetokenizeBody)
     def detokenize(body: schemas.DetokenizeBody) -> Response:
         """Give the text of token ids, special ones included."""
-        return reply(tokens.detokenize(frontend, body))
+        return reply(messages.detokenize(frontend, body))
 
     return routes
 
