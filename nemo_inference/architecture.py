@@ -7,7 +7,10 @@ from typing import Any, Literal
 
 from nemo_inference.errors import StartupError
 
-Activation = Literal["gelu", "gelu_tanh", "gelu_sigmoid", "relu", "squared_relu", "silu"]
+# "swigluoai" is gpt-oss's, and always gated: gelu_sigmoid(min(gate, 7)) * (clamp(up, -7, 7) + 1).
+Activation = Literal["gelu", "gelu_tanh", "gelu_sigmoid", "relu", "squared_relu", "silu", "swigluoai"]
+
+_MAX_EXPERTS = 4096
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,26 @@ class NormSpec:
 class RotarySpec:
     frequencies: tuple[float, ...] = ()  # one for each rotated pair, from a head's first channel
     interleaved: bool = False  # a pair is two neighbouring channels, not one from each half
+    magnitude: float = 1.0  # multiplies the cosines and sines, as in YaRN
+
+
+@dataclass(frozen=True)
+class QueryScaling:
+    """Multiplies a query by 1 + beta * log(1 + its position // period)."""
+
+    beta: float
+    period: int
+
+
+@dataclass(frozen=True)
+class LatentSpec:
+    """Multi-head latent attention. Every head's keys and values are projections of one vector, which is cached.
+    A head's rotated channels are its last, and all heads share that part of the key."""
+
+    query_rank: int  # 0 if the queries are not compressed
+    kv_rank: int
+    value_size: int
+    norm: NormSpec  # of the two compressed vectors
 
 
 @dataclass(frozen=True)
@@ -34,10 +57,34 @@ class AttentionSpec:
     query_key_norms: bool = False
     qkv_bias: bool = False
     projection_bias: bool = False
+    norms_span_heads: bool = False  # the query and key norms are each over all heads at once
+    value_norm: bool = False  # over each head, with no weight; only beside query and key norms
+    soft_cap: float = 0.0  # a score becomes cap * tanh(score / cap); 0 is none
+    sinks: bool = False  # each head has a learned score, which joins the softmax and has no value
+    query_scaling: QueryScaling | None = None
+    latent: LatentSpec | None = None
 
     @property
     def queries_per_kv(self) -> int:
         return self.num_heads // self.num_kv_heads
+
+    @property
+    def rotary_size(self) -> int:
+        return 2 * len(self.rotary.frequencies)
+
+    @property
+    def cached_values(self) -> int:
+        """For each token."""
+        return self.latent.kv_rank + self.rotary_size if self.latent else 2 * self.num_kv_heads * self.head_size
+
+    def matrix_weights(self, hidden_size: int) -> int:
+        queries = self.num_heads * self.head_size
+        if not (latent := self.latent):
+            return hidden_size * (2 * queries + self.cached_values)
+        values = self.num_heads * latent.value_size
+        to_queries = (hidden_size + queries) * latent.query_rank or hidden_size * queries
+        from_latent = latent.kv_rank * (queries - self.num_heads * self.rotary_size + values)
+        return to_queries + from_latent + hidden_size * (self.cached_values + values)
 
     def splits_into(self, ranks: int) -> bool:
         """With more ranks than key-value heads, each of those is held by several ranks."""
@@ -60,24 +107,87 @@ class MlpSpec:
     def shard(self, ranks: int) -> "MlpSpec":
         return replace(self, intermediate_size=self.intermediate_size // ranks)
 
+    def matrix_weights(self, hidden_size: int) -> int:
+        return hidden_size * (2 + self.gated) * self.intermediate_size
+
+
+@dataclass(frozen=True)
+class RouterSpec:
+    """Chooses a token's `top_k` experts, with ties to the lower index, and weighs each by its score."""
+
+    top_k: int
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    normalize: bool = True  # the chosen weights are divided by their sum
+    scale: float = 1.0  # and then multiplied by this
+    expert_scales: bool = False  # and by a learned factor for each expert
+    bias: bool = False  # on the logits
+    selection_bias: bool = False  # on sigmoid scores, for choosing but not for weighing
+    # Experts come only from the `top_groups` of `groups` whose two best sigmoid scores have the largest sums.
+    groups: int = 1
+    top_groups: int = 1
+
+
+@dataclass(frozen=True)
+class ExpertsSpec:
+    """A mixture of experts. No expert has a capacity, so no token is dropped."""
+
+    num_experts: int
+    router: RouterSpec
+    shared: MlpSpec | None = None  # an expert that every token takes
+    shared_gate: bool = False  # its output is multiplied by the sigmoid of a learned projection
+    branch_norms: bool = False  # as in Gemma 4, the router, the experts and the shared expert have norms of their own
+    expert_parallel: int = 1  # the ranks among which whole experts are dealt; with 1, ranks split each expert
+
+    def __post_init__(self) -> None:
+        router, count = self.router, self.num_experts
+        if not 0 < router.top_groups <= router.groups or count % router.groups or 1 < router.groups == count:
+            raise StartupError(
+                f"{count} experts cannot form {router.groups} groups, of which {router.top_groups} serve"
+            )
+        if not 0 < router.top_k <= count // router.groups * router.top_groups or count > _MAX_EXPERTS:
+            raise StartupError(f"a router cannot choose {router.top_k} of {count} experts (the most is {_MAX_EXPERTS})")
+
+    @property
+    def num_local(self) -> int:
+        """How many of the experts a rank holds."""
+        return self.num_experts // self.expert_parallel
+
 
 @dataclass(frozen=True)
 class LayerSpec:
-    """Two sublayers. Each reads the residual stream through a norm, and adds its result to it."""
+    """Two sublayers. Each reads the residual stream, and adds its result to it."""
 
     attention: AttentionSpec
-    mlp: MlpSpec
+    mlp: MlpSpec  # with `experts`, that of each
+    experts: ExpertsSpec | None = None
+    pre_norms: bool = True  # on each sublayer's input
+    post_norms: bool = False  # on each sublayer's result
+    parallel: bool = False  # the MLP reads the stream as it was before the attention
+    residual_scale: float = 1.0  # multiplies each sublayer's result
+    output_scale: bool = False  # a learned number multiplies the stream after the layer
 
     def splits_into(self, ranks: int) -> bool:
-        return self.attention.splits_into(ranks) and self.mlp.splits_into(ranks)
+        parts = self.attention, None if self._deals_experts else self.mlp, self.experts and self.experts.shared
+        return all(part.splits_into(ranks) for part in parts if part)
 
     def shard(self, ranks: int) -> "LayerSpec":
-        return LayerSpec(self.attention.shard(ranks), self.mlp.shard(ranks))
+        experts = self.experts and replace(
+            self.experts, shared=self.experts.shared and self.experts.shared.shard(ranks)
+        )
+        mlp = self.mlp if self._deals_experts else self.mlp.shard(ranks)
+        return replace(self, attention=self.attention.shard(ranks), mlp=mlp, experts=experts)
 
     def matrix_weights(self, hidden_size: int) -> int:
-        attention, mlp = self.attention, self.mlp
-        heads = 2 * (attention.num_heads + attention.num_kv_heads)
-        return hidden_size * (heads * attention.head_size + (2 + mlp.gated) * mlp.intermediate_size)
+        """Those that one token multiplies."""
+        mlp = self.mlp.matrix_weights(hidden_size)
+        if experts := self.experts:
+            shared = experts.shared.matrix_weights(hidden_size) if experts.shared else 0
+            mlp = experts.router.top_k * mlp + shared + experts.num_experts * hidden_size
+        return self.attention.matrix_weights(hidden_size) + mlp
+
+    @property
+    def _deals_experts(self) -> bool:
+        return self.experts is not None and self.experts.expert_parallel > 1
 
 
 @dataclass(frozen=True)
@@ -90,6 +200,8 @@ class Architecture:
     tied_embeddings: bool
     embedding_scale: float = 1.0  # multiplies the sum of a token's and its position's embedding
     learned_positions: bool = False
+    logit_scale: float = 1.0
+    logit_soft_cap: float = 0.0  # after the scale; 0 is none
 
     @property
     def num_layers(self) -> int:
@@ -97,7 +209,7 @@ class Architecture:
 
     @property
     def layer_weights(self) -> int:
-        """The number of weights in the matrices of all layers."""
+        """The number of weights that one token multiplies in all layers."""
         return sum(layer.matrix_weights(self.hidden_size) for layer in self.layers)
 
     def options(self) -> dict[str, Any]:
@@ -113,6 +225,15 @@ class Architecture:
         """The names of the options that differ."""
         mine, theirs = self.options(), other.options()
         return [name for name in mine | theirs if mine.get(name) != theirs.get(name)]
+
+    def with_expert_parallel(self, ranks: int) -> "Architecture":
+        counts = {layer.experts.num_experts for layer in self.layers if layer.experts}
+        if not counts:
+            raise StartupError("--expert-parallel needs a mixture of experts, and this model is dense")
+        if uneven := next((count for count in counts if count % ranks), None):
+            raise StartupError(f"--expert-parallel cannot deal {uneven} experts evenly among {ranks} ranks")
+        layers = (replace(it, experts=it.experts and replace(it.experts, expert_parallel=ranks)) for it in self.layers)
+        return replace(self, layers=tuple(layers))
 
     def tensor_parallel_sizes(self) -> list[int]:
         layers, sizes = set(self.layers), range(1, self.layers[0].attention.num_heads + 1)

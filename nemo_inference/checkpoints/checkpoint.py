@@ -25,7 +25,8 @@ class Checkpoint:
     nemo_config: Mapping[str, Any] = field(default_factory=dict)  # with NeMo 1's keys; empty for other models
     rope: Rope | None = None  # what the architecture's rotary frequencies were computed from
     format: str = ""  # how it is stored, in words
-    show_progress: Callable[[range], None] = lambda layers: None  # of a first stage with these layers, from now on
+    # Of the first rank of a stage with these layers, from now on.
+    show_progress: Callable[[Architecture, range], None] = lambda shape, layers: None
     vision: Vision | None = None  # if it takes images
 
     @property

@@ -18,7 +18,7 @@ from nemo_inference.checkpoints.layout import slots
 
 _SAMPLE_ROWS = 4
 _SAMPLE_TEXT = " Two  words,\n\t12345 naïve 東京."
-_STORED_KEYS = {  # by `Architecture.options`' names
+_VERSION_1_KEYS = {  # by `Architecture.options`' names; the other options are stored under their own
     "num_layers": "layers",
     "hidden_size": "width",
     "vocab_size": "vocab size",
@@ -35,7 +35,6 @@ _STORED_KEYS = {  # by `Architecture.options`' names
     "attention.rotary.frequencies": "rotary frequencies",
     "attention.rotary.interleaved": "rotary interleaved",
     "attention.window": "window",
-    "attention.scale": "attention scale",
     "attention.query_key_norms": "query key norms",
     "attention.qkv_bias": "qkv bias",
     "attention.projection_bias": "projection bias",
@@ -66,7 +65,8 @@ def weights_fingerprint(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def shape_fingerprint(shape: Architecture) -> dict[str, Any]:
-    facts = {_STORED_KEYS[name]: value for name, value in shape.options().items()}
+    facts = {_VERSION_1_KEYS.get(name, name): value for name, value in shape.options().items()}
+    facts.pop("experts.expert_parallel", None)  # a layout, and no part of the model
     facts["rotary frequencies"] = _digest(_rounded(facts["rotary frequencies"]))
     return facts
 

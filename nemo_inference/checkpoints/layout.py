@@ -1,11 +1,11 @@
 """The tensors that an architecture has, with their shapes in Megatron's layout."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from nemo_inference.architecture import Architecture, AttentionSpec, LayerSpec, MlpSpec
+from nemo_inference.architecture import Architecture, AttentionSpec, ExpertsSpec, LatentSpec, LayerSpec, MlpSpec
 from nemo_inference.checkpoints import names
 
 
@@ -18,10 +18,12 @@ class Slot(NamedTuple):
     parts: tuple[int, ...]
     columns: tuple[int, ...]  # empty for a vector
     groups: int
+    expert: int | None = None  # fills the braces in `module`
 
     @property
     def name(self) -> str:
-        return ("" if self.layer is None else names.layer_prefix(self.layer)) + self.module + self.ending
+        prefix = "" if self.layer is None else names.layer_prefix(self.layer)
+        return prefix + self.module.format(self.expert) + self.ending
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -36,19 +38,22 @@ class Slot(NamedTuple):
 class _Module(NamedTuple):
     name: str
     parts: tuple[int, ...]
-    inputs: int | None  # None for a norm
-    bias: bool
+    inputs: int | None  # None for a vector
+    bias: bool = False
     groups: int = 1
+    expert: int | None = None
 
 
-def slots(shape: Architecture) -> Iterator[Slot]:
+def slots(shape: Architecture, local: bool = False) -> Iterator[Slot]:
+    """With `local`, only the experts that the first of the expert-parallel ranks holds."""
     yield from _slots(None, _outer_modules(shape))
     for index, layer in enumerate(shape.layers):
-        yield from _slots(index, _layer_modules(shape, layer))
+        yield from _slots(index, _layer_modules(shape, layer, local))
 
 
 def parameters(shape: Architecture) -> int:
-    return sum(math.prod(slot.shape) for slot in slots(shape))
+    """Of a whole model, or of one rank's shard."""
+    return sum(math.prod(slot.shape) for slot in slots(shape, local=True))
 
 
 def rank_parameters(whole: Architecture, tensor: int, pipeline: int = 1) -> int:
@@ -61,51 +66,101 @@ def rank_parameters(whole: Architecture, tensor: int, pipeline: int = 1) -> int:
 
 
 def lost_options(shape: Architecture, written: Architecture) -> list[str]:
-    """The options of `shape` that a file which reads back as `written` lacks. It may add biases of zero."""
-    options = shape.options()
+    """The options of `shape` that a file which reads back as `written` lacks.
+    It may add biases of zero, and round the context length up."""
+    options, written = (
+        shape.options(),
+        replace(written, context_length=min(shape.context_length, written.context_length)),
+    )
     return [name for name in shape.differences(written) if not (name.endswith("bias") and options.get(name) is False)]
 
 
-def _slots(layer: int | None, modules: list[_Module]) -> Iterator[Slot]:
-    for name, parts, inputs, bias, groups in modules:
-        yield Slot(layer, name, ".weight", parts, (inputs,) if inputs else (), groups)
+def _slots(layer: int | None, modules: Iterable[_Module]) -> Iterator[Slot]:
+    for name, parts, inputs, bias, groups, expert in modules:
+        yield Slot(layer, name, ".weight", parts, (inputs,) if inputs else (), groups, expert)
         if bias:
-            yield Slot(layer, name, ".bias", parts, (), groups)
+            yield Slot(layer, name, ".bias", parts, (), groups, expert)
 
 
 def _outer_modules(shape: Architecture) -> list[_Module]:
     modules = [
-        _Module(names.WORDS, (shape.vocab_size,), shape.hidden_size, False),
+        _Module(names.WORDS, (shape.vocab_size,), shape.hidden_size),
         _norm(names.FINAL_NORM, shape, shape.hidden_size),
     ]
     if shape.learned_positions:
-        modules.append(_Module(names.POSITIONS, (shape.context_length,), shape.hidden_size, False))
+        modules.append(_Module(names.POSITIONS, (shape.context_length,), shape.hidden_size))
     if not shape.tied_embeddings:
-        modules.append(_Module(names.OUTPUT, (shape.vocab_size,), shape.hidden_size, False))
+        modules.append(_Module(names.OUTPUT, (shape.vocab_size,), shape.hidden_size))
     return modules
 
 
-def _layer_modules(shape: Architecture, layer: LayerSpec) -> list[_Module]:
-    return [*_attention_modules(shape, layer.attention), *_mlp_modules(shape, layer.mlp)]
+def _layer_modules(shape: Architecture, layer: LayerSpec, local: bool) -> Iterator[_Module]:
+    """Jobs store a checksum that follows this order, so it is fixed for the layers that a release could run."""
+    attention, size = layer.attention, shape.hidden_size
+    if attention.query_key_norms:
+        heads = (attention.num_heads, attention.num_kv_heads) if attention.norms_span_heads else (1, 1)
+        for name, count in zip((names.QUERY_NORM, names.KEY_NORM), heads, strict=True):
+            yield _norm(name, shape, count * attention.head_size)
+    if layer.pre_norms:
+        yield _norm(names.ATTENTION_NORM, shape, size)
+    yield from _latent(size, attention, attention.latent) if attention.latent else _attention(size, attention)
+    if layer.pre_norms:
+        yield _norm(names.MLP_NORM, shape, size)
+    if layer.experts:
+        yield from _experts(shape, layer.experts, layer.mlp, local)
+    else:
+        yield from _mlp(size, layer.mlp, names.FC1, names.FC2)
+    if layer.post_norms:
+        yield from (_norm(name, shape, size) for name in (names.POST_ATTENTION_NORM, names.POST_MLP_NORM))
+    if layer.output_scale:
+        yield _Module(names.OUTPUT_SCALE, (1,), None)
 
 
-def _attention_modules(shape: Architecture, spec: AttentionSpec) -> list[_Module]:
+def _attention(size: int, spec: AttentionSpec) -> Iterator[_Module]:
     queries, keys = spec.num_heads * spec.head_size, spec.num_kv_heads * spec.head_size
-    head_norms = (names.QUERY_NORM, names.KEY_NORM) if spec.query_key_norms else ()
-    return [
-        *(_norm(name, shape, spec.head_size) for name in head_norms),
-        _norm(names.ATTENTION_NORM, shape, shape.hidden_size),
-        _Module(names.QKV, (queries, keys, keys), shape.hidden_size, spec.qkv_bias, spec.num_kv_heads),
-        _Module(names.PROJECTION, (shape.hidden_size,), queries, spec.projection_bias),
-    ]
+    yield _Module(names.QKV, (queries, keys, keys), size, spec.qkv_bias, spec.num_kv_heads)
+    yield _Module(names.PROJECTION, (size,), queries, spec.projection_bias)
+    if spec.sinks:
+        yield _Module(names.SINKS, (spec.num_heads,), None)
 
 
-def _mlp_modules(shape: Architecture, spec: MlpSpec) -> list[_Module]:
-    return [
-        _norm(names.MLP_NORM, shape, shape.hidden_size),
-        _Module(names.FC1, (spec.intermediate_size,) * (1 + spec.gated), shape.hidden_size, spec.bias),
-        _Module(names.FC2, (shape.hidden_size,), spec.intermediate_size, spec.bias),
-    ]
+def _latent(size: int, spec: AttentionSpec, latent: LatentSpec) -> Iterator[_Module]:
+    heads, queries = spec.num_heads, spec.num_heads * spec.head_size
+    if latent.query_rank:
+        yield _Module(names.QUERY_DOWN, (latent.query_rank,), size, spec.qkv_bias)
+        yield _Module(names.QUERY_NORM, (latent.query_rank,), None)
+        yield _Module(names.QUERY_UP, (queries,), latent.query_rank)
+    else:
+        yield _Module(names.QUERY, (queries,), size)
+    yield _Module(names.KV_DOWN, (spec.cached_values,), size, spec.qkv_bias)
+    yield _Module(names.KV_NORM, (latent.kv_rank,), None)
+    yield _Module(
+        names.KV_UP, (queries - heads * spec.rotary_size, heads * latent.value_size), latent.kv_rank, False, heads
+    )
+    yield _Module(names.PROJECTION, (size,), heads * latent.value_size, spec.projection_bias)
+
+
+def _mlp(size: int, spec: MlpSpec, fc1: str, fc2: str, expert: int | None = None) -> Iterator[_Module]:
+    yield _Module(fc1, (spec.intermediate_size,) * (1 + spec.gated), size, spec.bias, expert=expert)
+    yield _Module(fc2, (size,), spec.intermediate_size, spec.bias, expert=expert)
+
+
+def _experts(shape: Architecture, spec: ExpertsSpec, mlp: MlpSpec, local: bool) -> Iterator[_Module]:
+    size, router = shape.hidden_size, spec.router
+    yield _Module(names.ROUTER, (spec.num_experts,), size, router.bias)
+    if router.selection_bias:
+        yield _Module(names.SELECTION_BIAS, (spec.num_experts,), None)
+    if router.expert_scales:
+        yield _Module(names.EXPERT_SCALES, (spec.num_experts,), None)
+    for expert in range(spec.num_local if local else spec.num_experts):
+        yield from _mlp(size, mlp, names.EXPERT_FC1, names.EXPERT_FC2, expert)
+    if spec.shared:
+        yield from _mlp(size, spec.shared, names.SHARED_FC1, names.SHARED_FC2)
+    if spec.shared_gate:
+        yield _Module(names.SHARED_GATE, (1,), size)
+    if spec.branch_norms:
+        for name in names.ROUTER_NORM, names.EXPERTS_NORM, names.POST_EXPERTS_NORM, names.POST_SHARED_NORM:
+            yield _norm(name, shape, size)
 
 
 def _norm(name: str, shape: Architecture, size: int) -> _Module:

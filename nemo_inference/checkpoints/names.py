@@ -1,4 +1,4 @@
-"""Megatron's names for a model's modules, which are ours. A tensor's name adds ".weight" or ".bias"."""
+"""Our names for a model's modules: Megatron's, wherever it has one. A tensor's name adds ".weight" or ".bias"."""
 
 WORDS = "embedding.word_embeddings"
 POSITIONS = "embedding.position_embeddings"
@@ -13,6 +13,31 @@ PROJECTION = "self_attention.linear_proj"
 MLP_NORM = "pre_mlp_layernorm"
 FC1 = "mlp.linear_fc1"  # if gated: all the gate rows, then all the up rows
 FC2 = "mlp.linear_fc2"
+POST_ATTENTION_NORM = PROJECTION + ".post_layernorm"
+POST_MLP_NORM = FC2 + ".post_layernorm"
+SINKS = "self_attention.core_attention.softmax_offset"
+OUTPUT_SCALE = "layer_scalar"
+# Latent attention. QUERY_NORM is then on the compressed query.
+QUERY = "self_attention.linear_q_proj"
+QUERY_DOWN = "self_attention.linear_q_down_proj"
+QUERY_UP = "self_attention.linear_q_up_proj"
+KV_DOWN = "self_attention.linear_kv_down_proj"  # the compressed vector's rows, then the rotated key's
+KV_NORM = "self_attention.kv_layernorm"
+KV_UP = "self_attention.linear_kv_up_proj"  # rows go head by head: its key's unrotated channels, its value
+# A mixture of experts.
+ROUTER = "mlp.router"
+SELECTION_BIAS = "mlp.router.expert_bias"
+EXPERT_SCALES = "mlp.router.expert_scale"
+EXPERT_FC1 = "mlp.experts.local_experts.{}.linear_fc1"
+EXPERT_FC2 = "mlp.experts.local_experts.{}.linear_fc2"
+SHARED_FC1 = "mlp.shared_experts.linear_fc1"
+SHARED_FC2 = "mlp.shared_experts.linear_fc2"
+SHARED_GATE = "mlp.shared_experts.gate"
+# With `ExpertsSpec.branch_norms`. MLP_NORM is then the shared expert's alone.
+ROUTER_NORM = "mlp.router.layernorm"
+EXPERTS_NORM = "mlp.experts.pre_layernorm"
+POST_EXPERTS_NORM = "mlp.experts.post_layernorm"
+POST_SHARED_NORM = "mlp.shared_experts.post_layernorm"
 
 
 def layer_prefix(layer: int) -> str:

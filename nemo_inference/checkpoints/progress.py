@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 from tqdm import tqdm
 
+from nemo_inference.architecture import Architecture
 from nemo_inference.checkpoints.checkpoint import Checkpoint
 from nemo_inference.checkpoints.layout import slots
 from nemo_inference.checkpoints.names import FINAL_NORM, OUTPUT
@@ -25,11 +26,12 @@ _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda keep: 0)
 
 def watched(checkpoint: Checkpoint) -> Checkpoint:
     """A rank reads a part of each of its tensors, so each counts in full."""
-    progress, heap, shape = _Progress(), _Heap(), checkpoint.architecture
+    progress, heap = _Progress(), _Heap()
 
-    def show_progress(layers: range) -> None:
+    def show_progress(shape: Architecture, layers: range) -> None:
         elsewhere = (FINAL_NORM, OUTPUT) if layers.stop < shape.num_layers else ()
-        mine = (slot for slot in slots(shape) if slot.layer in (None, *layers) and slot.module not in elsewhere)
+        local = slots(shape, local=True)
+        mine = (slot for slot in local if slot.layer in (None, *layers) and slot.module not in elsewhere)
         progress.expect({slot.name: math.prod(slot.shape) * checkpoint.dtype.itemsize for slot in mine})
 
     tensors = {name: _Watched(name, stored, progress, heap) for name, stored in checkpoint.tensors.items()}

@@ -21,6 +21,7 @@ class Rope:
     share: float = 1.0  # of a head's channels
     stretch: float | None = None  # divides the positions
     llama3: Llama3Scaling | None = None
+    other_scaling: str = ""  # the name of one that only Hugging Face configs have; `frequencies` leaves it out
 
     @cache  # noqa: B019 (a few small records, which every layer asks for)
     def frequencies(self, head_size: int) -> tuple[float, ...]:

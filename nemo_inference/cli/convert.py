@@ -34,7 +34,7 @@ def convert(
         checkpoint = open_model(model, tokenizer, hparams_file)
         if checkpoint.vision:
             raise StartupError(f"{model} takes images, and convert cannot write its vision tower")
-        checkpoint.show_progress(range(checkpoint.architecture.num_layers))
+        checkpoint.show_progress(checkpoint.architecture, range(checkpoint.architecture.num_layers))
         from safetensors import SafetensorError
 
         from nemo_inference.checkpoints.huggingface.writer import write_huggingface

@@ -8,7 +8,7 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
-from nemo_inference.architecture import Architecture, AttentionSpec, MlpSpec
+from nemo_inference.architecture import Architecture, AttentionSpec, LayerSpec, MlpSpec
 from nemo_inference.cli.models import HparamsFile, Model, TokenizerName, open_model
 from nemo_inference.settings import DType
 
@@ -59,7 +59,7 @@ def _facts(checkpoint: "Checkpoint") -> Iterator[tuple[str, str]]:
     yield "Parameters", f"{parameters(shape):,} in {len(checkpoint.tensors)} tensors, {_dtype_name(checkpoint)}"
     yield "Layers", f"{shape.num_layers} of width {shape.hidden_size}"
     yield from _by_kind("Attention", [_attention(layer.attention) for layer in shape.layers])
-    yield from _by_kind("MLP", [_mlp(layer.mlp) for layer in shape.layers])
+    yield from _by_kind("MLP", [_feed_forward(layer) for layer in shape.layers])
     yield "Norm", f"{norm.kind} norm{', times 1 + its weight' * norm.plus_one}, epsilon {norm.epsilon:g}"
     yield "Biases", ", ".join(name for name, is_there in biases.items() if is_there) or "none"
     yield "Positions", f"{shape.context_length}, {_positions(checkpoint)}"
@@ -80,7 +80,17 @@ def _by_kind(label: str, layers: list[str]) -> Iterator[tuple[str, str]]:
 
 def _attention(spec: AttentionSpec) -> str:
     extras = f", a window of {spec.window}" * bool(spec.window) + ", query and key norms" * spec.query_key_norms
+    extras += f", a soft cap of {spec.soft_cap:g}" * bool(spec.soft_cap) + ", sinks" * spec.sinks
+    if spec.latent:
+        return f"{spec.num_heads} heads of size {spec.head_size}, latent of rank {spec.latent.kv_rank}{extras}"
     return f"{spec.num_heads} heads of size {spec.head_size}, {spec.num_kv_heads} key-value heads{extras}"
+
+
+def _feed_forward(layer: LayerSpec) -> str:
+    if not (experts := layer.experts):
+        return _mlp(layer.mlp)
+    shared = f", and a shared one of width {experts.shared.intermediate_size}" if experts.shared else ""
+    return f"{experts.router.top_k} of {experts.num_experts} experts of {_mlp(layer.mlp)}{shared}"
 
 
 def _mlp(spec: MlpSpec) -> str:
@@ -89,11 +99,12 @@ def _mlp(spec: MlpSpec) -> str:
 
 def _positions(checkpoint: "Checkpoint") -> str:
     if (rope := checkpoint.rope) is None:
-        return "learned"
+        return "learned" if checkpoint.architecture.learned_positions else "rotary, by type of layer"
     parts = [f"rotary with base {rope.base:.10g}"]
     parts += [f"on {rope.share:.0%} of a head"] * (rope.share != 1)
     parts += [f"divided by {rope.stretch:g}"] if rope.stretch else []
     parts += [f"Llama 3.1 scaling by {rope.llama3.factor:g}"] if rope.llama3 else []
+    parts += [f"{rope.other_scaling} scaling"] if rope.other_scaling else []
     return ", ".join(parts)
 
 
@@ -105,7 +116,7 @@ def _memory(shape: Architecture, value_bytes: int) -> Table:
         table.add_column(heading, justify="right")
     for ranks in shape.tensor_parallel_sizes():
         shard = shape.shard(ranks)
-        token = sum(2 * it.attention.num_kv_heads * it.attention.head_size for it in shard.layers)
+        token = sum(it.attention.cached_values for it in shard.layers)
         counts = (parameters(shard), token, token * shard.context_length)
         table.add_row(str(ranks), *(_size(count * value_bytes) for count in counts))
     return table

@@ -40,6 +40,10 @@ def _options(
     data_parallel: Annotated[
         int, _option("data_parallel", "Replicas of the model, behind the one port.")
     ] = Settings.data_parallel,
+    expert_parallel: Annotated[
+        bool,
+        _option("expert_parallel", "Deal whole experts among the tensor-parallel ranks, instead of splitting each."),
+    ] = False,
     join_timeout: Annotated[
         int, _option("join_timeout", "Seconds to wait for every rank to arrive.")
     ] = Settings.join_timeout,

@@ -47,7 +47,11 @@ class LoadedModel:
     def __init__(
         self, settings: Settings, checkpoint: Checkpoint | None = None, backend: Backend | None = None
     ) -> None:
-        self.settings, self.checkpoint = settings, checkpoint or _open(settings)
+        checkpoint = checkpoint or _open(settings)
+        if settings.expert_parallel:
+            architecture = checkpoint.architecture.with_expert_parallel(settings.tensor_parallel)
+            checkpoint = replace(checkpoint, architecture=architecture)
+        self.settings, self.checkpoint = settings, checkpoint
         self.runner = ModelRunner(self.checkpoint, settings, backend)
         self.ranks = self.runner.ranks
         self._watch: ExitStack | None = None
@@ -91,6 +95,7 @@ class LoadedModel:
             "dtype": engine.dtype,
             "quantisation": engine.quantize,
             "tensor-parallel size": self.settings.tensor_parallel,
+            "expert parallelism": self.settings.expert_parallel,
             "kernels": f"{engine.kernels} on {device}",
             "longest prompt": self.frontend.prompts.longest_prompt,
             "version": __version__,

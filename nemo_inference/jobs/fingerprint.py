@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+_CONTEXT = "context length"
+
 
 class Fingerprint(NamedTuple):
     """Its keys are a stored format. A key that only one side has is not compared, so a release can add keys."""
@@ -11,7 +13,10 @@ class Fingerprint(NamedTuple):
     arithmetic: Mapping[str, Any]  # what decides rounding; a change gives a warning
 
     def refusal(self, now: "Fingerprint") -> str | None:
-        if changes := _changes(self.model, now.model):
+        changes = _changes(self.model, now.model)
+        if _CONTEXT in changes and now.model[_CONTEXT] > self.model[_CONTEXT]:
+            changes.remove(_CONTEXT)  # a release may allow a model more, as for linear rotary scaling
+        if changes:
             return f"it was begun on another model, which differs in its {', '.join(changes)}"
         return None
 

@@ -3,13 +3,28 @@
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Hashable
+from itertools import accumulate
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from nemo_inference.kernels.interface import Batch, Compiled, Kernels, Reducer
-from nemo_inference.kernels.ops import Add, AllReduce, Attention, Linear, Norm, Op, Program, Select
+from nemo_inference.kernels.ops import (
+    Add,
+    AllReduce,
+    Attention,
+    Combine,
+    Concat,
+    GroupedLinear,
+    Linear,
+    Norm,
+    Op,
+    Program,
+    Route,
+    Scale,
+    Select,
+)
 from nemo_inference.kernels.weights import WeightStore
 from nemo_inference.step import BLOCK_TOKENS
 
@@ -21,6 +36,7 @@ class ForwardContext:
 
     def __init__(self, buffers: dict[str, Tensor], batch: Batch | None) -> None:
         self.buffers = buffers
+        self.derived: dict[str, Any] = {}  # what a back end has worked out from a buffer, for several ops
         self._batch = batch
         self._results: dict[Hashable, Any] = {}
 
@@ -49,17 +65,17 @@ class EagerKernels(Kernels):
         steps = []
         for index, op in enumerate(program.ops):
             readers = program.readers(index, op.output)
-            only_multiplied = all(isinstance(it, Linear) and it.output != op.output for it in readers)
+            only_multiplied = all(_multiplies(reader, op.output) for reader in readers)
             launch = self._launch(op, weights, all_reduce, self.dtype if only_multiplied else torch.float32)
-            is_last_use = op.input != op.output and not program.readers(index, op.input)
-            steps.append((op, launch, is_last_use))
+            spent = [buffer for buffer in op.reads if buffer != op.output and not program.readers(index, buffer)]
+            steps.append((op, launch, spent))
 
         def run(input: Tensor, batch: Batch | None) -> Tensor:
             context = ForwardContext(buffers := {program.input: input}, batch)
-            for op, launch, is_last_use in steps:
+            for op, launch, spent in steps:
                 buffers[op.output] = launch(context)
-                if is_last_use:
-                    del buffers[op.input]
+                for buffer in spent:
+                    del buffers[buffer]
             return buffers[program.output]
 
         return run
@@ -88,7 +104,33 @@ class EagerKernels(Kernels):
 
     @abstractmethod
     def _attention(self, op: Attention, weights: WeightStore, layer: int) -> Launch:
-        """Its cache will be `_cache_layers[layer]`: [slots, key-value heads, 2, head size]."""
+        """Its cache will be `_cache_layers[layer]`: [slots, key-value heads, 2, head size], or with 1 if latent."""
+
+    @abstractmethod
+    def _route(self, op: Route, weights: WeightStore) -> Launch: ...
+
+    @abstractmethod
+    def _grouped_linear(self, op: GroupedLinear, weights: WeightStore, dtype: torch.dtype) -> Launch:
+        """`dtype` is as for `_norm`."""
+
+    @abstractmethod
+    def _combine(self, op: Combine) -> Launch: ...
+
+    @abstractmethod
+    def _scale(self, op: Scale, weights: WeightStore) -> Launch: ...
+
+    def _concat(self, op: Concat) -> Launch:
+        """The buffers that it reads are joined, with a last column of zeros, and the columns picked from that."""
+        widths = {name: max(run.start + run.size for run in op.runs if run.buffer == name) for name in op.reads}
+        starts = dict(zip([*widths, None], accumulate(widths.values(), initial=0), strict=True))
+        columns = [starts[name] + (start + n if name else 0) for name, start, size in op.runs for n in range(size)]
+        index = torch.tensor(columns, device=self.device)
+
+        def launch(context: ForwardContext) -> Tensor:
+            parts = [context.buffers[name][:, :width] for name, width in widths.items()]
+            return torch.cat([*parts, parts[0].new_zeros(len(parts[0]), 1)], dim=1).index_select(1, index)
+
+        return launch
 
     def _launch(self, op: Op, weights: WeightStore, all_reduce: Reducer, dtype: torch.dtype) -> Launch:
         def reduce(context: ForwardContext) -> Tensor:
@@ -101,8 +143,18 @@ class EagerKernels(Kernels):
             case Linear():
                 return self._linear(op, weights, dtype)
             case Attention():
-                self._token_shapes.append((op.spec.num_kv_heads, 2, op.spec.head_size))
+                self._token_shapes.append((op.spec.num_kv_heads, 1 if op.latent_size else 2, op.spec.head_size))
                 return self._attention(op, weights, len(self._token_shapes) - 1)
+            case Route():
+                return self._route(op, weights)
+            case GroupedLinear():
+                return self._grouped_linear(op, weights, dtype)
+            case Combine():
+                return self._combine(op)
+            case Scale():
+                return self._scale(op, weights)
+            case Concat():
+                return self._concat(op)
             case AllReduce():
                 return reduce
             case Add():
@@ -110,3 +162,7 @@ class EagerKernels(Kernels):
             case Select():
                 return lambda context: context.buffers[op.input][context.batch.wanted]
         raise NotImplementedError(f"the {self.name} back end has no {type(op).__name__} op")
+
+
+def _multiplies(op: Op | None, buffer: str) -> bool:
+    return isinstance(op, Linear | GroupedLinear) and op.input == buffer != op.output

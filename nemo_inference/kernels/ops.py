@@ -6,7 +6,7 @@ A buffer is a matrix with one row for each token. Ops name their weights, which 
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from nemo_inference.architecture import Activation, AttentionSpec, NormSpec
+from nemo_inference.architecture import Activation, AttentionSpec, NormSpec, RouterSpec
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,7 @@ class Linear(Op):
     weight: str
     activation: Activation | None = None
     gated: bool = False
+    precise: bool = False  # a small matrix that decides much, such as a router's: it is never quantised
     # Only `fusion.py` sets these two, for a back end that asks for it.
     norm: Norm | None = None  # applied to the input first
     accumulate: bool = False  # adds to what `output` holds
@@ -46,12 +47,57 @@ class Linear(Op):
         return (self.input, self.output) if self.accumulate else (self.input,)
 
 
+@dataclass(frozen=True)
+class Route(Op):
+    """From a router's logits to [top_k expert numbers, their top_k weights], the best first.
+
+    The numbers count from the start of `local`, and an expert outside it has -1.
+    """
+
+    spec: RouterSpec
+    local: range
+    selection_bias: str | None = None
+    expert_scales: str | None = None
+
+
+@dataclass(frozen=True)
+class GroupedLinear(Op):
+    """A token has `slots` products, each as `Linear`'s with one of the `weights`, and their outputs lie side by side.
+
+    `routes`, from a route op, says which weight each slot takes; a slot of -1 gets any values. Without it, slot n
+    takes weight n. The input is side by side too, unless all slots share it.
+    """
+
+    weights: tuple[str, ...]
+    slots: int
+    routes: str | None = None
+    shares_input: bool = False
+    activation: Activation | None = None
+    gated: bool = False
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return (self.input, self.routes) if self.routes else (self.input,)
+
+
+@dataclass(frozen=True)
+class Combine(Op):
+    """Adds up a token's slots in their order, each times its weight in `routes`, and without those of -1."""
+
+    routes: str
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return self.input, self.routes
+
+
 class HeadNorms(NamedTuple):
     """Norms over each query head and each key head, before the rotary embedding."""
 
     spec: NormSpec
     query: str
     key: str
+    value: bool = False  # over each value head too, with no weight
 
 
 @dataclass(frozen=True)
@@ -64,6 +110,9 @@ class Attention(Op):
     spec: AttentionSpec
     context_length: int
     head_norms: HeadNorms | None = None
+    sinks: str | None = None
+    # If not 0, there is one key-value head, whose value is so many of its key's last channels and has no columns.
+    latent_size: int = 0
 
 
 @dataclass(frozen=True)
@@ -78,6 +127,32 @@ class Add(Op):
     @property
     def reads(self) -> tuple[str, ...]:
         return self.input, self.output
+
+
+@dataclass(frozen=True)
+class Scale(Op):
+    """In place: times `factor` and the one number in `weight`, and then soft_cap * tanh(x / soft_cap)."""
+
+    factor: float = 1.0
+    weight: str | None = None
+    soft_cap: float = 0.0  # 0 is none
+
+
+class Columns(NamedTuple):
+    buffer: str | None  # None gives zeros
+    start: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Concat(Op):
+    """Runs of other buffers' columns, side by side. `input` is one of those buffers."""
+
+    runs: tuple[Columns, ...]
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(run.buffer for run in self.runs if run.buffer))
 
 
 @dataclass(frozen=True)

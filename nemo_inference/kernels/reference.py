@@ -15,8 +15,8 @@ from torch.nn import functional
 from nemo_inference.architecture import Activation, NormSpec, RotarySpec
 from nemo_inference.kernels.eager import EagerKernels, ForwardContext, Launch
 from nemo_inference.kernels.interface import NO_TOKEN, Batch, Draw
-from nemo_inference.kernels.ops import Attention, Linear, Norm
-from nemo_inference.kernels.weights import WeightStore
+from nemo_inference.kernels.ops import Attention, Combine, GroupedLinear, Linear, Norm, Route, Scale
+from nemo_inference.kernels.weights import Weight, WeightStore
 from nemo_inference.step import BLOCK_TOKENS
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -26,6 +26,7 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "relu": functional.relu,
     "squared_relu": lambda x: functional.relu(x).square(),
     "silu": functional.silu,
+    "swigluoai": lambda x: _ACTIVATIONS["gelu_sigmoid"](x.clamp(max=7)),
 }
 _WIDENED_AT_ONCE = 1 << 20  # elements of a 16-bit matrix; few enough to stay in a processor's cache
 
@@ -54,36 +55,64 @@ class TorchKernels(EagerKernels):
 
     def _linear(self, op: Linear, weights: WeightStore, dtype: torch.dtype) -> Launch:
         matrix = weights.table(op.weight, self.device, self.dtype)
-        activate = _ACTIVATIONS[op.activation] if op.activation else lambda x: x
-
-        def launch(context: ForwardContext) -> Tensor:
-            out = _product(context.buffers[op.input], matrix.data)
-            if matrix.bias is not None:
-                out += matrix.bias
-            if not op.gated:
-                return activate(out)
-            gate, up = out.chunk(2, dim=-1)
-            return activate(gate) * up
-
-        return launch
+        return lambda context: _linear(context.buffers[op.input], matrix, op.activation, op.gated)
 
     def _attention(self, op: Attention, weights: WeightStore, layer: int) -> Launch:
         spec, norms = op.spec, op.head_norms
         head_norms = norms and [self._normalizer(name, norms.spec, weights) for name in (norms.query, norms.key)]
+        sinks = weights.vector(op.sinks, self.device) if op.sinks else None
 
         def launch(context: ForwardContext) -> Tensor:
             qkv = context.buffers[op.input].unflatten(1, (spec.num_kv_heads, -1, spec.head_size))
-            queries, keys, values = qkv.split([spec.queries_per_kv, 1, 1], dim=2)
+            queries, keys, values = qkv.tensor_split([spec.queries_per_kv, spec.queries_per_kv + 1], dim=2)
             if head_norms:
                 queries, keys = head_norms[0](queries), head_norms[1](keys)
+            if norms and norms.value:
+                values = functional.rms_norm(values, [spec.head_size], eps=norms.spec.epsilon)
             angles = context.once(_angles, spec.rotary)
             queries, keys = (_rotate(heads, *angles, spec.rotary.interleaved) for heads in (queries, keys))
+            if scaling := spec.query_scaling:
+                queries *= 1 + scaling.beta * (context.batch.positions // scaling.period).log1p().view(-1, 1, 1, 1)
             (spans, slots), cache = context.once(_spans, spec.window), self._cache_layers[layer]
             cache[slots] = torch.cat([keys, values], dim=2).to(self.dtype)
-            queries = queries.flatten(1, 2)
             return torch.cat(
-                [_attend(queries[it.tokens], cache[it.slots].float(), it.visible, spec.scale) for it in spans]
+                [_attend(op, queries[it.tokens], cache[it.slots].float(), it.visible, sinks) for it in spans]
             )
+
+        return launch
+
+    def _route(self, op: Route, weights: WeightStore) -> Launch:
+        bias, scales = (weights.vector(it, self.device) if it else None for it in (op.selection_bias, op.expert_scales))
+        return lambda context: _route(op, context.buffers[op.input], bias, scales)
+
+    def _grouped_linear(self, op: GroupedLinear, weights: WeightStore, dtype: torch.dtype) -> Launch:
+        matrices = [weights.table(name, self.device, self.dtype) for name in op.weights]
+
+        def launch(context: ForwardContext) -> Tensor:
+            x = context.buffers[op.input]
+            x = x[:, None].expand(-1, op.slots, -1) if op.shares_input else x.unflatten(1, (op.slots, -1))
+            chosen = context.buffers[op.routes][:, : op.slots] if op.routes else torch.arange(op.slots).to(x)
+            out = x.new_zeros(len(x), op.slots, matrices[0].shape[0] // (1 + op.gated))
+            for number in map(int, chosen[chosen >= 0].unique()):
+                mine = (chosen == number).expand(len(x), -1)
+                out[mine] = _linear(x[mine], matrices[number], op.activation, op.gated)
+            return out.flatten(1)
+
+        return launch
+
+    def _combine(self, op: Combine) -> Launch:
+        def launch(context: ForwardContext) -> Tensor:
+            numbers, weights = context.buffers[op.routes][..., None].chunk(2, dim=1)
+            slots = context.buffers[op.input].unflatten(1, (numbers.shape[1], -1))
+            return torch.where(numbers >= 0, slots * weights, 0).sum(1)
+
+        return launch
+
+    def _scale(self, op: Scale, weights: WeightStore) -> Launch:
+        factor = op.factor * weights.vector(op.weight, self.device) if op.weight else op.factor
+
+        def launch(context: ForwardContext) -> Tensor:
+            return _capped(context.buffers[op.input] * factor, op.soft_cap)
 
         return launch
 
@@ -110,7 +139,7 @@ def _spans(batch: Batch, window: int) -> tuple[list[_Span], Tensor]:
 def _angles(batch: Batch, rotary: RotarySpec) -> tuple[Tensor, Tensor]:
     """Cosines and sines, [tokens, 1, 1, pairs]."""
     angles = batch.positions.view(-1, 1, 1, 1) * torch.tensor(rotary.frequencies, device=batch.positions.device)
-    return angles.cos(), angles.sin()
+    return angles.cos() * rotary.magnitude, angles.sin() * rotary.magnitude
 
 
 def _rotate(heads: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
@@ -135,13 +164,57 @@ def _product(x: Tensor, weight: Tensor) -> Tensor:
     return torch.cat([functional.linear(x, part.float()) for part in parts], dim=-1)
 
 
-def _attend(queries: Tensor, cached: Tensor, visible: Tensor, scale: float | None) -> Tensor:
-    """[tokens, heads, head size] and [keys, key-value heads, 2, head size] give [tokens, heads * head size]."""
-    keys, values = cached.permute(2, 1, 0, 3)
-    mixed = functional.scaled_dot_product_attention(
-        queries.transpose(0, 1)[None], keys[None], values[None], visible, scale=scale, enable_gqa=True
-    )
-    return mixed[0].transpose(0, 1).flatten(1)
+def _linear(x: Tensor, matrix: Weight, activation: Activation | None, gated: bool) -> Tensor:
+    out = _product(x, matrix.data)
+    if matrix.bias is not None:
+        out += matrix.bias
+    if not activation:
+        return out
+    if not gated:
+        return _ACTIVATIONS[activation](out)
+    gate, up = out.chunk(2, dim=-1)
+    return _ACTIVATIONS[activation](gate) * (up.clamp(-7, 7) + 1 if activation == "swigluoai" else up)
+
+
+def _capped(x: Tensor, soft_cap: float) -> Tensor:
+    return soft_cap * (x / soft_cap).tanh() if soft_cap else x
+
+
+def _attend(op: Attention, queries: Tensor, cached: Tensor, visible: Tensor, sinks: Tensor | None) -> Tensor:
+    """From [tokens, key-value heads, queries, head size] and [keys, key-value heads, 1 or 2, head size]."""
+    spec, queries = op.spec, queries.flatten(1, 2).transpose(0, 1)
+    keys, values = cached[:, :, 0].transpose(0, 1), cached[:, :, -1, -op.latent_size :].transpose(0, 1)
+    if spec.soft_cap or sinks is not None:
+        keys, values = (it.repeat_interleave(spec.queries_per_kv, 0) for it in (keys, values))
+        scores = queries @ keys.mT * (spec.head_size**-0.5 if spec.scale is None else spec.scale)
+        scores = _capped(scores, spec.soft_cap).masked_fill(~visible, -torch.inf)
+        if sinks is not None:
+            scores = torch.cat([scores, sinks.view(-1, 1, 1).expand(-1, len(visible), 1)], dim=-1)
+        mixed = scores.softmax(-1)[..., : len(cached)] @ values
+    else:
+        heads = queries[None], keys[None], values[None]
+        mixed = functional.scaled_dot_product_attention(*heads, visible, scale=spec.scale, enable_gqa=True)[0]
+    return mixed.transpose(0, 1).flatten(1)
+
+
+def _route(op: Route, logits: Tensor, bias: Tensor | None, scales: Tensor | None) -> Tensor:
+    def best(merits: Tensor, count: int) -> Tensor:
+        return merits.argsort(dim=-1, descending=True, stable=True)[:, :count]
+
+    spec = op.spec
+    scores = logits.softmax(-1) if spec.scoring == "softmax" else logits.sigmoid()
+    merits = logits if spec.scoring == "softmax" else scores if bias is None else scores + bias
+    if spec.groups > 1:
+        grouped = merits.unflatten(1, (spec.groups, -1))
+        sums = grouped.topk(2).values.sum(-1)
+        is_kept = torch.zeros_like(sums, dtype=torch.bool).scatter_(1, best(sums, spec.top_groups), True)
+        merits = grouped.masked_fill(~is_kept[..., None], -torch.inf).flatten(1)
+    weights = scores.gather(1, chosen := best(merits, spec.top_k))
+    if spec.normalize:
+        weights /= weights.sum(-1, keepdim=True) + 1e-20
+    weights *= spec.scale if scales is None else spec.scale * scales[chosen]
+    numbers = chosen - op.local.start
+    return torch.cat([numbers.where((numbers >= 0) & (numbers < len(op.local)), -1), weights], dim=1)
 
 
 def _sample(logits: Tensor, draw: Draw) -> int:

@@ -1,6 +1,6 @@
 """The weight store: one rank's weights by name, each in the format in which its back end holds it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple, cast
 
 import torch
@@ -41,6 +41,19 @@ class WeightStore:
             self._weights[name] = pack(self._read(name))
         return self._weights[name]
 
+    def stack(self, names: Sequence[str], pack: Callable[[Parameters], Weight]) -> Weight:
+        """Modules of one shape in one tensor, along a new first axis. Each is then held as a view of it."""
+        stack = None
+        for index, name in enumerate(names):
+            weight = self.load(name, pack)
+            if stack is None:
+                bias = None if weight.bias is None else weight.bias.new_empty(len(names), *weight.bias.shape)
+                stack = weight._replace(data=weight.data.new_empty(len(names), *weight.data.shape), bias=bias)
+            bias = None if stack.bias is None or weight.bias is None else stack.bias[index].copy_(weight.bias)
+            self._weights[name] = weight._replace(data=stack.data[index].copy_(weight.data), bias=bias)
+        assert stack is not None
+        return stack
+
     def table(self, name: str, device: torch.device, dtype: torch.dtype) -> Weight:
         """As a plain tensor, on any back end."""
         return self.load(name, lambda parameters: dense(parameters, device, dtype))
@@ -53,6 +66,10 @@ class WeightStore:
             return Weight("float32", tuple(scale.shape), scale, bias=_float_copy(norm.bias, device))
 
         return self.load(name, pack)
+
+    def vector(self, name: str, device: torch.device) -> Tensor:
+        """In float32 on every back end."""
+        return self.table(name, device, torch.float32).data
 
     def itemsize(self, name: str) -> int:
         """The bytes of one value of a loaded weight."""

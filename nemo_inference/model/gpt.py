@@ -47,12 +47,13 @@ class Model:
         self.gpt = _skeleton(self)
         # Megatron's own embedding and output layer need unpacked weights, which would hold a tied matrix twice.
         self.gpt.embedding = Embedding(shard, kernels, weights, tp_group) if self.is_first else None
-        program = lower_layers(shard.architecture, layers, tp_group.size)
+        program = lower_layers(shard.architecture, layers, tp_group.size, tp_group.rank)
         self.gpt.decoder.layers[0].program = kernels.compile(program, weights, tp_group.all_reduce)
         if self.is_last:
             self.gpt.output_layer = OutputLayer(shard, kernels, weights, tp_group)
         self.gpt.eval()
-        self.weight_size = max(weights.itemsize(op.weight) for op in program.ops if isinstance(op, Linear))
+        matrices = (op for op in program.ops if isinstance(op, Linear) and not op.precise)
+        self.weight_size = max(weights.itemsize(op.weight) for op in matrices)
 
     def __call__(
         self, batch: Batch, hidden: Tensor | None = None, images: tuple[Tensor, Tensor] | None = None

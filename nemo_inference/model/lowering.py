@@ -1,52 +1,197 @@
 """Lowers an architecture to programs of ops. This is the one place that says what a layer computes."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
-from nemo_inference.architecture import Architecture, AttentionSpec, MlpSpec
+from nemo_inference.architecture import (
+    Architecture,
+    AttentionSpec,
+    ExpertsSpec,
+    LatentSpec,
+    LayerSpec,
+    MlpSpec,
+    RouterSpec,
+)
 from nemo_inference.checkpoints import names
-from nemo_inference.kernels.ops import Add, AllReduce, Attention, HeadNorms, Linear, Norm, Op, Program, Select
+from nemo_inference.kernels.ops import (
+    Add,
+    AllReduce,
+    Attention,
+    Columns,
+    Combine,
+    Concat,
+    GroupedLinear,
+    HeadNorms,
+    Linear,
+    Norm,
+    Op,
+    Program,
+    Route,
+    Scale,
+    Select,
+)
+from nemo_inference.model.shard import View, view
 
-_UPDATE = "update"  # the buffer for what a sublayer adds to the residual stream
+_UPDATE = "update"  # the buffer for this rank's part of what a sublayer adds to the residual stream
+_SHARED_GATE = RouterSpec(1, "sigmoid", normalize=False)  # a router of one expert
 
 
-def lower_layers(shard: Architecture, layers: range, ranks: int) -> Program:
-    """One tensor-parallel rank's part of `layers`, from the residual stream to the residual stream.
-
-    The model's last attention completes the KV cache, so only the tokens that need logits go on from there.
-    """
-    ops: list[Op] = []
-    stream = "hidden"
-    for index in layers:
-        layer, prefix = shard.layers[index], names.layer_prefix(index)
-        ops += *_attention(shard, layer.attention, prefix, stream), *_residual(stream, ranks)
-        if index == shard.num_layers - 1:
-            ops.append(Select(stream, stream := "selected"))
-        ops += *_mlp(shard, layer.mlp, prefix, stream), *_residual(stream, ranks)
-    return Program(tuple(ops), "hidden", stream)
+def lower_layers(shard: Architecture, layers: range, ranks: int, rank: int = 0) -> Program:
+    """One tensor-parallel rank's part of `layers`, from the residual stream to the residual stream."""
+    ops = tuple(op for index in layers for op in _LayerLowering(shard, index, ranks, rank).ops())
+    return Program(ops, "hidden", ops[-1].output)
 
 
 def lower_output_layer(shard: Architecture) -> Program:
     """From the residual stream to this rank's part of the logits."""
     weight = names.WORDS if shard.tied_embeddings else names.OUTPUT
-    ops = Norm("hidden", "normed", names.FINAL_NORM, shard.norm), Linear("normed", "logits", weight)
-    return Program(ops, "hidden", "logits")
+    ops: list[Op] = [Norm("hidden", "normed", names.FINAL_NORM, shard.norm), Linear("normed", "logits", weight)]
+    if shard.logit_scale != 1 or shard.logit_soft_cap:
+        ops.append(Scale("logits", "logits", shard.logit_scale, soft_cap=shard.logit_soft_cap))
+    return Program(tuple(ops), "hidden", "logits")
 
 
-def _attention(shard: Architecture, spec: AttentionSpec, prefix: str, stream: str) -> Iterator[Op]:
-    head_norms = HeadNorms(shard.norm, prefix + names.QUERY_NORM, prefix + names.KEY_NORM)
-    yield Norm(stream, "normed", prefix + names.ATTENTION_NORM, shard.norm)
-    yield Linear("normed", "qkv", prefix + names.QKV)
-    yield Attention("qkv", "attended", spec, shard.context_length, head_norms if spec.query_key_norms else None)
-    yield Linear("attended", _UPDATE, prefix + names.PROJECTION)
+class _LayerLowering:
+    def __init__(self, shard: Architecture, index: int, ranks: int, rank: int) -> None:
+        self._shard, self._ranks, self._rank = shard, ranks, rank
+        self._layer: LayerSpec = shard.layers[index]
+        self._prefix = names.layer_prefix(index)
+        self._is_last = index == shard.num_layers - 1
 
+    def ops(self) -> Iterator[Op]:
+        """The model's last attention completes the KV cache, so only the tokens that need logits go on from there."""
+        layer, attention, stream = self._layer, self._layer.attention, "hidden"
+        if layer.pre_norms:
+            yield self._norm(stream, "normed", names.ATTENTION_NORM)
+        x = "normed" if layer.pre_norms else stream
+        yield from self._latent(x, attention, attention.latent) if attention.latent else self._attention(x, attention)
+        yield Linear("attended", _UPDATE, self._prefix + names.PROJECTION)
+        yield from self._all_reduce(_UPDATE)
+        if layer.parallel:
+            yield self._norm(stream, x := "mlp input", names.MLP_NORM)
+        yield from self._residual(_UPDATE, stream, names.POST_ATTENTION_NORM)
+        if self._is_last:
+            yield Select(stream, stream := "selected")
+            if layer.parallel:
+                yield Select(x, x := "selected input")
+        if not layer.pre_norms:
+            x = stream
+        elif not layer.parallel:
+            yield self._norm(stream, x, names.MLP_NORM)
+        if layer.experts and layer.experts.branch_norms:
+            yield from self._branches(x, stream, layer.experts)
+        else:
+            yield from self._mixture(x, layer.experts) if layer.experts else self._mlp(x, _UPDATE, layer.mlp)
+            yield from self._all_reduce(_UPDATE)
+        yield from self._residual(_UPDATE, stream, names.POST_MLP_NORM)
+        if layer.output_scale:
+            yield Scale(stream, stream, weight=self._prefix + names.OUTPUT_SCALE)
 
-def _mlp(shard: Architecture, spec: MlpSpec, prefix: str, stream: str) -> Iterator[Op]:
-    yield Norm(stream, "normed", prefix + names.MLP_NORM, shard.norm)
-    yield Linear("normed", "intermediate", prefix + names.FC1, spec.activation, spec.gated)
-    yield Linear("intermediate", _UPDATE, prefix + names.FC2)
+    def _attention(self, x: str, spec: AttentionSpec) -> Iterator[Op]:
+        prefix, qkv, head_norms = self._prefix, "qkv", None
+        yield Linear(x, qkv, prefix + names.QKV)
+        if spec.norms_span_heads:
+            yield from self._norms_over_all_heads(qkv, qkv := "normed qkv", spec)
+        elif spec.query_key_norms:
+            head_norms = HeadNorms(
+                self._shard.norm, prefix + names.QUERY_NORM, prefix + names.KEY_NORM, spec.value_norm
+            )
+        sinks = prefix + names.SINKS if spec.sinks else None
+        yield Attention(qkv, "attended", spec, self._shard.context_length, head_norms, sinks)
 
+    def _norms_over_all_heads(self, qkv: str, output: str, spec: AttentionSpec) -> Iterator[Op]:
+        """Ranks gather their heads by an all-reduce over zeros. A key that several hold leaves the mean as it is."""
+        key = spec.head_size
+        query, groups, rank = spec.queries_per_kv * key, range(spec.num_kv_heads), self._rank
+        step = query + 2 * key
+        for name, start, size in (names.QUERY_NORM, 0, query), (names.KEY_NORM, query, key):
+            before, after = (Columns(None, 0, ranks * len(groups) * size) for ranks in (rank, self._ranks - 1 - rank))
+            yield Concat(qkv, "heads", (before, *(Columns(qkv, n * step + start, size) for n in groups), after))
+            yield from self._all_reduce("heads")
+            yield Norm("heads", name, view(self._prefix + name, View.REPEATED, self._ranks), self._shard.norm)
+        runs: list[Columns] = []
+        for n in groups:
+            mine = rank * len(groups) + n
+            runs += Columns(names.QUERY_NORM, mine * query, query), Columns(names.KEY_NORM, mine * key, key)
+            runs.append(Columns(qkv, n * step + query + key, key))
+        yield Concat(qkv, output, tuple(runs))
 
-def _residual(stream: str, ranks: int) -> Iterator[Op]:
-    if ranks > 1:
-        yield AllReduce(_UPDATE, _UPDATE)
-    yield Add(_UPDATE, stream)
+    def _latent(self, x: str, spec: AttentionSpec, latent: LatentSpec) -> Iterator[Op]:
+        """Queries are projected into the latent space and the result out of it, so the cache is never expanded."""
+        prefix, heads, size, rank = self._prefix, range(spec.num_heads), spec.head_size, latent.kv_rank
+        rotated, plain = spec.rotary_size, size - spec.rotary_size
+        if latent.query_rank:
+            yield Linear(x, "down", prefix + names.QUERY_DOWN)
+            yield Norm("down", "normed down", prefix + names.QUERY_NORM, latent.norm)
+            yield Linear("normed down", "queries", prefix + names.QUERY_UP)
+        else:
+            yield Linear(x, "queries", prefix + names.QUERY)
+        keys, values = (tuple(view(prefix + names.KV_UP, it, n) for n in heads) for it in (View.KEYS, View.VALUES))
+        yield Concat("queries", "plain", tuple(Columns("queries", n * size, plain) for n in heads))
+        yield GroupedLinear("plain", "absorbed", keys, len(heads))
+        yield Linear(x, "down", prefix + names.KV_DOWN)
+        yield Concat("down", "compressed", (Columns("down", 0, rank),))
+        yield Norm("compressed", "latent", prefix + names.KV_NORM, latent.norm)
+        queries = [(Columns("queries", n * size + plain, rotated), Columns("absorbed", n * rank, rank)) for n in heads]
+        key = Columns("down", rank, rotated), Columns("latent", 0, rank)
+        yield Concat("queries", "qkv", tuple(run for head in (*queries, key) for run in head))
+        scale = size**-0.5 if spec.scale is None else spec.scale
+        shared = replace(spec, num_kv_heads=1, head_size=rotated + rank, scale=scale, latent=None)
+        yield Attention("qkv", "mixed", shared, self._shard.context_length, latent_size=rank)
+        yield GroupedLinear("mixed", "attended", values, len(heads))
+
+    def _mlp(self, x: str, output: str, spec: MlpSpec, fc1: str = names.FC1, fc2: str = names.FC2) -> Iterator[Op]:
+        yield Linear(x, "intermediate", self._prefix + fc1, spec.activation, spec.gated)
+        yield Linear("intermediate", output, self._prefix + fc2)
+
+    def _mixture(self, x: str, spec: ExpertsSpec) -> Iterator[Op]:
+        yield from self._experts(x, x, _UPDATE, spec)
+        if not spec.shared:
+            return
+        yield from self._mlp(x, shared := "shared", spec.shared, names.SHARED_FC1, names.SHARED_FC2)
+        if spec.shared_gate:
+            yield Linear(x, "router logits", self._prefix + names.SHARED_GATE, precise=True)
+            yield Route("router logits", "routes", _SHARED_GATE, range(1))
+            yield Combine(shared, shared := "gated shared", "routes")
+        yield Add(shared, _UPDATE)
+
+    def _branches(self, x: str, stream: str, spec: ExpertsSpec) -> Iterator[Op]:
+        """The shared expert and the routed ones are each normed before they are added, so each has an all-reduce."""
+        assert spec.shared
+        yield from self._mlp(x, "branch", spec.shared, names.SHARED_FC1, names.SHARED_FC2)
+        yield from self._all_reduce("branch")
+        yield self._norm("branch", _UPDATE, names.POST_SHARED_NORM)
+        yield self._norm(stream, "router input", names.ROUTER_NORM)
+        yield Scale("router input", "router input", self._shard.hidden_size**-0.5)
+        yield self._norm(stream, x, names.EXPERTS_NORM)
+        yield from self._experts("router input", x, "branch", spec)
+        yield from self._all_reduce("branch")
+        yield self._norm("branch", "normed branch", names.POST_EXPERTS_NORM)
+        yield Add("normed branch", _UPDATE)
+
+    def _experts(self, router_input: str, x: str, output: str, spec: ExpertsSpec) -> Iterator[Op]:
+        prefix, router, mlp = self._prefix, spec.router, self._layer.mlp
+        first = self._rank % spec.expert_parallel * spec.num_local
+        local = range(first, first + spec.num_local)
+        fc1, fc2 = (tuple(prefix + name.format(n) for n in local) for name in (names.EXPERT_FC1, names.EXPERT_FC2))
+        bias = prefix + names.SELECTION_BIAS if router.selection_bias else None
+        scales = prefix + names.EXPERT_SCALES if router.expert_scales else None
+        yield Linear(router_input, "router logits", prefix + names.ROUTER, precise=True)
+        yield Route("router logits", "routes", router, local, bias, scales)
+        yield GroupedLinear(x, "intermediate", fc1, router.top_k, "routes", True, mlp.activation, mlp.gated)
+        yield GroupedLinear("intermediate", "slots", fc2, router.top_k, "routes")
+        yield Combine("slots", output, "routes")
+
+    def _residual(self, update: str, stream: str, post_norm: str) -> Iterator[Op]:
+        if self._layer.post_norms:
+            yield self._norm(update, update := "normed update", post_norm)
+        if self._layer.residual_scale != 1:
+            yield Scale(update, update, self._layer.residual_scale)
+        yield Add(update, stream)
+
+    def _all_reduce(self, buffer: str) -> Iterator[Op]:
+        if self._ranks > 1:
+            yield AllReduce(buffer, buffer)
+
+    def _norm(self, input: str, output: str, name: str) -> Norm:
+        return Norm(input, output, self._prefix + name, self._shard.norm)

@@ -1,5 +1,7 @@
 """Which part of each weight one tensor-parallel rank reads. It follows from the shapes of the whole and the shard."""
 
+from enum import StrEnum
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -8,6 +10,19 @@ from nemo_inference.checkpoints.checkpoint import Checkpoint
 from nemo_inference.checkpoints.layout import Slot, slots
 from nemo_inference.kernels.weights import Parameters
 from nemo_inference.storage.tensor import ALL
+
+
+class View(StrEnum):
+    """A weight that an op needs, and that is made from a stored one and a number."""
+
+    REPEATED = "repeated"  # a norm, so many times over
+    KEYS = "keys"  # what takes that one of a rank's query heads into the latent space
+    VALUES = "values"  # what takes that head's result out of it
+
+
+def view(module: str, kind: View, number: int) -> str:
+    """The name by which a `Shard` reads it."""
+    return f"{module}:{kind}:{number}"
 
 
 class Shard:
@@ -20,7 +35,20 @@ class Shard:
         pairs = zip(slots(self.whole), slots(self.architecture), strict=True)
         self._slots = {whole.name: (whole, mine) for whole, mine in pairs}
 
-    def read(self, module: str) -> Parameters:
+    def read(self, name: str) -> Parameters:
+        """A module or a view."""
+        match name.split(":"):
+            case module, View.REPEATED, count:
+                weight, bias = self._module(module)
+                return Parameters(weight.repeat(int(count)), None if bias is None else bias.repeat(int(count)))
+            case module, View.KEYS | View.VALUES as kind, head:
+                whole, mine = self._slots[module + ".weight"]
+                rows = whole.rows_of(kind == View.VALUES)[self.rank * mine.groups + int(head)]
+                matrix = self._tensors[whole.name].read(rows)
+                return Parameters(matrix.T if kind == View.KEYS else matrix)
+        return self._module(name)
+
+    def _module(self, module: str) -> Parameters:
         """Where ranks split a matrix's columns, only rank 0 gets its bias, so that their sum holds it once."""
         whole, mine = self._slots[module + ".weight"]
         bias = self._slots.get(module + ".bias") if self.rank == 0 or whole.columns == mine.columns else None

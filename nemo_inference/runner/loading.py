@@ -36,7 +36,7 @@ def load_stage(
     whole, tp_group, pipe = checkpoint.architecture, *_connect(settings, ranks)
     layers = whole.stages(settings.pipeline_parallel)[ranks.coordinates.stage]
     if ranks.rank == 0:
-        checkpoint.show_progress(layers)
+        checkpoint.show_progress(whole, layers)
     memory = GpuMemory(settings, whole, kernels.dtype, kernels.device) if kernels.device.type == "cuda" else None
     with memory.explained() if memory else nullcontext():
         model = Model(checkpoint, kernels, tp_group, layers)

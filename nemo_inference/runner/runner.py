@@ -69,6 +69,7 @@ def _facts(checkpoint: Checkpoint, settings: Settings, kernels: str, dtype: torc
         "the layout": str(settings.layout),
         **{f"the model's {name}": value for name, value in weights_fingerprint(checkpoint).items()},
         "the dtype": str(dtype).removeprefix("torch."),
+        "--expert-parallel": settings.expert_parallel,
         "--quantize": str(settings.quantize),
         "the kernels (--kernels can choose a path that all have)": kernels,
         "--max-batch-size": settings.max_batch_size,

@@ -3,8 +3,10 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
-from nemo_inference.checkpoints.fingerprint import model_fingerprint
+from nemo_inference.checkpoints.fingerprint import model_fingerprint, shape_fingerprint
 from nemo_inference.checkpoints.formats import open_checkpoint
+from nemo_inference.jobs.fingerprint import Fingerprint
+from tests.support.shapes import random_architecture
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 MODEL = str(FIXTURES / "nemo/mcore_llama_torch_dist.nemo")
@@ -18,3 +20,26 @@ def stored_in_version_1():
 
 def test_every_key_that_version_1_stored_is_still_computed_with_the_same_value():
     assert stored_in_version_1().items() <= model_fingerprint(open_checkpoint(MODEL), None).items()
+
+
+def test_the_keys_of_later_options_stay_as_they_were_first_stored():
+    stored = {key for seed in range(24) for key in shape_fingerprint(random_architecture(seed))}
+    later = """
+        logit_scale logit_soft_cap pre_norms post_norms parallel residual_scale output_scale attention.rotary.magnitude
+        attention.scale attention.norms_span_heads attention.value_norm attention.soft_cap attention.sinks
+        attention.query_scaling attention.query_scaling.beta attention.query_scaling.period attention.latent
+        attention.latent.query_rank attention.latent.kv_rank attention.latent.value_size attention.latent.norm.kind
+        attention.latent.norm.epsilon attention.latent.norm.plus_one experts experts.num_experts experts.shared
+        experts.shared.intermediate_size experts.shared.activation experts.shared.gated experts.shared.bias
+        experts.shared_gate experts.branch_norms experts.router.top_k experts.router.scoring experts.router.normalize
+        experts.router.scale experts.router.expert_scales experts.router.bias experts.router.selection_bias
+        experts.router.groups experts.router.top_groups
+    """
+    assert stored - stored_in_version_1().keys() == set(later.split())
+
+
+def test_a_job_resumes_with_a_longer_context_and_not_with_a_shorter_one():
+    old = Fingerprint(stored_in_version_1(), {})
+    longer, shorter = (Fingerprint(old.model | {"context length": size}, {}) for size in (10**6, 1))
+    assert old.refusal(longer) is None
+    assert old.refusal(shorter).endswith("differs in its context length")

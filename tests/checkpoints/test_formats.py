@@ -213,7 +213,7 @@ def test_a_hub_repository_may_be_an_unpacked_archive(repository):
 def test_progress_is_a_bar_on_a_terminal_and_a_line_in_a_log(monkeypatch, caplog):
     def read_with_progress():
         checkpoint = open_checkpoint(str(fixture("legacy_gpt_tp2")))
-        checkpoint.show_progress(range(checkpoint.architecture.num_layers))
+        checkpoint.show_progress(checkpoint.architecture, range(checkpoint.architecture.num_layers))
         read_all(checkpoint)
 
     caplog.set_level(logging.INFO, "nemo_inference")

@@ -27,13 +27,13 @@ def refusal(folder):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"model_type": "mixtral"}, "'mixtral' is not supported"),
+        ({"model_type": "mamba"}, "'mamba' is not supported"),
         ({"num_hidden_layers": 10**9}, "from 1 to 10,000 layers"),
         ({"is_causal": False}, "is_causal is supported only as true"),
         ({"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk_attention_config"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"hidden_act": "mish"}, "'mish' is not supported"),
-        ({"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0}}, "'yarn' is not supported"),
+        ({"rope_parameters": {"rope_type": "spiral", "rope_theta": 1e4}}, "'spiral' is not supported"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),
         ({"intermediate_size": 80}, "gate_proj.weight has the shape [84, 48]; config.json implies [80, 48]"),
         ({"num_hidden_layers": 3}, "lack layers.2.input_layernorm.weight"),

@@ -22,6 +22,7 @@ from tests.support.models import (
 from tests.support.servers import in_process
 
 PROMPTS = ["The capital of France is", "def fibonacci(n):\n", "Über den Wolken, 東京 and 🦊"]
+LARGER = ["EleutherAI/pythia-160m", "ibm-granite/granite-3.1-1b-a400m-instruct"]
 PASSAGE = (
     "The harbour froze early that year, and the ferry stayed at its mooring until March. People crossed on foot, "
     "following a line of spruce branches that the pilot had set into the ice. By the time the thaw came, the island's "
@@ -56,7 +57,7 @@ TINY = {
 
 
 @pytest.mark.parametrize("kernels", [KernelChoice.CPU, KernelChoice.TORCH])
-@pytest.mark.parametrize("model", [DISTILGPT2, SMOL])
+@pytest.mark.parametrize("model", [DISTILGPT2, SMOL, *(pytest.param(it, marks=pytest.mark.slow) for it in LARGER)])
 def test_float32_greedy_tokens_equal_transformers(model, kernels):
     reference, tokenizer = load_reference(model), AutoTokenizer.from_pretrained(model)
     with in_process(model, dtype=DType.FLOAT32, kernels=kernels) as server:

@@ -6,7 +6,7 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 
 from nemo_inference.checkpoints.huggingface.reader import open_checkpoint
-from nemo_inference.checkpoints.huggingface.weights import JoinedTensor
+from nemo_inference.checkpoints.huggingface.weights import StoredMatrix
 from nemo_inference.checkpoints.layout import slots
 from nemo_inference.checkpoints.names import QKV, layer_prefix
 from nemo_inference.errors import StartupError
@@ -17,14 +17,14 @@ from tests.support.servers import together
 
 
 def test_each_rank_reads_only_its_own_shard(tiny_model, monkeypatch):
-    checkpoint, read, counts = open_checkpoint(tiny_model), JoinedTensor._read, []
+    checkpoint, read, counts = open_checkpoint(tiny_model), StoredMatrix.read, []
 
     def counted(*arguments):
         part = read(*arguments)
         counts[-1] += part.numel() if part.dim() == 2 else 0
         return part
 
-    monkeypatch.setattr(JoinedTensor, "_read", counted)
+    monkeypatch.setattr(StoredMatrix, "read", counted)
     for rank, size in (0, 1), (0, 2), (1, 2):
         counts.append(0)
         shard = Shard(checkpoint, rank, size)

@@ -2,6 +2,7 @@
 
 import json
 import random
+from copy import deepcopy
 
 import torch
 import transformers
@@ -79,17 +80,22 @@ def _wrap(backend):
     )
 
 
-def save_tiny(folder, kind="llama", tokenizer=None, spare_rows=0, dtype=torch.float32, shard_size="1GB", **options):
+def tiny_config(kind="llama", vocab_size=311, **options):
+    options = deepcopy((_GPT2 if kind == "gpt2" else _LLAMA) | options)
+    return transformers.AutoConfig.for_model(kind, vocab_size=vocab_size, bos_token_id=1, eos_token_id=2, **options)
+
+
+def save_tiny(
+    folder, kind="llama", tokenizer=None, spare_rows=0, dtype=torch.float32, shard_size="1GB", stacked=False, **options
+):
     tokenizer = tokenizer or byte_level_tokenizer()
-    options = (_GPT2 if kind == "gpt2" else _LLAMA) | options
-    vocab_size = len(tokenizer) + spare_rows
-    config = transformers.AutoConfig.for_model(kind, vocab_size=vocab_size, bos_token_id=1, eos_token_id=2, **options)
+    config = tiny_config(kind, len(tokenizer) + spare_rows, **options)
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config)
     with torch.no_grad():  # the usual start, with biases of 0 and norms of 1, would hide mistakes
-        for weight in model.parameters():
+        for weight in {it.data_ptr(): it for it in model.state_dict().values()}.values():  # with learned buffers
             weight.add_(torch.randn_like(weight) * 0.15)
-    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size, save_original_format=not stacked)
     tokenizer.save_pretrained(folder)
     return str(folder)
 
@@ -106,7 +112,7 @@ def edit_json(path, **changes):
 
 
 def load_reference(model, dtype=torch.float32):
-    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype).eval()
+    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype, attn_implementation="eager").eval()
 
 
 @torch.no_grad()

@@ -19,7 +19,7 @@ SMALL = {"kv_cache_tokens": 1024, "max_batch_size": 12, "max_queue": 0, "batch_w
 
 
 def check_on_two_ranks(check, models):
-    """`check` is a module's function of a server and its model's path."""
+    """`check` is a module's function of a server and its model's path, which may end in "expert-parallel"."""
     models = list(map(str, models))
     done = subprocess.run(
         [sys.executable, "-m", __name__, f"{check.__module__}:{check.__name__}", *models],
@@ -36,10 +36,11 @@ def check_on_two_ranks(check, models):
 def _run_rank(rank, store, check, models):
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
     for model in models:
+        options = SMALL | {"tensor_parallel": 2, "expert_parallel": model.endswith("expert-parallel")}
         if rank:
-            LoadedModel(Settings(model, kernels=KernelChoice.CPU, tensor_parallel=2, **SMALL)).runner.follow()
+            LoadedModel(Settings(model, kernels=KernelChoice.CPU, **options)).runner.follow()
         else:
-            with in_process(model, tensor_parallel=2, **SMALL) as server:
+            with in_process(model, **options) as server:
                 check(server, model)
             print(model, flush=True)
 

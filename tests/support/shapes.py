@@ -6,7 +6,18 @@ from itertools import cycle, islice
 
 import torch
 
-from nemo_inference.architecture import Architecture, AttentionSpec, LayerSpec, MlpSpec, NormSpec, RotarySpec
+from nemo_inference.architecture import (
+    Architecture,
+    AttentionSpec,
+    ExpertsSpec,
+    LatentSpec,
+    LayerSpec,
+    MlpSpec,
+    NormSpec,
+    QueryScaling,
+    RotarySpec,
+    RouterSpec,
+)
 from nemo_inference.checkpoints.checkpoint import Checkpoint
 from nemo_inference.checkpoints.layout import slots
 from nemo_inference.model.gpt import Model
@@ -19,7 +30,8 @@ ACTIVATIONS = ["gelu", "gelu_tanh", "relu", "squared_relu", "silu", "gelu_sigmoi
 
 
 def random_architecture(seed, **changes):
-    """Seeds 0 to 11 give each activation, plain and gated. With an odd seed, the two layers differ."""
+    """Seeds 0 to 11 give each activation, plain and gated. With an odd seed, the two layers differ.
+    From seed 12 on, they also have experts, latent attention and the rarer options."""
     rng = random.Random(seed)
     first = random_layer(rng, seed)
     shape = Architecture(
@@ -32,6 +44,10 @@ def random_architecture(seed, **changes):
         embedding_scale=2.5 if seed % 5 == 4 else 1.0,
         learned_positions=not first.attention.rotary.frequencies,
     )
+    if seed >= 12:
+        shape = replace(shape, norm=replace(shape.norm, kind="rms")) if seed % 2 else shape  # as a value norm is
+        layers = tuple(with_rarer_options(layer, rng, seed) for layer in shape.layers)
+        shape = replace(shape, layers=layers, logit_scale=rng.choice([1, 0.5]), logit_soft_cap=rng.choice([0, 2.0]))
     return changed(shape, **changes)
 
 
@@ -49,6 +65,56 @@ def random_layer(rng, seed):
     )
     mlp = MlpSpec(rng.choice([5, 96, 171]), ACTIVATIONS[seed // 2 % 6], seed % 2 == 1, rng.random() < 0.5)
     return LayerSpec(attention, mlp)
+
+
+def with_rarer_options(layer, rng, seed):
+    def coin():
+        return rng.random() < 0.5
+
+    attention = replace(
+        layer.attention,
+        rotary=replace(layer.attention.rotary, magnitude=rng.choice([1, 1.3])),
+        soft_cap=rng.choice([0, 1.5]),
+        query_scaling=rng.choice([None, QueryScaling(0.3, 5)]),
+    )
+    if seed % 3 == 1:
+        latent = LatentSpec(rng.choice([0, 21]), rng.choice([9, 40]), rng.choice([6, 33]), NormSpec("rms", 1e-3))
+        attention = replace(attention, num_kv_heads=attention.num_heads, query_key_norms=False, latent=latent)
+        attention = replace(attention, head_size=attention.head_size + 1)  # some channels are not rotated
+    else:
+        spans = attention.query_key_norms and seed % 4 == 2
+        attention = replace(
+            attention,
+            sinks=coin(),
+            norms_span_heads=spans,
+            value_norm=attention.query_key_norms and not spans and seed % 2 == 1,
+        )
+    groups, top_groups = [(1, 1), (3, 2), (2, 1)][seed // 2 % 3]
+    sigmoid = groups > 1 or coin()
+    router = RouterSpec(
+        rng.choice([1, 3]),
+        "sigmoid" if sigmoid else "softmax",
+        coin(),
+        rng.choice([1, 2.5]),
+        coin(),
+        coin(),
+        sigmoid and coin(),
+        groups,
+        top_groups,
+    )
+    shared = replace(layer.mlp, intermediate_size=18) if seed % 4 else None
+    experts = ExpertsSpec(rng.choice([6, 18]), router, shared, shared_gate=seed % 4 == 1, branch_norms=seed % 4 == 2)
+    mlp = replace(layer.mlp, activation="swigluoai") if seed % 6 == 3 else layer.mlp
+    pre_norms = seed % 5 != 0 or experts.branch_norms
+    placing = {"pre_norms": pre_norms, "post_norms": coin() or not pre_norms, "parallel": pre_norms and seed % 4 == 3}
+    return LayerSpec(
+        attention,
+        mlp,
+        experts if seed % 7 else None,
+        **placing,
+        residual_scale=rng.choice([1, 0.4]),
+        output_scale=coin(),
+    )
 
 
 def changed(shape, num_layers=None, attention=None, mlp=None, **changes):

@@ -1,45 +1,63 @@
 """Presents Hugging Face weight files in Megatron's layout, without reading them yet."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from nemo_inference.architecture import Architecture
 from nemo_inference.checkpoints import names
-from nemo_inference.checkpoints.huggingface.family import Family
+from nemo_inference.checkpoints.huggingface.family import Family, Source
 from nemo_inference.checkpoints.huggingface.files import DTYPES, Entry, entries
 from nemo_inference.checkpoints.layout import Slot, slots
 from nemo_inference.errors import StartupError
 from nemo_inference.storage.tensor import ALL
+
+_WRAPPERS = re.compile(r"^((model|language_model)\.)*")  # around the language model of a multimodal one
+
+
+class StoredMatrix(NamedTuple):
+    """A matrix or a vector in the files."""
+
+    entry: Entry
+    transposed: bool = False
+    expert: int | None = None  # its place in a stack
+
+    def read(self, rows: range, columns: slice) -> Tensor:
+        stack = () if self.expert is None else (slice(self.expert, self.expert + 1),)
+        index = (slice(rows[0], rows[-1] + 1), columns)[: len(self.entry.shape) - len(stack)]
+        part = self.entry.read(*stack, *(index[::-1] if self.transposed else index))
+        part = part[0] if stack else part
+        return (part.t() if self.transposed else part)[:: rows.step]
 
 
 @dataclass(frozen=True)
 class JoinedTensor:
     """Runs of rows from stored tensors, end to end."""
 
-    runs: list[tuple[Entry, range]]
-    transposed: bool
+    runs: list[tuple[StoredMatrix, range]]
+
+    @classmethod
+    def of(cls, entry: Entry) -> "JoinedTensor":
+        return cls([(StoredMatrix(entry), range(entry.shape[0]))])
 
     @property
     def dtype(self) -> torch.dtype:
-        return DTYPES[self.runs[0][0].dtype]
+        return DTYPES[self.runs[0][0].entry.dtype]
 
     def read(self, rows: slice = ALL, columns: slice = ALL) -> Tensor:
         start, stop, _ = rows.indices(sum(len(run) for _, run in self.runs))
         parts = []
-        for entry, run in self.runs:
+        for matrix, run in self.runs:
             if wanted := run[max(0, start) : max(0, stop)]:
-                parts.append(self._read(entry, slice(wanted.start, wanted.stop), columns))
+                parts.append(matrix.read(wanted, columns))
             start, stop = start - len(run), stop - len(run)
         return parts[0] if len(parts) == 1 else torch.cat(parts)
-
-    def _read(self, entry: Entry, rows: slice, columns: slice) -> Tensor:
-        if len(entry.shape) == 1:
-            return entry.read(rows)
-        return entry.read(columns, rows).T if self.transposed else entry.read(rows, columns)
 
 
 def find_tensors(folder: Path, family: Family, shape: Architecture) -> dict[str, JoinedTensor]:
@@ -47,18 +65,21 @@ def find_tensors(folder: Path, family: Family, shape: Architecture) -> dict[str,
 
     As in transformers, a stored output layer that differs from the embedding is kept, tied or not.
     """
-    mine = (entry for entry in entries(folder) if not entry.name.startswith(family.others))
-    stored = {entry.name.removeprefix(family.base): entry for entry in mine}
-    words, output = (family.modules[name][0] + ".weight" for name in (names.WORDS, names.OUTPUT))
+    renamed = ((_WRAPPERS.sub("", entry.name.removeprefix(family.base)), entry) for entry in entries(folder))
+    stored = {
+        name: it for name, it in renamed if not (name.startswith(family.others) or it.name.startswith(family.others))
+    }
+    if any(name.endswith("experts.gate_up_proj") for name in stored):
+        family = replace(family, modules={**family.modules, **family.stacked})
+    words, output = (f"{family.modules[name][0]}.weight" for name in (names.WORDS, names.OUTPUT))
     if shape.tied_embeddings and output in stored:
         if words not in stored or _equal(stored[words], stored[output]):
             stored.setdefault(words, stored.pop(output))
         else:
             shape = replace(shape, tied_embeddings=False)
-    tensors = {
-        slot.name: _join(stored, family.sources(slot), slot, family.is_transposed(slot)) for slot in slots(shape)
-    }
-    if unused := [entry.name for entry in stored.values() if not entry.name.endswith(family.buffers)]:
+    tensors = {slot.name: _join(stored, family.sources(slot), slot, shape) for slot in slots(shape)}
+    used = {matrix.entry.name for tensor in tensors.values() for matrix, _ in tensor.runs}
+    if unused := [it.name for it in stored.values() if it.name not in used and not it.name.endswith(family.buffers)]:
         raise StartupError(f"the weights hold {unused[0]}, for which config.json has no place")
     return tensors
 
@@ -67,27 +88,27 @@ def read_tensors(folder: Path, base: str, into: Mapping[str, Tensor]) -> None:
     """Fill a torch module's state from the tensors whose names begin with `base`, as strictly."""
     stored = {entry.name: entry for entry in entries(folder) if entry.name.startswith(base)}
     for name, tensor in into.items():
-        tensor.copy_(_take(stored, base + name, tuple(tensor.shape)).read())
-    if stored:
-        raise StartupError(f"the weights hold {min(stored)}, for which config.json has no place")
+        tensor.copy_(_checked(stored, base + name, tuple(tensor.shape)).read())
+    if unused := stored.keys() - {base + name for name in into}:
+        raise StartupError(f"the weights hold {min(unused)}, for which config.json has no place")
 
 
 def first_rows(folder: Path, bases: tuple[str, ...], count: int) -> Iterator[Tensor]:
     """Of each tensor whose name begins with one of `bases`, in the order of their names."""
     for entry in sorted(entries(folder), key=lambda entry: entry.name):
         if entry.name.startswith(bases):
-            yield JoinedTensor([(entry, range(entry.shape[0]))], False).read(slice(0, count))
+            yield JoinedTensor.of(entry).read(slice(0, count))
 
 
 def _equal(first: Entry, second: Entry) -> bool:
     rows = range(first.shape[0])
-    one, other = (JoinedTensor([(entry, rows)], False) for entry in (first, second))
+    one, other = JoinedTensor.of(first), JoinedTensor.of(second)
     runs = (slice(start, start + 4096) for start in rows[::4096])
     return first.shape == second.shape and all(torch.equal(one.read(run), other.read(run)) for run in runs)
 
 
-def _take(stored: dict[str, Entry], name: str, expected: tuple[int, ...]) -> Entry:
-    if (entry := stored.pop(name, None)) is None:
+def _checked(stored: dict[str, Entry], name: str, expected: tuple[int, ...]) -> Entry:
+    if (entry := stored.get(name)) is None:
         raise StartupError(f"the weights lack {name}")
     if entry.shape != expected:
         raise StartupError(f"{entry.name} has the shape {list(entry.shape)}; config.json implies {list(expected)}")
@@ -96,18 +117,26 @@ def _take(stored: dict[str, Entry], name: str, expected: tuple[int, ...]) -> Ent
     return entry
 
 
-def _join(stored: dict[str, Entry], sources: list[str], slot: Slot, transposed: bool) -> JoinedTensor:
-    def take(name: str, rows: int) -> Entry:
-        return _take(stored, name, (*slot.columns, rows) if transposed else (rows, *slot.columns))
+def _join(stored: dict[str, Entry], sources: list[Source], slot: Slot, shape: Architecture) -> JoinedTensor:
+    def find(source: Source, rows: int) -> StoredMatrix:
+        size = (*slot.columns, rows) if source.transposed else (rows, *slot.columns)
+        if slot.expert is None or slot.layer is None or "{}" in source.name:
+            return StoredMatrix(_checked(stored, source.name.format(slot.expert), size), source.transposed)
+        experts = shape.layers[slot.layer].experts
+        assert experts
+        return StoredMatrix(_checked(stored, source.name, (experts.num_experts, *size)), source.transposed, slot.expert)
 
-    if len(sources) == 1:  # the parts are stored as one tensor
-        whole = take(sources[0], sum(slot.parts))
-        parts = [(whole, sum(slot.parts[:n]), rows) for n, rows in enumerate(slot.parts)]
+    if len(sources) > 1:
+        parts = [(find(source, rows), range(rows)) for source, rows in zip(sources, slot.parts, strict=True)]
     else:
-        parts = [(take(name, rows), 0, rows) for name, rows in zip(sources, slot.parts, strict=True)]
+        whole, rows, count = find(sources[0], slot.shape[0]), range(slot.shape[0]), len(slot.parts)
+        if sources[0].order == "grouped":
+            return JoinedTensor([(whole, rows)])
+        joined = [rows[start:stop] for start, stop in pairwise(accumulate(slot.parts, initial=0))]
+        parts = [(whole, rows[n::count] if sources[0].order == "alternating" else joined[n]) for n in range(count)]
     runs = [
-        (entry, range(first + group * rows // slot.groups, first + (group + 1) * rows // slot.groups))
+        (matrix, rows[group * len(rows) // slot.groups : (group + 1) * len(rows) // slot.groups])
         for group in range(slot.groups)
-        for entry, first, rows in parts
+        for matrix, rows in parts
     ]
-    return JoinedTensor(runs, transposed)
+    return JoinedTensor(runs)

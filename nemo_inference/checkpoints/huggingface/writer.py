@@ -79,7 +79,7 @@ def _tensors(checkpoint: Checkpoint, family: Family, shape: Architecture) -> Ite
             parts = [torch.zeros(rows, dtype=checkpoint.dtype) for rows in slot.parts]
         sources, base = family.sources(slot), "" if slot.module == names.OUTPUT else family.base
         for source, part in zip(sources, [torch.cat(parts)] if len(sources) < len(parts) else parts, strict=True):
-            yield base + source, (part.t() if family.is_transposed(slot) else part).contiguous()
+            yield base + source.name.format(slot.expert), (part.t() if source.transposed else part).contiguous()
 
 
 def _write_shards(tensors: Iterator[tuple[str, Tensor]], folder: Path) -> None:

@@ -13,7 +13,21 @@ from nemo_inference.architecture import NormSpec
 from nemo_inference.kernels.cpu.packing import Packer, lazy_words
 from nemo_inference.kernels.fusion import fuse_norms, fuse_residuals
 from nemo_inference.kernels.interface import Batch, Compiled, Kernels, Reducer
-from nemo_inference.kernels.ops import Add, AllReduce, Attention, Linear, Norm, Program, Select
+from nemo_inference.kernels.ops import (
+    Add,
+    AllReduce,
+    Attention,
+    Combine,
+    Concat,
+    GroupedLinear,
+    Linear,
+    Norm,
+    Op,
+    Program,
+    Route,
+    Scale,
+    Select,
+)
 from nemo_inference.kernels.weights import WeightStore
 
 
@@ -26,6 +40,7 @@ class CpuKernels(Kernels):
         self._native = native
         self._machine = native.Machine(path, threads)
         self._packer = Packer(native, path, torch.int8 if int8 else dtype)
+        self._precise_packer = Packer(native, path, torch.float32)
         self._block_words = 0
 
     def compile(self, program: Program, weights: WeightStore, all_reduce: Reducer) -> Compiled:
@@ -33,24 +48,8 @@ class CpuKernels(Kernels):
         numbers = {program.input: 0}  # the native code numbers the buffers
         native = self._native.Program(self._machine)
         for op in program.ops:
-            ends = numbers[op.input], numbers.setdefault(op.output, len(numbers))
-            match op:
-                case Norm():
-                    native.norm(*ends, self._norm(op.weight, op.spec, weights))
-                case Linear():
-                    norm = op.norm and self._norm(op.norm.weight, op.norm.spec, weights)
-                    weight = weights.load(op.weight, partial(self._packer.pack, gated=op.gated))
-                    native.linear(*ends, self._packer.matrix(weight, op.gated, op.activation), norm, op.accumulate)
-                case Attention():
-                    self._attention(native, ends, op, weights)
-                case AllReduce():
-                    native.all_reduce(ends[0], lambda sums: all_reduce(torch.from_numpy(sums)))
-                case Add():
-                    native.add(*ends)
-                case Select():
-                    native.select(*ends)
-                case _:
-                    raise NotImplementedError(f"the CPU back end has no {type(op).__name__} op")
+            numbers.setdefault(op.output, len(numbers))
+            self._append(native, op, numbers, weights, all_reduce)
         output = numbers[program.output]
 
         def run(input: Tensor, batch: Batch | None) -> Tensor:
@@ -79,24 +78,60 @@ class CpuKernels(Kernels):
     def sample(self, logits: Tensor, draws: Tensor) -> Tensor:
         return torch.from_numpy(np.array(self._machine.sample(logits.numpy(), draws.tolist()), np.int32))
 
+    def _append(self, native: Any, op: Op, numbers: dict[str, int], weights: WeightStore, all_reduce: Reducer) -> None:
+        ends = numbers[op.input], numbers[op.output]
+        match op:
+            case Norm():
+                native.norm(*ends, self._norm(op.weight, op.spec, weights))
+            case Linear():
+                norm = op.norm and self._norm(op.norm.weight, op.norm.spec, weights)
+                packer = self._precise_packer if op.precise else self._packer
+                native.linear(*ends, _matrix(packer, op.weight, op, weights), norm, op.accumulate)
+            case Attention():
+                self._attention(native, ends, op, weights)
+            case Route():
+                vectors = (self._vector(name, weights) for name in (op.selection_bias, op.expert_scales))
+                native.route(*ends, op.spec, op.local.start, len(op.local), *vectors)
+            case GroupedLinear():
+                matrices = tuple(_matrix(self._packer, name, op, weights) for name in op.weights)
+                native.grouped_linear(
+                    *ends, matrices, op.slots, numbers[op.routes] if op.routes else -1, op.shares_input
+                )
+            case Combine():
+                native.combine(*ends, numbers[op.routes])
+            case Scale():
+                learned = weights.vector(op.weight, self.device).item() if op.weight else 1
+                native.scale(ends[0], op.factor * learned, op.soft_cap)
+            case Concat():
+                native.concat(*ends, [(numbers[name] if name else -1, start, size) for name, start, size in op.runs])
+            case AllReduce():
+                native.all_reduce(ends[0], lambda sums: all_reduce(torch.from_numpy(sums)))
+            case Add():
+                native.add(*ends)
+            case Select():
+                native.select(*ends)
+            case _:
+                raise NotImplementedError(f"the CPU back end has no {type(op).__name__} op")
+
     def _attention(self, native: Any, ends: tuple[int, int], op: Attention, weights: WeightStore) -> None:
-        spec, norms = op.spec, op.head_norms
+        query = key = value = None
+        if norms := op.head_norms:
+            query, key = (self._norm(name, norms.spec, weights) for name in (norms.query, norms.key))
+            if norms.value:
+                value = self._native.Norm(np.ones(op.spec.head_size, np.float32), None, norms.spec.epsilon, False)
+        sinks, bfloat16 = self._vector(op.sinks, weights), self.dtype == torch.bfloat16
         self._block_words += native.attention(
-            *ends,
-            kv_heads=spec.num_kv_heads,
-            queries_per_kv=spec.queries_per_kv,
-            head_size=spec.head_size,
-            window=spec.window,
-            scale=spec.scale,
-            frequencies=spec.rotary.frequencies,
-            interleaved=spec.rotary.interleaved,
-            query_norm=norms and self._norm(norms.query, norms.spec, weights),
-            key_norm=norms and self._norm(norms.key, norms.spec, weights),
-            bfloat16=self.dtype == torch.bfloat16,
-            cache_offset=self._block_words,
+            *ends, op.spec, op.latent_size, (query, key, value), sinks, bfloat16, self._block_words
         )
+
+    def _vector(self, name: str | None, weights: WeightStore) -> Any:
+        return weights.vector(name, self.device).numpy() if name else None
 
     def _norm(self, name: str, spec: NormSpec, weights: WeightStore) -> Any:
         norm = weights.norm(name, spec, self.device)
         bias = None if norm.bias is None else norm.bias.numpy()
         return self._native.Norm(norm.data.numpy(), bias, spec.epsilon, spec.kind == "layer")
+
+
+def _matrix(packer: Packer, name: str, op: Linear | GroupedLinear, weights: WeightStore) -> Any:
+    return packer.matrix(weights.load(name, partial(packer.pack, gated=op.gated)), op.gated, op.activation)

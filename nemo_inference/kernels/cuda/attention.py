@@ -4,6 +4,7 @@ Keys are taken in spans counted from position 0. `_span` gives each its own soft
 them in order, whether one program walked through all the spans or each had a program of its own.
 """
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from nemo_inference.architecture import AttentionSpec
 from nemo_inference.kernels.cuda.gpu import Gpu, take_turn
+from nemo_inference.kernels.cuda.pointwise import capped
 from nemo_inference.kernels.cuda.tiles import SPAN_KEYS, TILE_KEYS
 from nemo_inference.kernels.cuda.work import Work
 from nemo_inference.step import BLOCK_TOKENS
@@ -23,13 +25,19 @@ _NOTHING = tl.constexpr(-1e30)  # the peak of no scores; finite, so that two of 
 
 @dataclass(frozen=True)
 class _Heads:
-    """What the kernels are compiled for."""
+    """What the kernels are compiled for. Latent attention's query heads are cut into groups, which pass for
+    key-value heads that all read the same cache entry."""
 
     kv_heads: int
     heads: int  # query heads for each key-value head
-    size: int
+    size: int  # of a value
     padded: int
+    extra: int  # the channels that a latent key and its queries have before those `size`
+    extra_padded: int
+    entry: int  # a token's values in the cache
+    entry_step: int  # from one key-value head's to the next
     scale: float  # for powers of 2
+    soft_cap: float  # likewise
     window: int
     keys: int
     span: int = SPAN_KEYS
@@ -37,40 +45,51 @@ class _Heads:
 
 
 class AttentionKernel:
-    def __init__(self, gpu: Gpu, spec: AttentionSpec, dtype: torch.dtype) -> None:
-        heads, padded = spec.queries_per_kv, max(16, triton.next_power_of_2(spec.head_size))
+    def __init__(
+        self, gpu: Gpu, spec: AttentionSpec, dtype: torch.dtype, sinks: Tensor | None = None, latent_size: int = 0
+    ) -> None:
+        size = latent_size or spec.head_size
+        heads = math.gcd(spec.num_heads, 16) if latent_size else spec.queries_per_kv
+        kv_heads, extra = spec.num_heads // heads, spec.head_size - size
+        padded, extra_padded = (max(16, triton.next_power_of_2(channels)) for channels in (size, extra))
         head_bytes = padded * dtype.itemsize
         narrow = dtype == torch.float32 or padded > 128  # or a tile would not fit in the registers
-        keys = TILE_KEYS // 2 if narrow else TILE_KEYS
+        keys = TILE_KEYS // (4 if padded > 256 else 2 if narrow else 1)
         scale = _LOG2_E / spec.head_size**0.5 if spec.scale is None else _LOG2_E * spec.scale
+        entry = (spec.head_size, 0) if latent_size else (kv_heads * 2 * size, 2 * size)
+        sizes = kv_heads, heads, size, padded, extra, extra_padded, *entry
         self._gpu = gpu
-        self._heads = _Heads(spec.num_kv_heads, heads, spec.head_size, padded, scale, spec.window, keys)
+        self._heads = _Heads(*sizes, scale, _LOG2_E * spec.soft_cap, spec.window, keys)
+        self._sinks = None if sinks is None else sinks * _LOG2_E
         self._span_rows = max(16, triton.next_power_of_2(heads))
-        self._tile_rows = max(32 if narrow else 64, self._span_rows)
+        self._tile_rows = max(16 if padded > 256 else 32 if narrow else 64, self._span_rows)
         self._stages = gpu.stages(3, 2 * keys * head_bytes, 2 * self._tile_rows * head_bytes)
+        self._warps = 8 if padded > 256 else 4
         self.tile_tokens = self._tile_rows // heads
 
     def __call__(self, work: Work, queries: Tensor, cache: Tensor) -> Tensor:
-        gpu, heads, out = self._gpu, self._heads, torch.empty_like(queries)
+        gpu, heads, sinks = self._gpu, self._heads, self._sinks
+        out = queries.new_empty(len(queries), heads.kv_heads * heads.heads * heads.size)
         shared = queries, cache, work.blocks, work.blocks.stride(0), work.counts
         if len(work.tiles):
             programs = min(len(work.tiles) * heads.kv_heads, 4 * gpu.processors)
-            options = {"ROWS": self._tile_rows, "num_warps": 4, "num_stages": self._stages}
-            gpu.launch(_attend_tiles, programs, *shared, work.tiles, out, H=heads, **options)
+            options = {"ROWS": self._tile_rows, "num_warps": self._warps, "num_stages": self._stages}
+            gpu.launch(_attend_tiles, programs, *shared, work.tiles, sinks, out, H=heads, **options)
         pieces = len(work.spans) * heads.kv_heads
         mixes = queries.new_empty(pieces, heads.heads, heads.size, dtype=torch.float32)
         scales = mixes.new_empty(pieces, heads.heads, 2)
         programs = min(pieces, 8 * gpu.processors)
-        options = {"ROWS": self._span_rows, "num_warps": 4, "num_stages": self._stages}
+        options = {"ROWS": self._span_rows, "num_warps": self._warps, "num_stages": self._stages}
         gpu.launch(_attend_spans, programs, *shared, work.spans, mixes, scales, H=heads, **options)
         programs, rows = len(work.spreads) * heads.kv_heads, triton.next_power_of_2(heads.heads)
-        gpu.launch(_join_spans, programs, work.spreads, mixes, scales, out, H=heads, ROWS=rows)
+        gpu.launch(_join_spans, programs, work.spreads, mixes, scales, sinks, out, H=heads, ROWS=rows)
         return out
 
 
 @triton.jit
 def _span(
     q: tl.tensor,
+    q_extra: tl.tensor,
     position: tl.tensor,
     cache: tl.tensor,
     blocks: tl.tensor,
@@ -83,6 +102,7 @@ def _span(
     Returns each query's peak score, the sum of its weights, and its weighted sum of values."""
     ROWS: tl.constexpr = q.shape[0]
     KEYS: tl.constexpr = H.keys
+    CAP: tl.constexpr = H.soft_cap
     end = tl.minimum(begin + H.span, last + 1)
     if H.window:
         begin = tl.maximum(begin, tl.maximum(0, first + 1 - H.window) // H.keys * H.keys)
@@ -93,13 +113,21 @@ def _span(
     for start in range(begin, end, H.keys):
         key = start + tl.arange(0, H.keys)
         slot = tl.load(blocks + key // H.block, key < end, 0).to(tl.int64) * H.block + key % H.block
-        entry = cache + slot[:, None] * (H.kv_heads * 2 * H.size) + channel
-        written = (key < end)[:, None] & (channel < H.size)
-        keys, values = tl.load(entry, written, 0.0), tl.load(entry + H.size, written, 0.0)
+        entry, written = cache + slot[:, None] * H.entry, (key < end)[:, None] & (channel < H.size)
+        keys = tl.load(entry + H.extra + channel, written, 0.0)
+        values = tl.load(entry + H.size + channel, written, 0.0) if H.entry_step else keys
+        scores = tl.dot(q, keys.T, input_precision="ieee")
+        if H.extra:
+            extra = tl.arange(0, H.extra_padded)[None, :]
+            extra_keys = tl.load(entry + extra, (key < end)[:, None] & (extra < H.extra), 0.0)
+            scores = tl.dot(q_extra, extra_keys.T, scores, "ieee")
+        scores *= H.scale
+        if CAP > 0:
+            scores = capped(scores, CAP)
         visible = key[None, :] <= position[:, None]
         if H.window:
             visible &= key[None, :] > position[:, None] - H.window
-        scores = tl.where(visible, tl.dot(q, keys.T, input_precision="ieee") * H.scale, float("-inf"))
+        scores = tl.where(visible, scores, float("-inf"))
         higher = tl.maximum(peak, tl.max(scores, 1))
         weights, fade = tl.exp2(scores - higher[:, None]).to(q.dtype), tl.exp2(peak - higher)[:, None]
         total = tl.dot(weights, ones, total * fade, "ieee")
@@ -109,10 +137,13 @@ def _span(
 
 
 @triton.jit
-def _nothing(ROWS: tl.constexpr, H: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """Merges with any span to give that span, exactly."""
+def _before_spans(sinks: tl.tensor, kv_head: tl.tensor, ROWS: tl.constexpr, H: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """A head's sink, or else what merges with any span to give that span, exactly."""
     PADDED: tl.constexpr = H.padded
-    return tl.full((ROWS,), _NOTHING, tl.float32), tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, PADDED), tl.float32)
+    peak, total = tl.full((ROWS,), _NOTHING, tl.float32), tl.zeros((ROWS,), tl.float32)
+    if sinks is not None:
+        peak, total = tl.load(sinks + kv_head * H.heads + tl.arange(0, ROWS) % H.heads), total + 1
+    return peak, total, tl.zeros((ROWS, PADDED), tl.float32)
 
 
 @triton.jit
@@ -140,6 +171,22 @@ def _places(
     return head * H.size + channel, (row < tokens * H.heads) & (channel < H.size)
 
 
+@triton.jit
+def _queries(
+    queries: tl.tensor, token: tl.tensor, tokens: tl.tensor, kv_head: tl.tensor, ROWS: tl.constexpr, H: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """Those that `_places` counts: their last `size` channels, and their extra ones."""
+    row, channel, extra = (
+        tl.arange(0, ROWS)[:, None],
+        tl.arange(0, H.padded)[None, :],
+        tl.arange(0, H.extra_padded)[None, :],
+    )
+    head = ((token + row // H.heads).to(tl.int64) * H.kv_heads + kv_head) * H.heads + row % H.heads
+    queries += head * (H.extra + H.size)
+    q = tl.load(queries + H.extra + channel, (row < tokens * H.heads) & (channel < H.size), 0.0)
+    return q, tl.load(queries + extra, (row < tokens * H.heads) & (extra < H.extra), 0.0) if H.extra else q
+
+
 @triton.jit(do_not_specialize=["width"], do_not_specialize_on_alignment=["blocks"])
 def _attend_tiles(
     queries: tl.tensor,
@@ -148,6 +195,7 @@ def _attend_tiles(
     width: tl.tensor,
     counts: tl.tensor,
     tiles: tl.tensor,
+    sinks: tl.tensor,
     out: tl.tensor,
     H: tl.constexpr,
     ROWS: tl.constexpr,
@@ -158,13 +206,13 @@ def _attend_tiles(
     for job in range(tl.program_id(0), count * H.kv_heads, tl.num_programs(0)):
         kv_head = job % H.kv_heads
         row, token, first, tokens = _read(tiles, count - 1 - job // H.kv_heads)  # later tokens take longer
-        at, real = _places(token, tokens, kv_head, ROWS, H)
-        q, position = tl.load(queries + at, real, 0.0), first + tl.arange(0, ROWS) // H.heads
-        peak, total, mix = _nothing(ROWS, H)
+        q, q_extra = _queries(queries, token, tokens, kv_head, ROWS, H)
+        position, entries = first + tl.arange(0, ROWS) // H.heads, cache + kv_head * H.entry_step
+        peak, total, mix = _before_spans(sinks, kv_head, ROWS, H)
         earliest = tl.maximum(0, first + 1 - H.window) // H.span * H.span if H.window else 0
         for begin in range(earliest, first + tokens, H.span):
             new_peak, new_total, new_mix = _span(
-                q, position, cache + kv_head * 2 * H.size, blocks + row * width, begin, first, first + tokens - 1, H
+                q, q_extra, position, entries, blocks + row * width, begin, first, first + tokens - 1, H
             )
             peak, total, mix = _merge(peak, total, mix, new_peak, new_total, new_mix)
         at, real = _places(token, tokens, kv_head, ROWS, H)
@@ -190,11 +238,9 @@ def _attend_spans(
     for job in range(tl.program_id(0), tl.load(counts) * H.kv_heads, tl.num_programs(0)):
         piece, kv_head = job // H.kv_heads, job % H.kv_heads
         row, token, position, begin = _read(spans, piece)
-        at, real = _places(token, 1, kv_head, ROWS, H)
-        q, positions = tl.load(queries + at, real, 0.0), tl.full((ROWS,), 0, tl.int32) + position
-        peak, total, mix = _span(
-            q, positions, cache + kv_head * 2 * H.size, blocks + row * width, begin, position, position, H
-        )
+        q, q_extra = _queries(queries, token, 1, kv_head, ROWS, H)
+        positions, entries = tl.full((ROWS,), 0, tl.int32) + position, cache + kv_head * H.entry_step
+        peak, total, mix = _span(q, q_extra, positions, entries, blocks + row * width, begin, position, position, H)
         at, real = _places(piece, 1, kv_head, ROWS, H)
         tl.store(mixes + at, mix, real)
         tl.store(scales + 2 * (job * H.heads + head), peak, head < H.heads)
@@ -206,6 +252,7 @@ def _join_spans(
     spreads: tl.tensor,
     mixes: tl.tensor,
     scales: tl.tensor,
+    sinks: tl.tensor,
     out: tl.tensor,
     H: tl.constexpr,
     ROWS: tl.constexpr,
@@ -214,7 +261,7 @@ def _join_spans(
     kv_head, head = tl.program_id(0) % H.kv_heads, tl.arange(0, ROWS)
     take_turn(CHAINED)
     token, first, pieces, _ = _read(spreads, tl.program_id(0) // H.kv_heads)
-    peak, total, mix = _nothing(ROWS, H)
+    peak, total, mix = _before_spans(sinks, kv_head, ROWS, H)
     for base in range(0, pieces, 4):
         for n in tl.static_range(4):  # so that their loads overlap
             piece, exists = first + base + n, base + n < pieces

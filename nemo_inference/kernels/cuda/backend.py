@@ -5,7 +5,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from nemo_inference.kernels.cuda import pointwise, sampling
+from nemo_inference.architecture import RotarySpec
+from nemo_inference.kernels.cuda import experts, pointwise, sampling
 from nemo_inference.kernels.cuda.attention import AttentionKernel
 from nemo_inference.kernels.cuda.gpu import Gpu
 from nemo_inference.kernels.cuda.matmul import Matrix, multiply
@@ -13,7 +14,7 @@ from nemo_inference.kernels.cuda.work import Work, cut
 from nemo_inference.kernels.eager import EagerKernels, ForwardContext, Launch
 from nemo_inference.kernels.fusion import fuse_residuals
 from nemo_inference.kernels.interface import Batch, Compiled, Reducer
-from nemo_inference.kernels.ops import Attention, Linear, Norm, Program
+from nemo_inference.kernels.ops import Attention, Combine, GroupedLinear, Linear, Norm, Program, Route, Scale
 from nemo_inference.kernels.weights import Parameters, Weight, WeightStore, dense
 from nemo_inference.step import BLOCK_TOKENS
 
@@ -25,18 +26,20 @@ class TritonKernels(EagerKernels):
     def __init__(self, dtype: torch.dtype, device: torch.device, gpu: Gpu) -> None:
         super().__init__(dtype, device)
         self.gpu = gpu
-        # By frequencies and context length: cosines and sines, [positions, 2, pairs]. They are made with the cache.
-        self._rotary_tables: dict[tuple[tuple[float, ...], int], Tensor] = {}
+        # By spec and context length: cosines and sines, [positions, 2, pairs]. They are made with the cache.
+        self._rotary_tables: dict[tuple[RotarySpec, int], Tensor] = {}
 
     def compile(self, program: Program, weights: WeightStore, all_reduce: Reducer) -> Compiled:
         return super().compile(fuse_residuals(program), weights, all_reduce)
 
     def allocate_cache(self, blocks: int) -> None:
         super().allocate_cache(blocks)
-        for frequencies, context_length in self._rotary_tables:
+        for rotary, context_length in self._rotary_tables:
             positions = torch.arange(min(context_length, blocks * BLOCK_TOKENS), device=self.device)
-            angles = positions[:, None] * torch.tensor(frequencies, device=self.device)
-            self._rotary_tables[frequencies, context_length] = torch.stack([angles.cos(), angles.sin()], dim=1)
+            angles = positions[:, None] * torch.tensor(rotary.frequencies, device=self.device)
+            self._rotary_tables[rotary, context_length] = (
+                torch.stack([angles.cos(), angles.sin()], dim=1) * rotary.magnitude
+            )
 
     def log_softmax(self, logits: Tensor) -> Tensor:
         return sampling.log_softmax(self.gpu, logits)
@@ -68,8 +71,9 @@ class TritonKernels(EagerKernels):
         return launch
 
     def _attention(self, op: Attention, weights: WeightStore, layer: int) -> Launch:
-        spec, norms, kernel = op.spec, self._head_norms(op, weights), AttentionKernel(self.gpu, op.spec, self.dtype)
-        self._rotary_tables[rotary := (spec.rotary.frequencies, op.context_length)] = torch.empty(0)
+        spec, norms = op.spec, self._head_norms(op, weights)
+        kernel = AttentionKernel(self.gpu, spec, self.dtype, self._vector(op.sinks, weights), op.latent_size)
+        self._rotary_tables[rotary := (spec.rotary, op.context_length)] = torch.empty(0)
 
         def launch(context: ForwardContext) -> Tensor:
             qkv, cache = context.buffers[op.input], self._cache_layers[layer]
@@ -77,6 +81,44 @@ class TritonKernels(EagerKernels):
             queries = qkv.new_empty(len(qkv), spec.num_heads * spec.head_size, dtype=self.dtype)
             pointwise.rotate_and_cache(self.gpu, spec, norms, self._rotary_tables[rotary], qkv, work, queries, cache)
             return self._attend(kernel, work, queries, cache)
+
+        return launch
+
+    def _route(self, op: Route, weights: WeightStore) -> Launch:
+        bias, scales = (self._vector(name, weights) for name in (op.selection_bias, op.expert_scales))
+
+        def launch(context: ForwardContext) -> Tensor:
+            context.derived.pop(op.output, None)
+            return experts.route(self.gpu, op, context.buffers[op.input], bias, scales)
+
+        return launch
+
+    def _grouped_linear(self, op: GroupedLinear, weights: WeightStore, dtype: torch.dtype) -> Launch:
+        stack = weights.stack(op.weights, partial(self._pack, gated=op.gated))
+        matrix = Matrix(stack.data, stack.bias, op.activation or "none", op.gated)
+        outputs = op.slots * stack.data.shape[1] // (1 + op.gated)
+
+        def launch(context: ForwardContext) -> Tensor:
+            x = context.buffers[op.input].to(self.dtype)
+            if op.routes and op.routes not in context.derived:
+                context.derived[op.routes] = experts.group(self.gpu, context.buffers[op.routes], len(op.weights))
+            out = x.new_empty(len(x), outputs, dtype=dtype)
+            experts.multiply_grouped(
+                self.gpu, matrix, context.derived[op.routes] if op.routes else None, x, out, op.slots
+            )
+            return out
+
+        return launch
+
+    def _combine(self, op: Combine) -> Launch:
+        return lambda context: experts.combine(self.gpu, context.buffers[op.input], context.buffers[op.routes])
+
+    def _scale(self, op: Scale, weights: WeightStore) -> Launch:
+        weight = self._vector(op.weight, weights)
+
+        def launch(context: ForwardContext) -> Tensor:
+            pointwise.scale(self.gpu, x := context.buffers[op.input], op.factor, weight, op.soft_cap)
+            return x
 
         return launch
 
@@ -98,13 +140,16 @@ class TritonKernels(EagerKernels):
         bias = None if weight.bias is None else _interleaved(weight.bias)
         return weight._replace(data=_interleaved(weight.data), bias=bias)
 
+    def _vector(self, name: str | None, weights: WeightStore) -> Tensor | None:
+        return weights.vector(name, self.device) if name else None
+
     def _head_norms(self, op: Attention, weights: WeightStore) -> pointwise.StackedNorms | None:
         if not (norms := op.head_norms):
             return None
         names = [norms.query] * op.spec.queries_per_kv + [norms.key]
         heads = [weights.norm(name, norms.spec, self.device) for name in names]
         biases = [head.bias for head in heads if head.bias is not None]
-        scales = torch.stack([head.data for head in heads])
+        scales = torch.stack([head.data for head in heads] + [torch.ones_like(heads[0].data)] * norms.value)
         return pointwise.StackedNorms(norms.spec, scales, torch.stack(biases) if biases else None)
 
 

@@ -95,10 +95,32 @@ def _multiply(
                 left, right = tl.load(x + start, (row < rows)[:, None], 0.0), tl.load(weight + start)
             sums = tl.dot(left, right.T, sums, "ieee")
 
+    finish(sums, bias, out, row, rows, first_output, outputs, ACTIVATION, GATED, ADDS)
+
+
+@triton.jit
+def finish(
+    sums: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    row: tl.tensor,
+    rows: tl.tensor,
+    first_output: tl.tensor,
+    outputs: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
+    ADDS: tl.constexpr,
+) -> None:
+    """Applies the bias and the activation to a tile of sums, and stores those of its rows that are below `rows`."""
+    ROWS: tl.constexpr = sums.shape[0]
+    OUTPUTS: tl.constexpr = sums.shape[1]
     if bias is not None:
+        output = first_output + tl.arange(0, OUTPUTS)
         sums += tl.load(bias + output, output < outputs)[None, :]
     if GATED:
         gate, up = tl.split(tl.reshape(sums, (ROWS, OUTPUTS // 2, 2)))
+        if ACTIVATION == "swigluoai":
+            gate, up = tl.where(gate > 7, 7.0, gate), tl.where(up > 7, 7.0, tl.where(up < -7, -7.0, up)) + 1
         _store(out, _activate(gate, ACTIVATION) * up, row, rows, first_output // 2, outputs // 2, ADDS)
     else:
         _store(out, _activate(sums, ACTIVATION), row, rows, first_output, outputs, ADDS)
@@ -134,7 +156,7 @@ def _activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
         x = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
     elif ACTIVATION == "gelu_tanh":
         x = x / (1 + tl.exp(-1.5957691216057308 * (x + 0.044715 * x * x * x)))
-    elif ACTIVATION == "gelu_sigmoid":
+    elif ACTIVATION == "gelu_sigmoid" or ACTIVATION == "swigluoai":
         x = x / (1 + tl.exp(-1.702 * x))
     elif ACTIVATION == "relu":
         x = tl.where(x < 0, 0.0, x)

@@ -5,7 +5,7 @@ from typing import Any
 from nemo_inference.architecture import Architecture, AttentionSpec, LayerSpec, MlpSpec, NormSpec
 from nemo_inference.checkpoints import names
 from nemo_inference.checkpoints.huggingface import config_keys as keys
-from nemo_inference.checkpoints.huggingface.family import Family
+from nemo_inference.checkpoints.huggingface.family import Family, Source
 from nemo_inference.checkpoints.rope import Rope
 
 
@@ -40,14 +40,13 @@ FAMILY = Family(
         names.WORDS: ("wte",),
         names.POSITIONS: ("wpe",),
         names.ATTENTION_NORM: ("ln_1",),
-        names.QKV: ("attn.c_attn",),
-        names.PROJECTION: ("attn.c_proj",),
+        names.QKV: (Source("attn.c_attn", transposed=True),),
+        names.PROJECTION: (Source("attn.c_proj", transposed=True),),
         names.MLP_NORM: ("ln_2",),
-        names.FC1: ("mlp.c_fc",),
-        names.FC2: ("mlp.c_proj",),
+        names.FC1: (Source("mlp.c_fc", transposed=True),),
+        names.FC2: (Source("mlp.c_proj", transposed=True),),
         names.FINAL_NORM: ("ln_f",),
         names.OUTPUT: ("lm_head",),
     },
-    transposed=True,
     buffers=(".attn.bias", ".attn.masked_bias"),
 )

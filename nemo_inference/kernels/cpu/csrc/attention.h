@@ -19,7 +19,7 @@ INLINE Word* values_of(const PagedAttention& a, int block, int kv_head) {
   return keys_of(a, block, kv_head) + kBlockTokens * a.key_depth;
 }
 INLINE float* head_of(const PagedAttention& a, int token, int kv_head, int head) {
-  return a.qkv + ((size_t(token) * a.kv_heads + kv_head) * (a.queries_per_kv + 2) + head) * a.head_size;
+  return a.qkv + ((size_t(token) * a.kv_heads + kv_head) * a.heads_per_kv() + head) * a.head_size;
 }
 
 void rotate(const PagedAttention& a, int token, float* head) {
@@ -50,9 +50,10 @@ void cache_token(const PagedAttention& a, int token, TokenPlace place) {
       if (norm.scale) normalize(norm, head, size, head);
       rotate(a, token, head);
     }
-    const float *key = head_of(a, token, kv_head, a.queries_per_kv), *value = key + size;
+    float *key = head_of(a, token, kv_head, a.queries_per_kv), *value = key + size - a.latent_size;
+    if (a.value_norm.scale) normalize(a.value_norm, value, size, value);
     auto key_bits = [&](int i) { return i < size ? load<Word>(key + i) : 0; };
-    auto value_bits = [&](int i) { return (Words)load_some(value + i, size - i); };
+    auto value_bits = [&](int i) { return (Words)load_some(value + i, a.value_size() - i); };
     Word *keys = keys_of(a, block, kv_head) + slot, *values = values_of(a, block, kv_head) + slot * a.value_words;
     for (int k = 0; k < a.key_depth; ++k)
       keys[k * kBlockTokens] = a.bfloat16 ? pair(key_bits(2 * k), key_bits(2 * k + 1)) : key_bits(k);
@@ -67,7 +68,7 @@ struct Sweep {
   int kv_head, begin, end;  // keys from `begin` up to `end` matter to some query
   float *queries, *mixed;  // [rows][width]
   float* scores;           // [rows][score stride], by position
-  size_t width, score_stride;
+  size_t width, value_width, score_stride;
 };
 
 template <int Rows>
@@ -90,8 +91,9 @@ __attribute__((noinline)) void score_keys(const PagedAttention& a, const Sweep& 
 
 // Turns the scores of positions `first` to `last` into weights, zeroes the rest, and returns their sum.
 // The rest may be anything, such as the score of a key that the block's last owner left.
-float weigh(const Sweep& s, float* scores, int first, int last) {
+float weigh(const Sweep& s, float* scores, int first, int last, float soft_cap, const float* sink) {
   const int begin = s.begin / kLanes * kLanes;
+  for (int at = begin; soft_cap && at < s.end; at += kLanes) store(scores + at, capped(load(scores + at), soft_cap));
   Vec top = splat(-INFINITY), sum = {};
   for (int at = begin; at < s.end; at += kLanes) {
     Vec score = load(scores + at);
@@ -102,12 +104,12 @@ float weigh(const Sweep& s, float* scores, int first, int last) {
     }
     top = max(top, score);
   }
-  float peak = lane_max(top);
+  float peak = lane_max(sink ? max(top, splat(*sink)) : top);
   for (int at = begin; at < s.end; at += kLanes) {
     Vec weight = exp(load(scores + at) - peak);
     store(scores + at, weight), sum += weight;
   }
-  return lane_sum(sum);
+  return sink ? lane_sum(sum) + exp(splat(*sink - peak))[0] : lane_sum(sum);
 }
 
 // Adds `count` weighted values of one block to the channels from `channel` on.
@@ -132,9 +134,9 @@ __attribute__((noinline)) void mix_values(const PagedAttention& a, const Sweep& 
     const Word* values = values_of(a, s.blocks[index], s.kv_head) + at % kBlockTokens * a.value_words;
     const Word* next = stop < s.end ? values_of(a, s.blocks[index + 1], s.kv_head) : values;
     size_t channel = 0;
-    for (; channel + kWidest<Rows> * kLanes <= s.width; channel += kWidest<Rows> * kLanes)
+    for (; channel + kWidest<Rows> * kLanes <= s.value_width; channel += kWidest<Rows> * kLanes)
       mix_channels<format, Rows, kWidest<Rows>>(a, s, at, stop - at, channel, values, next);
-    if (channel < s.width) mix_channels<format, Rows, 2>(a, s, at, stop - at, channel, values, next);
+    if (channel < s.value_width) mix_channels<format, Rows, 2>(a, s, at, stop - at, channel, values, next);
   }
 }
 
@@ -147,24 +149,28 @@ void attend(const PagedAttention& a, const TokenPlace* places, QueryTile tile, f
   const size_t width = round_up(size, 2 * kLanes), area = kTileRows * width;
   // The extra line in the stride keeps the rows of scores from sharing cache sets.
   Sweep s{places[token(0)].blocks, tile.kv_head, first(0), end, scratch, scratch + area, scratch + 2 * area,
-          width, size_t(round_up(end, kBlockTokens) + 16)};
+          width, size_t(round_up(a.value_size(), 2 * kLanes)), size_t(round_up(end, kBlockTokens) + 16)};
 
   for (int r = 0; r < tile.count; ++r) {
     const float* query = head_of(a, token(r), tile.kv_head, head(r));
+    const float scale = a.scale * (a.scaling_period ? 1 + a.scaling_beta * log1pf(last(r) / a.scaling_period) : 1);
     for (int i = 0; i < int(width); i += kLanes) {
-      store(s.queries + r * width + i, load_some(query + i, size - i) * a.scale);
+      store(s.queries + r * width + i, load_some(query + i, size - i) * scale);
       store(s.mixed + r * width + i, Vec{});
     }
   }
   float totals[kTileRows];
   with_rows(tile.count, [&](auto Rows) {
     a.bfloat16 ? score_keys<Format::kInputPairs, Rows>(a, s) : score_keys<Format::kFloat32, Rows>(a, s);
-    for (int r = 0; r < Rows; ++r) totals[r] = weigh(s, s.scores + r * s.score_stride, first(r), last(r));
+    for (int r = 0; r < Rows; ++r) {
+      const float* sink = a.sinks ? a.sinks + tile.kv_head * a.queries_per_kv + head(r) : nullptr;
+      totals[r] = weigh(s, s.scores + r * s.score_stride, first(r), last(r), a.soft_cap, sink);
+    }
     a.bfloat16 ? mix_values<Format::kColumnPairs, Rows>(a, s) : mix_values<Format::kFloat32, Rows>(a, s);
   });
-  for (int r = 0; r < tile.count; ++r) {
-    float* out = a.out + ((size_t(token(r)) * a.kv_heads + tile.kv_head) * a.queries_per_kv + head(r)) * size;
-    for (int i = 0; i < size; i += kLanes) store_some(out + i, size - i, load(s.mixed + r * width + i) / totals[r]);
+  for (int r = 0, values = a.value_size(); r < tile.count; ++r) {
+    float* out = a.out + ((size_t(token(r)) * a.kv_heads + tile.kv_head) * a.queries_per_kv + head(r)) * values;
+    for (int i = 0; i < values; i += kLanes) store_some(out + i, values - i, load(s.mixed + r * width + i) / totals[r]);
   }
 }
 

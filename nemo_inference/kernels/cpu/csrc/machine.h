@@ -10,6 +10,7 @@
 
 #include "path.h"
 #include "pool.h"
+#include "routing.h"
 
 namespace nemo {
 
@@ -48,10 +49,7 @@ class Machine {
     pool_.run(rows, kRowGrain, [&](int row, int) {
       path.prepare(matrix, norm, x + size_t(row) * matrix.inputs, prepared + row * stride);
     });
-    // A band of rows stays in the second-level cache while the panels pass.
-    int band = std::max<int>(kFewestBandRows, kBandBytes / (stride * sizeof(float)));
-    int bands = ceil_div(rows, band);
-    band = round_up(ceil_div(rows, bands), kTileRows), bands = ceil_div(rows, band);
+    int band = band_rows(rows, stride), bands = ceil_div(rows, band);
     Product product{matrix, prepared, stride, y, add};
     pool_.run(bands * matrix.panels, 1, [&](int index, int) {
       int first = index / matrix.panels * band;
@@ -59,14 +57,51 @@ class Machine {
     });
   }
 
-  void normalize(const NormWeights& norm, const float* x, int rows, int width, float* y) {
-    pool_.run(rows, kRowGrain, [&](size_t row, int) { path.normalize(norm, x + row * width, width, y + row * width); });
+  // Slot n of the step takes the matrix `chosen(n)`, or none if that is negative, and row n / `slots_per_input` of x.
+  // The slots are sorted by matrix, so each matrix is read once, as in `linear`, and a slot has the bits it has there.
+  template <class Chosen>
+  void grouped_linear(const std::vector<PackedMatrix>& matrices, int slots, Chosen chosen, const float* x,
+                      int slots_per_input, float* y) {
+    std::vector<int> starts(matrices.size() + 2);
+    for (int slot = 0; slot < slots; ++slot)
+      if (chosen(slot) >= 0) ++starts[chosen(slot) + 2];
+    std::partial_sum(starts.begin(), starts.end(), starts.begin());
+    std::vector<int> sorted(starts.back());
+    for (int slot = 0; slot < slots; ++slot)
+      if (chosen(slot) >= 0) sorted[starts[chosen(slot) + 1]++] = slot;
+
+    const int inputs = matrices[0].inputs, panels = matrices[0].panels;
+    size_t stride = prepared_floats(inputs) + 16;
+    float* prepared = prepared_.reserve(sorted.size() * stride);
+    pool_.run(sorted.size(), 4 * kRowGrain, [&](int row, int) {
+      const int slot = sorted[row];
+      path.prepare(matrices[chosen(slot)], {}, x + size_t(slot / slots_per_input) * inputs, prepared + row * stride);
+    });
+    struct Band {
+      int matrix, first, rows;
+    };
+    std::vector<Band> bands;
+    for (int matrix = 0; matrix < int(matrices.size()); ++matrix)
+      for (int first = starts[matrix], end = starts[matrix + 1]; first < end; first += bands.back().rows)
+        bands.push_back({matrix, first, std::min(band_rows(end - first, stride), end - first)});
+    pool_.run(bands.size() * panels, 1, [&](int index, int) {
+      const Band band = bands[index / panels];
+      path.multiply({matrices[band.matrix], prepared, stride, y, false, sorted.data()}, index % panels, band.first, band.rows);
+    });
   }
 
-  void add(const float* x, int rows, int width, float* y) {
-    pool_.run(rows, kRowGrain, [&](size_t row, int) {
-      for (size_t i = row * width; i < (row + 1) * width; ++i) y[i] += x[i];
+  void route(const Router& router, const float* logits, int rows, int count, float* out) {
+    size_t each = round_up(4 * count, 16);
+    float* scratch = per_thread_.reserve(each * pool_.threads());
+    pool_.run(rows, 4 * kRowGrain, [&](size_t row, int thread) {
+      nemo::route(router, logits + row * count, count, out + row * 2 * router.top_k, scratch + thread * each);
     });
+  }
+
+  // Calls `work(row)` for each row of a buffer.
+  template <class Work>
+  void each_row(int rows, Work work) {
+    pool_.run(rows, kRowGrain, [&](size_t row, int) { work(row); });
   }
 
   // `longest` is the most keys that a sequence of the step has.
@@ -127,6 +162,12 @@ class Machine {
   }
 
  private:
+  // A band of rows stays in the second-level cache while the panels pass.
+  static int band_rows(int rows, size_t stride) {
+    int most = std::max<int>(kFewestBandRows, kBandBytes / (stride * sizeof(float)));
+    return round_up(ceil_div(rows, ceil_div(rows, most)), kTileRows);
+  }
+
   template <class Work>
   static double best_rate(Work work) {
     double best = 0;

@@ -60,13 +60,15 @@ INLINE void fetch_outputs(const Product& product, int panel, int first_row, int 
   const int columns = product.matrix.gated ? kPanelColumns / 2 : kPanelColumns;
   for (int r = first_row; r < first_row + rows; ++r)
     for (int column = 0; column < columns; column += 16)
-      __builtin_prefetch(product.y + size_t(r) * product.matrix.outputs + panel * columns + column, 1);
+      __builtin_prefetch(product.output(r) + panel * columns + column, 1);
 }
 
 // Each stage is a short loop of its own over the tile, so that the rows' long chains of work overlap.
 void finish(const Product& product, int panel, int first_row, int rows, PanelRow* sums) {
   const PackedMatrix matrix = product.matrix;
   const int span = matrix.gated ? 2 : 1;  // vectors of sums behind one vector of outputs
+  float* y[kTileRows];
+  for (int r = 0; r < rows; ++r) y[r] = product.output(first_row + r);
   for (int r = 0; matrix.scales && r < rows; ++r) {
     const float scale = product.x[(first_row + r) * product.x_stride + 2 * matrix.depth];
     UNROLL for (int v = 0; v < kPanelVectors; ++v)
@@ -78,10 +80,11 @@ void finish(const Product& product, int panel, int first_row, int rows, PanelRow
     const int column = (panel * kPanelColumns + v * kLanes) >> (span - 1), left = matrix.outputs - column;
     if (left <= 0) return;
     activate(matrix.activation, &sums[0][v], rows, kPanelVectors);
+    for (int r = 0; matrix.activation == Activation::kSwigluOai && matrix.gated && r < rows; ++r)
+      sums[r][v + 1] = max(splat(-7), min(splat(7), sums[r][v + 1])) + 1.0f;
     for (int r = 0; matrix.gated && r < rows; ++r) sums[r][v] *= sums[r][v + 1];
-    float* y = product.y + size_t(first_row) * matrix.outputs + column;
-    for (int r = 0; product.add && r < rows; ++r) sums[r][v] += load_some(y + size_t(r) * matrix.outputs, left);
-    for (int r = 0; r < rows; ++r) store_some(y + size_t(r) * matrix.outputs, left, sums[r][v]);
+    for (int r = 0; product.add && r < rows; ++r) sums[r][v] += load_some(y[r] + column, left);
+    for (int r = 0; r < rows; ++r) store_some(y[r] + column, left, sums[r][v]);
   }
 }
 

@@ -81,26 +81,67 @@ PackedMatrix view(const HeldMatrix& m, const Path& path) {
           m.scales ? m.scales->data() : nullptr, panels, depth, m.inputs, m.outputs, m.storage, m.gated, m.activation};
 }
 
-PagedAttention attention_shape(const Path& path, int kv_heads, int queries_per_kv, int head_size, bool bfloat16) {
+PagedAttention attention_shape(const Path& path, int kv_heads, int queries_per_kv, int head_size, int latent_size,
+                               bool bfloat16) {
   PagedAttention a{};
-  a.kv_heads = kv_heads, a.queries_per_kv = queries_per_kv, a.head_size = head_size, a.bfloat16 = bfloat16;
-  a.scale = 1 / sqrtf(head_size);
+  a.kv_heads = kv_heads, a.queries_per_kv = queries_per_kv, a.head_size = head_size, a.latent_size = latent_size;
+  a.scale = 1 / sqrtf(head_size), a.bfloat16 = bfloat16;
   a.key_depth = ceil_div(head_size, bfloat16 ? 2 : 1);
-  a.value_words = round_up(head_size, 2 * path.lanes) / (bfloat16 ? 2 : 1);
+  a.value_words = round_up(a.value_size(), 2 * path.lanes) / (bfloat16 ? 2 : 1);
   return a;
 }
 
-// Returns the words that the op needs in each block of the cache, from `cache_offset` on.
-size_t append_attention(OpList& program, int input, int output, int kv_heads, int queries_per_kv, int head_size,
-                        int window, std::optional<float> scale, std::vector<float> frequencies, bool interleaved,
-                        const HeldNorm* query_norm, const HeldNorm* key_norm, bool bfloat16, size_t cache_offset) {
-  require(2 * int(frequencies.size()) <= head_size, "more channels are rotated than a head has");
-  PagedAttention a = attention_shape(program.machine.path, kv_heads, queries_per_kv, head_size, bfloat16);
-  a.window = window, a.scale = scale.value_or(a.scale);
-  a.rotary_pairs = frequencies.size(), a.interleaved = interleaved;
-  a.query_norm = view(query_norm, head_size), a.key_norm = view(key_norm, head_size);
-  program.append(input, output, AttentionOp{a, std::move(frequencies), cache_offset});
+// A record's field, in which the specs of architecture.py come.
+template <class T>
+T field(py::handle record, const char* name) { return record.attr(name).cast<T>(); }
+
+// The values of a float32 vector that the program keeps alive, or null for None.
+const float* values(const py::object& vector, int size) {
+  if (vector.is_none()) return nullptr;
+  require(Floats::check_(vector) && vector.cast<Floats>().size() == size, "a vector has the wrong size or type");
+  return vector.cast<Floats>().data();
+}
+
+// `norms` are the query's, the key's and the value's. Returns the words that the op needs in each block of the cache.
+size_t append_attention(OpList& program, int input, int output, py::handle spec, int latent_size, const py::tuple& norms,
+                        const py::object& sinks, bool bfloat16, size_t cache_offset) {
+  const int size = field<int>(spec, "head_size");
+  const py::object rotary = spec.attr("rotary"), scaling = spec.attr("query_scaling");
+  auto frequencies = field<std::vector<float>>(rotary, "frequencies");
+  require(latent_size >= 0 && 2 * int(frequencies.size()) + latent_size <= size, "a head has too few channels");
+  PagedAttention a = attention_shape(program.machine.path, field<int>(spec, "num_kv_heads"),
+                                     field<int>(spec, "queries_per_kv"), size, latent_size, bfloat16);
+  a.window = field<int>(spec, "window"), a.scale = field<std::optional<float>>(spec, "scale").value_or(a.scale);
+  a.soft_cap = field<float>(spec, "soft_cap"), a.sinks = values(sinks, a.kv_heads * a.queries_per_kv);
+  if (!scaling.is_none()) a.scaling_beta = field<float>(scaling, "beta"), a.scaling_period = field<int>(scaling, "period");
+  a.rotary_pairs = frequencies.size(), a.interleaved = field<bool>(rotary, "interleaved");
+  auto norm = [&](int index) { return view(norms[index].cast<const HeldNorm*>(), size); };
+  a.query_norm = norm(0), a.key_norm = norm(1), a.value_norm = norm(2);
+  program.append(input, output, AttentionOp{a, std::move(frequencies), field<float>(rotary, "magnitude"), cache_offset});
   return a.block_words();
+}
+
+void append_route(OpList& program, int input, int output, py::handle spec, int first_local, int num_local,
+                  const py::object& bias, const py::object& scales) {
+  const int experts = !bias.is_none() ? py::len(bias) : !scales.is_none() ? py::len(scales) : 0;
+  Router router{field<int>(spec, "top_k"), field<std::string>(spec, "scoring") == "sigmoid", field<bool>(spec, "normalize"),
+                field<float>(spec, "scale"), field<int>(spec, "groups"), field<int>(spec, "top_groups"), first_local,
+                num_local, values(bias, experts), values(scales, experts)};
+  require(router.top_k > 0 && router.groups > 0, "a router chooses nothing");
+  program.append(input, output, RouteOp{router, experts});
+}
+
+void append_grouped_linear(OpList& program, int input, int output, const py::tuple& matrices, int slots, int routes,
+                           bool shares_input) {
+  GroupedLinearOp op{{}, slots, routes, shares_input};
+  for (py::handle held : matrices) {
+    op.matrices.push_back(view(held.cast<const HeldMatrix&>(), program.machine.path));
+    const PackedMatrix &first = op.matrices[0], &last = op.matrices.back();
+    require(last.inputs == first.inputs && last.outputs == first.outputs && last.panels == first.panels,
+            "a group's matrices differ in shape");
+  }
+  require(!op.matrices.empty() && slots > 0, "a group is empty");
+  program.append(input, output, std::move(op));
 }
 
 // The cache, [blocks][words], and a batch's positions, starts, blocks and wanted tokens.
@@ -151,7 +192,7 @@ Floats attend_all(Machine& machine, const Floats& qkv) {
   const int size = qkv.shape(1) / 3, rows = rows_of(qkv, 3 * size);
   require(rows > 0 && size > 0, "there is nothing to attend to");
   Floats out({rows, size});
-  PagedAttention a = attention_shape(machine.path, 1, 1, size, false);
+  PagedAttention a = attention_shape(machine.path, 1, 1, size, 0, false);
   a.qkv = const_cast<float*>(qkv.data()), a.out = out.mutable_data();  // with no norm or rotation, it is only read
   {
     py::gil_scoped_release released;
@@ -232,7 +273,8 @@ PYBIND11_MODULE(_native, m) {
       .value("gelu_sigmoid", Activation::kGeluSigmoid)
       .value("relu", Activation::kRelu)
       .value("squared_relu", Activation::kSquaredRelu)
-      .value("silu", Activation::kSilu);
+      .value("silu", Activation::kSilu)
+      .value("swigluoai", Activation::kSwigluOai);
 
   py::enum_<Storage> storage(m, "Storage", py::module_local());
   for (auto& [name, value] : kStorages) storage.value(name.c_str(), value);
@@ -260,7 +302,7 @@ PYBIND11_MODULE(_native, m) {
       .def("peak", [](Machine& self, const std::string& kind) { return self.peak(kStorages.at(kind)); },
            py::call_guard<py::gil_scoped_release>());
 
-  // Each method but `run` appends an op. A program keeps alive the norms and matrices that its ops point into.
+  // Each method but `run` appends an op. A program keeps alive the weights that its ops point into.
   py::class_<OpList>(m, "Program", py::module_local())
       .def(py::init<Machine&>(), py::keep_alive<1, 2>())
       .def("norm", [](OpList& self, int input, int output, const HeldNorm& norm) {
@@ -270,9 +312,16 @@ PYBIND11_MODULE(_native, m) {
       .def("linear", [](OpList& self, int input, int output, const HeldMatrix& matrix, const HeldNorm* norm, bool add) {
         self.append(input, output, LinearOp{view(matrix, self.machine.path), view(norm, matrix.inputs), add});
       }, py::keep_alive<1, 4>(), py::keep_alive<1, 5>())
-      .def("attention", append_attention, "input"_a, "output"_a, "kv_heads"_a, "queries_per_kv"_a, "head_size"_a,
-           "window"_a, "scale"_a, "frequencies"_a, "interleaved"_a, "query_norm"_a, "key_norm"_a, "bfloat16"_a,
-           "cache_offset"_a, py::keep_alive<1, 11>(), py::keep_alive<1, 12>())
+      .def("attention", append_attention, py::keep_alive<1, 6>(), py::keep_alive<1, 7>())
+      .def("route", append_route, py::keep_alive<1, 7>(), py::keep_alive<1, 8>())
+      .def("grouped_linear", append_grouped_linear, py::keep_alive<1, 4>())
+      .def("combine", [](OpList& self, int input, int output, int routes) { self.append(input, output, CombineOp{routes}); })
+      .def("scale", [](OpList& self, int buffer, float factor, float soft_cap) {
+        self.append(buffer, buffer, ScaleOp{factor, soft_cap});
+      })
+      .def("concat", [](OpList& self, int input, int output, std::vector<std::array<int, 3>> runs) {
+        self.append(input, output, ConcatOp{std::move(runs)});
+      })
       .def("all_reduce", [](OpList& self, int buffer, py::function reduce) {
         self.append(buffer, buffer, AllReduceOp{[reduce](Rows rows) {
           py::gil_scoped_acquire acquired;

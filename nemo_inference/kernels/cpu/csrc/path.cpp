@@ -8,6 +8,6 @@
 #define NAME(name) QUOTE(name)
 
 namespace nemo {
-const Path PATH = {NAME(PATH), kLanes, kPanelColumns, normalize, prepare, multiply, cache_token, attend, log_softmax,
-                   sample, read_through, keep_multiplying};
+const Path PATH = {NAME(PATH), kLanes, kPanelColumns, normalize, scale, add_scaled, prepare, multiply, cache_token,
+                   attend, log_softmax, sample, read_through, keep_multiplying};
 }

@@ -17,7 +17,7 @@ constexpr int kTileRows = 6;      // rows that share one pass over a panel, or o
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
-enum class Activation { kNone, kGelu, kGeluTanh, kGeluSigmoid, kRelu, kSquaredRelu, kSilu };
+enum class Activation { kNone, kGelu, kGeluTanh, kGeluSigmoid, kRelu, kSquaredRelu, kSilu, kSwigluOai };
 
 struct NormWeights {
   const float* scale = nullptr;  // null: no norm
@@ -49,6 +49,9 @@ struct Product {
   size_t x_stride;
   float* y;  // [rows][outputs]
   bool add;  // add to y, instead of replacing it
+  const int* y_rows = nullptr;  // the row of y for each row of x; null: the same
+
+  float* output(int row) const { return y + size_t(y_rows ? y_rows[row] : row) * matrix.outputs; }
 };
 
 // One layer's attention over one step.
@@ -56,12 +59,17 @@ struct PagedAttention {
   int kv_heads, queries_per_kv, head_size;
   int window;   // 0: unlimited
   float scale;  // multiplies the scores
-  NormWeights query_norm, key_norm;
+  float soft_cap;      // 0: none
+  const float* sinks;  // [kv_heads][queries per kv], or null
+  float scaling_beta;  // with a period, a query is multiplied by 1 + beta * log(1 + position / period)
+  int scaling_period;
+  int latent_size;  // if not 0, the value is so many of the key's last channels, and qkv has no value
+  NormWeights query_norm, key_norm, value_norm;
   int rotary_pairs;
   bool interleaved;
   const float* cos_sin;  // [tokens][cos, sin][rotary pairs]
   float* qkv;          // [tokens][kv_heads][queries per kv + key + value][head size]
-  float* out;          // [tokens][kv_heads][queries per kv][head size]
+  float* out;          // [tokens][kv_heads][queries per kv][value size]
 
   // In a block, each key-value head has keys [key depth][block tokens], then values [block tokens][value words].
   Word* cache;
@@ -69,6 +77,8 @@ struct PagedAttention {
   int key_depth, value_words;
   bool bfloat16;
 
+  int value_size() const { return latent_size ? latent_size : head_size; }
+  int heads_per_kv() const { return queries_per_kv + (latent_size ? 1 : 2); }
   size_t block_words() const { return size_t(kv_heads) * kBlockTokens * (key_depth + value_words); }
 };
 
@@ -91,6 +101,8 @@ struct Path {
   const char* name;
   int lanes, panel_columns;
   void (*normalize)(const NormWeights&, const float* row, int count, float* out);
+  void (*scale)(float* row, int count, float factor, float soft_cap);
+  void (*add_scaled)(const float* row, int count, float factor, float* sums);
   void (*prepare)(const PackedMatrix&, const NormWeights&, const float* row, float* prepared);
   void (*multiply)(const Product&, int panel, int first_row, int rows);
   void (*cache_token)(const PagedAttention&, int token, TokenPlace);

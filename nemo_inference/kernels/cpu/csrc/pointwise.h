@@ -26,6 +26,21 @@ void normalize(const NormWeights& norm, const float* row, int count, float* out)
   }
 }
 
+// cap * tanh(x / cap)
+INLINE Vec capped(Vec x, float cap) { return cap - 2 * cap / (exp(x * (2 / cap)) + 1.0f); }
+
+void scale(float* row, int count, float factor, float soft_cap) {
+  for (int i = 0; i < count; i += kLanes) {
+    Vec x = load_some(row + i, count - i) * factor;
+    store_some(row + i, count - i, soft_cap ? capped(x, soft_cap) : x);
+  }
+}
+
+void add_scaled(const float* row, int count, float factor, float* sums) {
+  for (int i = 0; i < count; i += kLanes)
+    store_some(sums + i, count - i, fma(load_some(row + i, count - i), splat(factor), load_some(sums + i, count - i)));
+}
+
 // The normal distribution function, by Abramowitz and Stegun's 7.1.26: within 1e-7.
 INLINE Vec normal_cdf(Vec x) {
   Vec z = max(x, -x) * 0.70710678f, t = 1.0f / fma(z, splat(0.3275911f), splat(1));
@@ -48,6 +63,8 @@ INLINE void activate(Activation activation, Vec* values, int count, int stride) 
     case Activation::kRelu: return each([](Vec x) { return max(Vec{}, x); });
     case Activation::kSquaredRelu: return each([](Vec x) { return max(Vec{}, x) * x; });
     case Activation::kSilu: return each([](Vec x) { return x / (1.0f + exp(-x)); });
+    case Activation::kSwigluOai:
+      return each([](Vec x) { return min(splat(7), x) / (1.0f + exp(-1.702f * min(splat(7), x))); });
     case Activation::kNone: return;
   }
 }

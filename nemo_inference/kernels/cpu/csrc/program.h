@@ -1,6 +1,7 @@
 // Runs a list of ops on numbered buffers. `kernels/ops.py` says what each op computes.
 #pragma once
 
+#include <array>
 #include <cmath>
 #include <functional>
 #include <map>
@@ -20,6 +21,8 @@ inline void require(bool holds, const char* what) {
 struct Rows {
   float* data = nullptr;
   int count = 0, width = 0;
+
+  float* operator[](int row) const { return data + size_t(row) * width; }
 };
 
 // The sequences of one step. What several layers' attention can share is worked out when the first asks for it.
@@ -49,12 +52,12 @@ class StepPlan {
   }
 
   // The angle is rounded to float32 first, as it was when the models were trained.
-  const float* cos_sin(const std::vector<float>& frequencies) {
-    auto [entry, is_new] = cos_sin_.try_emplace(frequencies);
+  const float* cos_sin(const std::vector<float>& frequencies, float magnitude) {
+    auto [entry, is_new] = cos_sin_.try_emplace({frequencies, magnitude});
     for (size_t token = 0; is_new && token < places.size(); ++token) {
       int position = places[token].position;
-      for (float frequency : frequencies) entry->second.push_back(std::cos(double(position * frequency)));
-      for (float frequency : frequencies) entry->second.push_back(std::sin(double(position * frequency)));
+      for (float frequency : frequencies) entry->second.push_back(magnitude * std::cos(double(position * frequency)));
+      for (float frequency : frequencies) entry->second.push_back(magnitude * std::sin(double(position * frequency)));
     }
     return entry->second.data();
   }
@@ -62,7 +65,7 @@ class StepPlan {
  private:
   std::vector<int> ends_;  // of each sequence's tokens
   std::map<std::pair<int, int>, std::vector<QueryTile>> tiles_;
-  std::map<std::vector<float>, std::vector<float>> cos_sin_;
+  std::map<std::pair<std::vector<float>, float>, std::vector<float>> cos_sin_;
 };
 
 struct NormOp {
@@ -77,7 +80,26 @@ struct LinearOp {
 struct AttentionOp {
   PagedAttention attention;  // without the pointers that change from step to step
   std::vector<float> frequencies;
+  float magnitude;
   size_t cache_offset;  // in words, within each block
+};
+struct RouteOp {
+  Router router;
+  int experts;  // that its vectors cover, or 0 if it has none
+};
+struct GroupedLinearOp {
+  std::vector<PackedMatrix> matrices;
+  int slots, routes;  // `routes` is a buffer, or -1
+  bool shares_input;
+};
+struct CombineOp {
+  int routes;
+};
+struct ScaleOp {
+  float factor, soft_cap;
+};
+struct ConcatOp {
+  std::vector<std::array<int, 3>> runs;  // a buffer or -1, the first column, the columns
 };
 struct AllReduceOp {
   std::function<void(Rows)> reduce;
@@ -112,7 +134,8 @@ class OpList {
   template <class Op>
   void append(int input, int output, Op op) {
     require(input >= 0 && input < int(buffers_.size()) && output >= 0, "an op reads a buffer that none has written");
-    require((input == output) == std::is_same_v<Op, AllReduceOp>, "only an all-reduce works in place");
+    constexpr bool in_place = std::is_same_v<Op, AllReduceOp> || std::is_same_v<Op, ScaleOp>;
+    require((input == output) == in_place, "an all-reduce and a scale work in place, and no other op does");
     buffers_.resize(std::max<size_t>(buffers_.size(), output + 1));
     ops_.push_back({input, output, std::move(op)});
   }
@@ -130,12 +153,21 @@ class OpList {
  private:
   struct Entry {
     int input, output;
-    std::variant<NormOp, LinearOp, AttentionOp, AllReduceOp, AddOp, SelectOp> op;
+    std::variant<NormOp, LinearOp, AttentionOp, RouteOp, GroupedLinearOp, CombineOp, ScaleOp, ConcatOp, AllReduceOp,
+                 AddOp, SelectOp> op;
   };
+
+  // Another buffer that an op reads beside its input `x`.
+  Rows beside(Rows x, int number, int least_width) {
+    const Rows rows = buffer(number).rows;
+    require(rows.count == x.count && rows.width >= least_width, "an op reads a buffer of another shape");
+    return rows;
+  }
 
   void apply(const NormOp& op, Rows x, Buffer& y, StepPlan&) {
     require(x.width == op.width, "a norm has the wrong width");
-    machine.normalize(op.norm, x.data, x.count, x.width, y.renew(x.count, x.width));
+    y.renew(x.count, x.width);
+    machine.each_row(x.count, [&](int row) { machine.path.normalize(op.norm, x[row], x.width, y.rows[row]); });
   }
 
   void apply(const LinearOp& op, Rows x, Buffer& y, StepPlan&) {
@@ -147,25 +179,74 @@ class OpList {
   void apply(const AttentionOp& op, Rows x, Buffer& y, StepPlan& plan) {
     PagedAttention a = op.attention;
     require(x.count == int(plan.places.size()), "the batch is for other tokens");
-    require(x.width == a.kv_heads * (a.queries_per_kv + 2) * a.head_size, "the weights are for other heads");
+    require(x.width == a.kv_heads * a.heads_per_kv() * a.head_size, "the weights are for other heads");
     require(op.cache_offset + a.block_words() <= plan.block_stride, "the cache has no such layer");
-    a.qkv = x.data, a.out = y.renew(x.count, a.kv_heads * a.queries_per_kv * a.head_size);
+    a.qkv = x.data, a.out = y.renew(x.count, a.kv_heads * a.queries_per_kv * a.value_size());
     a.cache = plan.cache + op.cache_offset, a.block_stride = plan.block_stride;
-    a.cos_sin = plan.cos_sin(op.frequencies);
+    a.cos_sin = plan.cos_sin(op.frequencies, op.magnitude);
     machine.attention(a, plan.places, plan.tiles(a.kv_heads, a.queries_per_kv), plan.longest);
+  }
+
+  void apply(const RouteOp& op, Rows x, Buffer& y, StepPlan&) {
+    const Router& router = op.router;
+    require((!op.experts || x.width == op.experts) && x.width >= router.top_k && x.width % router.groups == 0 &&
+                (router.groups == 1 || x.width >= 2 * router.groups),
+            "a router is for other experts");
+    machine.route(router, x.data, x.count, x.width, y.renew(x.count, 2 * router.top_k));
+  }
+
+  void apply(const GroupedLinearOp& op, Rows x, Buffer& y, StepPlan&) {
+    const PackedMatrix& matrix = op.matrices[0];
+    require(x.width == matrix.inputs * (op.shares_input ? 1 : op.slots), "a matrix has the wrong width");
+    const Rows routes = op.routes < 0 ? Rows{} : beside(x, op.routes, 2 * op.slots);
+    auto chosen = [&](int slot) { return op.routes < 0 ? slot % op.slots : int(routes[slot / op.slots][slot % op.slots]); };
+    for (int slot = 0; slot < x.count * op.slots; ++slot) require(chosen(slot) < int(op.matrices.size()), "no such matrix");
+    float* out = y.renew(x.count, op.slots * matrix.outputs);
+    machine.grouped_linear(op.matrices, x.count * op.slots, chosen, x.data, op.shares_input ? op.slots : 1, out);
+  }
+
+  void apply(const CombineOp& op, Rows x, Buffer& y, StepPlan&) {
+    const Rows routes = beside(x, op.routes, 2);
+    const int slots = routes.width / 2, width = x.width / slots;
+    y.renew(x.count, width);
+    machine.each_row(x.count, [&](int row) {
+      std::fill_n(y.rows[row], width, 0.0f);
+      for (int slot = 0; slot < slots; ++slot)
+        if (routes[row][slot] >= 0) machine.path.add_scaled(x[row] + slot * width, width, routes[row][slots + slot], y.rows[row]);
+    });
+  }
+
+  void apply(const ScaleOp& op, Rows x, Buffer&, StepPlan&) {
+    machine.each_row(x.count, [&](int row) { machine.path.scale(x[row], x.width, op.factor, op.soft_cap); });
+  }
+
+  void apply(const ConcatOp& op, Rows x, Buffer& y, StepPlan&) {
+    int width = 0;
+    for (auto [source, start, size] : op.runs) {
+      require(source < 0 || &buffer(source) != &y, "a concat reads its own output");
+      if (source >= 0) beside(x, source, start + size);
+      width += size;
+    }
+    y.renew(x.count, width);
+    machine.each_row(x.count, [&](int row) {
+      float* out = y.rows[row];
+      for (auto [source, start, size] : op.runs)
+        out = source < 0 ? std::fill_n(out, size, 0.0f) : std::copy_n(buffers_[source].rows[row] + start, size, out);
+    });
   }
 
   void apply(const AllReduceOp& op, Rows x, Buffer&, StepPlan&) { op.reduce(x); }
 
   void apply(const AddOp&, Rows x, Buffer& y, StepPlan&) {
-    machine.add(x.data, x.count, x.width, y.existing(x.count, x.width));
+    y.existing(x.count, x.width);
+    machine.each_row(x.count, [&](int row) { machine.path.add_scaled(x[row], x.width, 1, y.rows[row]); });
   }
 
   void apply(const SelectOp&, Rows x, Buffer& y, StepPlan& plan) {
     float* out = y.renew(plan.wanted.size(), x.width);
     for (int token : plan.wanted) {
       require(token >= 0 && token < x.count, "a wanted token is outside the batch");
-      out = std::copy_n(x.data + size_t(token) * x.width, x.width, out);
+      out = std::copy_n(x[token], x.width, out);
     }
   }
 
