@@ -26,7 +26,7 @@ class TextStream:
     """
 
     def __init__(self, rules: TextRules) -> None:
-        self.stopped = False
+        self.stop_string: str | None = None  # the one that ended the text
         self._rules = rules
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._drops_space = rules.drops_leading_space
@@ -34,6 +34,10 @@ class TextStream:
         self._held: deque[str] = deque()
         self._held_length = 0
         self._partial_stop = ""  # the longest end of the text that a stop string begins with
+
+    @property
+    def stopped(self) -> bool:
+        return self.stop_string is not None
 
     def add(self, token: int, final: bool) -> list[str]:
         """The parts of the tokens that are now settled, oldest first. At the end, that is all of them."""
@@ -67,9 +71,9 @@ class TextStream:
         if not stops:
             return 0
         if self._tokens > self._rules.min_tokens:
-            starts = (text.find(stop, max(0, known - len(stop) + 1)) for stop in stops)
-            if (start := min((start for start in starts if start >= 0), default=None)) is not None:
-                self.stopped = True
+            starts = ((text.find(stop, max(0, known - len(stop) + 1)), stop) for stop in stops)
+            if found := [(start, stop) for start, stop in starts if start >= 0]:
+                start, self.stop_string = min(found)
                 return len(text) - start
         while not any(stop.startswith(text) for stop in stops):
             text = text[1:]

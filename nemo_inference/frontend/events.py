@@ -26,6 +26,12 @@ class TextEvent(NamedTuple):
     text: str
 
 
+class ReasoningEvent(NamedTuple):
+    """A piece of the model's thought, without its markers. Only a request with `Reasoning.separate` gets these."""
+
+    text: str
+
+
 class ToolCallEvent(NamedTuple):
     """A piece of a call's arguments. Only a call's first event has its name and id."""
 
@@ -49,15 +55,17 @@ class FinishEvent(NamedTuple):
     prompt_ids: Sequence[int]
     token_ids: list[int]
     called_tools: bool = False  # it stopped after at least one call, and none is cut short
+    stop_string: str | None = None  # the one that ended the text
 
 
-Event = TokensEvent | TextEvent | ToolCallEvent | ScoresEvent | FinishEvent
+Event = TokensEvent | TextEvent | ReasoningEvent | ToolCallEvent | ScoresEvent | FinishEvent
 
 
 class Usage(NamedTuple):
     prompt_tokens: int
     cached_tokens: int
     output_tokens: int
+    reasoning_tokens: int = 0  # among the output tokens
 
 
 class GenerationResult(NamedTuple):
@@ -71,6 +79,10 @@ def tokens_of(events: Sequence[Event]) -> list[Token]:
 
 def text_of(events: Sequence[Event]) -> str:
     return "".join([event.text for event in events if isinstance(event, TextEvent)])
+
+
+def reasoning_of(events: Sequence[Event]) -> str:
+    return "".join([event.text for event in events if isinstance(event, ReasoningEvent)])
 
 
 def finish_of(events: Sequence[Event]) -> FinishEvent | None:

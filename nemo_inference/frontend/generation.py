@@ -45,7 +45,8 @@ class Choice:
         events = self._text_events(self._settled(self._text, outputs)) if self._text else self._score_events(outputs)
         if self._finish:
             called = self._finish is Finish.STOP and bool(self._calls and self._calls.has_whole_calls)
-            events.append(FinishEvent(self._finish, self.query.prompt, self.token_ids, called))
+            stop_string = self._text.stop_string if self._text else None
+            events.append(FinishEvent(self._finish, self.query.prompt, self.token_ids, called, stop_string))
         return events
 
     def _score_events(self, outputs: list[Output]) -> list[Event]:

@@ -21,6 +21,8 @@ class ImageInput(NamedTuple):
 
 
 class ChatPrompt(NamedTuple):
+    """An assistant's message may hold its thought as `reasoning_content`, whatever the template calls that."""
+
     conversation: Conversation
     images: Sequence[ImageInput] = ()
 
@@ -44,6 +46,16 @@ class ToolChoice(NamedTuple):
     functions: Sequence[FunctionSpec] = ()  # those that the reply may call
     required: bool = False
     parallel: bool | None = None  # None allows several calls only where no grammar forces a call
+
+
+class Reasoning(NamedTuple):
+    """How a chat model thinks before it answers."""
+
+    separate: bool = False  # the thought comes as `ReasoningEvent`s; otherwise it is text, with its markers
+    enabled: bool | None = None  # sets the template's switch, if it has one
+    effort: str | None = None  # as OpenAI names them; refused if the template has neither efforts nor a switch
+    effort_field: str = "reasoning_effort"
+    budget: int | None = None  # after this many tokens of thought, the model is made to close it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,6 +82,7 @@ class GenerationRequest:
     constraint: Constraint | None = None  # on a reply that calls no tool
     tool_choice: ToolChoice = ToolChoice()  # noqa: RUF009 (immutable)
     tool_call_seed: int | None = None  # makes the calls' ids reproducible
+    reasoning: Reasoning = Reasoning()  # noqa: RUF009 (immutable)
     echo: bool = False  # the prompt's tokens and text come before the new ones
     detokenize: bool = True  # if false, a choice has only a `ScoresEvent` and a `FinishEvent`
 
