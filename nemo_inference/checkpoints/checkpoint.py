@@ -1,15 +1,17 @@
 """A model as the rest of the project sees it."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from nemo_inference.architecture import Architecture
+from nemo_inference.checkpoints.names import POSITIONS
 from nemo_inference.checkpoints.rope import Rope
 from nemo_inference.checkpoints.vision.family import Vision
-from nemo_inference.storage.tensor import StoredTensor
+from nemo_inference.errors import StartupError
+from nemo_inference.storage.tensor import FirstRows, StoredTensor
 from nemo_inference.tokenization.chat import ChatTemplate
 from nemo_inference.tokenization.tokenizer import Tokenizer
 
@@ -28,6 +30,7 @@ class Checkpoint:
     # Of the first rank of a stage with these layers, from now on.
     show_progress: Callable[[Architecture, range], None] = lambda shape, layers: None
     vision: Vision | None = None  # if it takes images
+    generation_config: Mapping[str, Any] = field(default_factory=dict)  # its sampling defaults, by transformers' keys
 
     @property
     def nemo_chat_formats(self) -> dict[str, Any]:
@@ -35,3 +38,16 @@ class Checkpoint:
         keys = (("data", "chat_prompt_tokens"), ("tokenizer", "chat_template"))
         sections = ((f"{outer}.{key}", self.nemo_config.get(outer), key) for outer, key in keys)
         return {name: it[key] for name, it, key in sections if isinstance(it, dict) and it.get(key)}
+
+    def limited(self, max_model_len: int | None) -> "Checkpoint":
+        """With a context of this length, and so with no more rows of learned positions."""
+        shape, tensors, name = limited(self.architecture, max_model_len), dict(self.tensors), POSITIONS + ".weight"
+        if name in tensors:
+            tensors[name] = FirstRows(tensors[name], shape.context_length)
+        return self if max_model_len is None else replace(self, architecture=shape, tensors=tensors)
+
+
+def limited(shape: Architecture, max_model_len: int | None) -> Architecture:
+    if max_model_len is not None and max_model_len > shape.context_length:
+        raise StartupError(f"--max-model-len {max_model_len} is more than the model's {shape.context_length} positions")
+    return replace(shape, context_length=max_model_len or shape.context_length)

@@ -1,15 +1,18 @@
 """The way in for every format: tells them apart, and opens a model or reads only its config."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import fields, is_dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from nemo_inference.checkpoints.checkpoint import Checkpoint
+from nemo_inference.architecture import Architecture
+from nemo_inference.checkpoints.checkpoint import Checkpoint, limited
 from nemo_inference.checkpoints.huggingface import hub
 from nemo_inference.checkpoints.huggingface import reader as huggingface
+from nemo_inference.checkpoints.huggingface.files import weights_file
 from nemo_inference.checkpoints.layout import slots
+from nemo_inference.checkpoints.megatron import folders as megatron
 from nemo_inference.checkpoints.nemo import lightning, nemo2
 from nemo_inference.checkpoints.nemo.config import describe, model_section
 from nemo_inference.checkpoints.nemo.export import config_for
@@ -27,36 +30,69 @@ def open_checkpoint(
     *,
     hparams_file: str | None = None,
     config: Mapping[str, Any] | None = None,
+    revision: str | None = None,
+    max_model_len: int | None = None,
+    check: Callable[[Architecture], object] = lambda shape: None,
 ) -> Checkpoint:
-    """`config` replaces the stored NeMo config. Tensors are checked here, and read when they are asked for."""
+    """`config` replaces the stored NeMo config. Tensors are checked here, and read when they are asked for.
+
+    `check` may refuse the model by its config, before its weights are downloaded.
+    """
+
+    def check_all(shape: Architecture) -> None:
+        check(limited(shape, max_model_len))
+
     config = None if config is None else model_section(config)
-    if saved := _find_nemo(model, hparams_file, with_weights=True):
-        return watched(saved.open(config, tokenizer_name, chat_template))
-    checkpoint = huggingface.open_checkpoint(model, tokenizer_name, chat_template)
-    return watched(checkpoint if config is None else _reconfigured(checkpoint, _made_up_config(model), config))
+    if saved := _find_saved(model, hparams_file, revision):
+        check_all(describe(saved.config if config is None else config, vocab_size=0).architecture)
+        if _is_on_hub(model) and isinstance(saved.places[0], Folder):  # an archive has come whole
+            saved = _open(hub.folder(model, hub.NEMO_FILES, revision)) or saved
+        checkpoint = saved.open(config, tokenizer_name, chat_template)
+    else:
+        checkpoint = huggingface.open_checkpoint(
+            model, tokenizer_name, chat_template, revision=revision, max_model_len=max_model_len, check=check_all
+        )
+        checkpoint = checkpoint if config is None else _reconfigured(checkpoint, _made_up_config(model), config)
+    return watched(checkpoint.limited(max_model_len))
 
 
 def read_config(model: str, hparams_file: str | None = None) -> dict[str, Any]:
     """Any model's config, with NeMo 1's keys."""
-    saved = _find_nemo(model, hparams_file, with_weights=False)
+    saved = _find_saved(model, hparams_file)
     return saved.config if saved else _made_up_config(model)
 
 
-def _find_nemo(model: str, hparams_file: str | None, with_weights: bool) -> Saved | None:
+def lacks_weights(model: str, revision: str | None = None) -> bool:
+    """Whether it is a Hugging Face model whose weights are not on this machine."""
+    if _find_saved(model, None, revision):
+        return False
+    return weights_file(hub.config_folder(model, revision)) is None
+
+
+def _find_saved(model: str, hparams_file: str | None, revision: str | None = None) -> Saved | None:
     """None for a Hugging Face model."""
     path = Path(os.path.expanduser(model))
-    if lightning.names_checkpoint(path):
-        return lightning.open_checkpoint(path, hparams_file)
-    if not (hub.is_local(model) or _is_missing_file(model)):
-        fetched = hub.fetch_nemo(model, with_weights)
+    if _is_on_hub(model):
+        fetched = hub.fetch_nemo(model, revision)
         saved = _open(fetched) if fetched else None
+    elif revision:
+        raise StartupError(f"--revision goes with a name on the Hugging Face hub, and {model} is a path")
+    elif os.path.exists(path) and (found := megatron.find(path)):
+        saved = found
+    elif lightning.names_checkpoint(path):
+        return lightning.open_checkpoint(path, hparams_file)
     elif not os.path.exists(path):
         raise StartupError(f"there is no file or folder {model}")
     elif (saved := _open(path)) is None and not (path / "config.json").exists():
+        hub.refuse_other_kinds(model, Folder(path).names())
         return lightning.open_run(path, hparams_file)
     if hparams_file:
         raise StartupError(f"an hparams file goes with a Lightning checkpoint, and {model} is not one")
     return saved
+
+
+def _is_on_hub(model: str) -> bool:
+    return not (hub.is_local(model) or _is_missing_file(model) or lightning.names_checkpoint(Path(model)))
 
 
 def _is_missing_file(model: str) -> bool:
@@ -67,6 +103,7 @@ def _is_missing_file(model: str) -> bool:
 
 def _open(path: Path) -> Saved | None:
     if not path.is_dir():
+        hub.refuse_other_kinds(str(path), [path.name])
         if saved := _open_tree(open_archive(path), ".nemo archive"):
             return saved
         raise StartupError(f"{path} holds no {CONFIG}")

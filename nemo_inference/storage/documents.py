@@ -1,6 +1,7 @@
-"""YAML and JSON files as plain data of bounded size. No tag or resolver in them is acted on."""
+"""YAML and JSON files as plain data of bounded size. Only references and arithmetic in them are acted on."""
 
 import json
+import operator
 import re
 from collections.abc import Callable
 from itertools import count
@@ -15,6 +16,16 @@ MOST_DEPTH = 64
 MOST_VALUES = 200_000
 _YAML_MIB = 1
 _REFERENCE = re.compile(r"\$\{(\.*)(\w+(?:\.\w+)*)\}")
+_INNERMOST = re.compile(r"\$\{[^${}]*\}")
+_CALL = re.compile(r"\$\{(\w+):([^,]+),([^,]+)\}")
+_RESOLVERS: dict[str, Callable[[Any, Any], Any]] = {  # as NeMo and its launcher register them
+    "multiply": operator.mul,
+    "sum": operator.add,
+    "divide_floor": operator.floordiv,
+    "divide_ceil": lambda number, divisor: -(-number // divisor),
+}
+_MOST_HOPS = 8
+_LONGEST_EXPRESSION = 256
 # YAML 1.1 wants a dot and a signed exponent in a float. OmegaConf, which wrote these files, does not.
 _EXPONENT = re.compile(r"^[-+]?\d+(\.\d*)?[eE][-+]?\d+$")
 
@@ -73,11 +84,17 @@ def plain(root: object, unwrap: Callable[[Any], object] = lambda value: value) -
 
 
 def resolve_references(root: dict[str, Any]) -> None:
-    """Replace each value like `${.encoder_seq_length}` by the scalar that it names. Others stay as text."""
+    """Replace each value like `${.encoder_seq_length}` or `${multiply:4,${.hidden_size}}` by its scalar.
 
-    def follow(value: Any, parents: list[Any], hops: int = 8) -> Any:
-        if not (hops and isinstance(value, str) and (match := _REFERENCE.fullmatch(value))):
+    Others stay as text.
+    """
+    lookups = count(1)
+
+    def follow(value: Any, parents: list[Any], hops: int = _MOST_HOPS) -> Any:
+        if not (hops and isinstance(value, str) and value.startswith("${") and next(lookups) <= MOST_VALUES):
             return value
+        if not (match := _REFERENCE.fullmatch(value)):
+            return _computed(value, lambda reference: follow(reference, parents, hops))
         trail = parents[: max(1, len(parents) + 1 - len(match[1]))] if match[1] else [root]
         for key in match[2].split("."):
             if not isinstance(trail[-1], dict) or key not in trail[-1]:
@@ -89,10 +106,36 @@ def resolve_references(root: dict[str, Any]) -> None:
         for key, value in parents[-1].items():
             if isinstance(value, dict):
                 visit([*parents, value])
+            elif isinstance(value, list):
+                value[:] = [follow(item, parents) for item in value]
             else:
                 parents[-1][key] = follow(value, parents)
 
     visit([root])
+
+
+def _computed(expression: str, follow: Callable[[str], Any]) -> Any:
+    """The number that arithmetic gives, from the inside out, or else the text itself."""
+
+    def evaluate(inner: re.Match[str]) -> str:
+        if call := _CALL.fullmatch(inner[0]):
+            return str(_RESOLVERS[call[1]](_number(call[2]), _number(call[3])))
+        return str(_number(str(follow(inner[0]) if _REFERENCE.fullmatch(inner[0]) else "")))
+
+    text, replaced = expression, int(len(expression) <= _LONGEST_EXPRESSION)
+    try:
+        while replaced:
+            text, replaced = _INNERMOST.subn(evaluate, text)
+        return _number(text)
+    except (ValueError, KeyError, ArithmeticError):
+        return expression
+
+
+def _number(text: str) -> int | float:
+    number = int(text) if text.strip().lstrip("+-").isdigit() else float(text)
+    if not abs(number) < 1 << 63:
+        raise ValueError("it is too large")
+    return number
 
 
 def _check_depth(data: bytes) -> None:

@@ -35,8 +35,12 @@ def explained(problem: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
-        raise StartupError(f"{problem}: {cause[:600]}") from error
+        raise StartupError(f"{problem}: {one_line(error)}") from error
+
+
+def one_line(error: Exception) -> str:
+    """A library's message may give its cause on any of its lines."""
+    return " ".join(filter(None, map(str.strip, str(error).splitlines())))[:600] or type(error).__name__
 
 
 @dataclass(frozen=True)

@@ -10,14 +10,18 @@ import zipfile
 from collections import OrderedDict
 from collections.abc import Callable
 from functools import cache
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from nemo_inference.storage.chunks import DTYPES, Block, Shape
 from nemo_inference.storage.files import Span, SpanReader, explained
 
 _PICKLE_MIB = 1024  # the index of a checkpoint from thousands of ranks is large
 _MOST_AXES = 8
+_NAMESPACES = ("argparse.Namespace", "types.SimpleNamespace")
 _STORAGES = {"torch.FloatStorage": "float32", "torch.BFloat16Storage": "bfloat16", "torch.HalfStorage": "float16"}
+_ITEM_BYTES = {"Double": 8, "Long": 8, "Float": 4, "Int": 4, "BFloat16": 2, "Half": 2, "Short": 2}
+_ITEM_BYTES |= dict.fromkeys(("Char", "Byte", "Bool"), 1)
+_OLD_MAGIC = b"\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19."  # a pickled number, with which torch before 1.6 began a file
 
 
 class Record:
@@ -80,9 +84,11 @@ def sizes(values: Any) -> Shape:
 
 
 def unwrap(value: Any) -> object:
-    """What an OmegaConf node or a dict subclass stands for."""
+    """What an OmegaConf node, a namespace or a dict subclass stands for."""
     if not isinstance(value, Record):
         return value
+    if value.kind in _NAMESPACES:
+        return value.state
     if value.kind.startswith("omegaconf.") and isinstance(value.state, dict):
         return value.state.get("_content", value.state.get("_val"))
     return value.entries or None
@@ -96,10 +102,12 @@ def load_pickle(span: Span) -> Any:
 
 def load_torch(span: Span) -> Any:
     """What `torch.save` was given, with a `SavedTensor` for each tensor."""
-    is_zip = span.head().startswith(b"PK")
+    head = span.head()
     with explained(f"{span.name} is cut off or damaged"):
-        if not is_zip:
-            raise ValueError("it is not the zip file that torch.save has written since torch 1.6")
+        if not head.startswith(b"PK"):
+            if _OLD_MAGIC not in head:
+                raise ValueError("it does not begin as a file from torch.save does")
+            return _load_unzipped(span)
         with zipfile.ZipFile(SpanReader(span)) as archive:
             members = {info.filename.partition("/")[2]: info for info in archive.infolist()}
             if "byteorder" in members and _stored(span, members["byteorder"]).head() != b"little":
@@ -109,6 +117,24 @@ def load_torch(span: Span) -> Any:
             unpickler = _Unpickler(io.BytesIO(archive.read(members["data.pkl"])))
         unpickler.storage = lambda key: _stored(span, members[f"data/{key}"])
         return unpickler.load()
+
+
+def _load_unzipped(span: Span) -> Any:
+    """The format before torch 1.6: five pickles, and then each storage as its length and its values."""
+    storages: dict[str, Span] = {}
+    with io.BufferedReader(SpanReader(span.part(0, min(span.size, _PICKLE_MIB << 20)))) as file:
+        *_, system = (_Unpickler(file).load() for _ in range(3))
+        if not system["little_endian"]:
+            raise ValueError("its values are not little-endian")
+        unpickler = _Unpickler(file)
+        unpickler.storage = storages.__getitem__
+        saved, keys, position = unpickler.load(), _Unpickler(file).load(), file.tell()
+    for key in keys:
+        (length,) = struct.unpack("<q", span.part(position, 8).read(1))
+        item_bytes = _ITEM_BYTES[unpickler.classes[key].removeprefix("torch.").removesuffix("Storage")]
+        storages[key] = span.part(position + 8, length * item_bytes)
+        position += 8 + storages[key].size
+    return saved
 
 
 def _stored(span: Span, info: zipfile.ZipInfo) -> Span:
@@ -122,8 +148,9 @@ def _stored(span: Span, info: zipfile.ZipInfo) -> Span:
 class _Unpickler(pickle.Unpickler):
     storage: Callable[[str], Span]
 
-    def __init__(self, file: io.BytesIO) -> None:
+    def __init__(self, file: IO[bytes]) -> None:
         super().__init__(file)
+        self.classes: dict[str, str] = {}  # of the storages, by key
         # Made anew for each file, because a pickle can set attributes on whatever it is handed.
         self._record = cache(lambda kind: type("Record", (Record,), {"kind": kind}))
         self._allowed: dict[str, Any] = {
@@ -142,5 +169,8 @@ class _Unpickler(pickle.Unpickler):
         return self._allowed.get(kind) or self._record(kind)
 
     def persistent_load(self, id: Any) -> _Storage:
-        _, storage_class, key, *_ = id
+        _, storage_class, key, _, _, *view = id
+        if any(view):
+            raise ValueError("it holds a view of a storage, which torch has not saved since 0.4")
+        self.classes[key] = storage_class.kind
         return _Storage(lambda: self.storage(key), _STORAGES.get(storage_class.kind, storage_class.kind))

@@ -4,7 +4,7 @@ Chat templates, grammars and `convert` need it in transformers' form too, which 
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import tokenizers
@@ -21,20 +21,54 @@ _Piece = sentencepiece_model_pb2.ModelProto.SentencePiece
 
 
 class SentencePieceTokenizer(Tokenizer):
-    def __init__(self, file: Span) -> None:
-        data = file.read(VOCABULARY_MIB)
+    """`named` and `additional` are NeMo's special tokens, the first by role, such as "eos_token".
+
+    A text may spell them out, and those that the model lacks get the next ids.
+    """
+
+    def __init__(self, file: Span, named: Mapping[str, str] | None = None, additional: Sequence[str] = ()) -> None:
+        data, named = file.read(VOCABULARY_MIB), dict(named or {})
+        specials = list(dict.fromkeys([*named.values(), *additional]))
         with explained(f"{file.name} is not a SentencePiece model"):
             self._processor = SentencePieceProcessor()
             self._processor.LoadFromSerializedProto(data)
-            source = _for_transformers(sentencepiece_model_pb2.ModelProto.FromString(data), self._processor)
-        origin = Origin({"library": "sentencepiece", "type": None, "sentencepiece_legacy": False}, {"model": data})
-        super().__init__(source, origin=origin, adds_special_tokens=False)
+            proto = sentencepiece_model_pb2.ModelProto.FromString(data)
+            if specials:
+                _append_pieces(proto, specials)
+                self._processor.LoadFromSerializedProto(proto.SerializeToString())
+            source = _for_transformers(proto, self._processor, named)
+        self._spelled = re.compile(f"({'|'.join(map(re.escape, specials))})") if specials else None
+        settings = {"library": "sentencepiece", "type": None, "sentencepiece_legacy": bool(specials)}
+        settings |= {"special_tokens": named} if named else {}
+        settings |= {"additional_special_tokens": list(additional)} if additional else {}
+        super().__init__(source, origin=Origin(settings, {"model": data}), adds_special_tokens=False)
         self.named_special_ids = set()  # NeMo's offsets count the characters of <s>
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
-        return list(self._processor.encode(text))
+        return [id for _, ids, _ in self._runs(text) for id in ids]
 
     def split(self, text: str, add_special_tokens: bool) -> list[str]:
+        parts: list[str] = []
+        dropped = ""  # goes to the next token, or at the end to the last
+        for run, ids, is_special in self._runs(text):
+            cut = [run] if is_special or not ids else self._split_plain(run)
+            spare = len(cut) - len(ids)
+            dropped += "".join(cut[:spare])
+            if ids:
+                parts += [dropped + cut[spare], *cut[spare + 1 :]]
+                dropped = ""
+        return [*parts[:-1], parts[-1] + dropped] if parts else []
+
+    def _runs(self, text: str) -> Iterator[tuple[str, list[int], bool]]:
+        """Plain text and special tokens in turn, each with its ids."""
+        runs = self._spelled.split(text) if self._spelled else [text]
+        for number, run in enumerate(runs):
+            ids = [self._processor.piece_to_id(run)] if number % 2 else list(self._processor.encode(run))
+            # NeMo drops a lone space after a special token, but only if another special token follows the text.
+            is_between = number % 2 == 0 and 0 < number < len(runs) - 1
+            yield run, ids[is_between and ids[:1] == [self._processor.piece_to_id(_SPACE)] :], bool(number % 2)
+
+    def _split_plain(self, text: str) -> list[str]:
         pieces = sentencepiece_pb2.SentencePieceText.FromString(
             self._processor.encode(text, out_type="serialized_proto")
         ).pieces
@@ -68,7 +102,17 @@ def for_transformers(backend: Any, specials: Sequence[str], roles: Mapping[str, 
     return PreTrainedTokenizerFast(tokenizer_object=backend, clean_up_tokenization_spaces=False, **named)
 
 
-def _for_transformers(proto: Any, processor: Any) -> Any:
+def _append_pieces(proto: Any, specials: Sequence[str]) -> None:
+    """NeMo takes the unknown piece for a new one too, so that piece uses up an id if new ones follow it."""
+    kinds = {piece.piece: piece.type for piece in proto.pieces}
+    new = [token for token in specials if kinds.get(token, _Piece.UNKNOWN) == _Piece.UNKNOWN]
+    if new and new[-1] in kinds:
+        new.pop()
+    for token in new:
+        proto.pieces.add(piece=f"<unused_{len(proto.pieces)}>" if token in kinds else token, type=_Piece.CONTROL)
+
+
+def _for_transformers(proto: Any, processor: Any, named: Mapping[str, str]) -> Any:
     backend = tokenizers.Tokenizer(_model(proto, processor.unk_id()))
     backend.normalizer = _normalizer(proto.normalizer_spec)
     whole = sorted((it.piece for it in proto.pieces if it.type == _Piece.USER_DEFINED), key=len, reverse=True)
@@ -79,6 +123,7 @@ def _for_transformers(proto: Any, processor: Any) -> Any:
     steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     backend.decoder = decoders.Sequence(steps + [decoders.Strip(" ", 1)] * proto.normalizer_spec.add_dummy_prefix)
     roles = {"bos": processor.bos_id(), "eos": processor.eos_id(), "unk": processor.unk_id(), "pad": processor.pad_id()}
+    roles |= {role: processor.piece_to_id(named[key]) for role in roles if (key := f"{role}_token") in named}
     return for_transformers(backend, specials, roles)
 
 

@@ -1,4 +1,4 @@
-"""Lists and reads the tensors in a Hugging Face folder's weight files."""
+"""Lists and reads the tensors in a Hugging Face folder's weight files: safetensors, or else torch's pickles."""
 
 import json
 from collections.abc import Iterator
@@ -10,8 +10,14 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from nemo_inference.errors import StartupError
+from nemo_inference.storage.chunks import ChunkedTensor
+from nemo_inference.storage.files import Span, explained
+from nemo_inference.storage.pickles import SavedTensor, load_torch
 
 DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+SAFETENSORS_FILE, PICKLE_FILE = "model.safetensors", "pytorch_model.bin"
+_INDEX = ".index.json"
+_DTYPE_NAMES = {str(dtype).removeprefix("torch."): name for name, dtype in DTYPES.items()}
 
 
 class Entry(NamedTuple):
@@ -19,29 +25,61 @@ class Entry(NamedTuple):
     name: str
     shape: tuple[int, ...]
     dtype: str  # by safetensors' names
+    pickled: ChunkedTensor | None = None  # where its values lie, if the file is torch's
 
     def read(self, *index: slice) -> Tensor:
         """`index` has a slice for each of the first axes."""
+        if self.pickled is not None:
+            return _read_part(self.pickled, index)
         # Opened for each read: a mapped file's pages count as this process's memory until it is closed.
         with safe_open(self.file, "pt") as file:
             part: Tensor = file.get_slice(self.name)[index] if index else file.get_tensor(self.name)
             return part
 
 
+def weights_file(folder: Path) -> str | None:
+    """The name of the folder's weights, which may be in shards that an index lists."""
+    names = (SAFETENSORS_FILE, PICKLE_FILE)
+    return next((name for name in names if (folder / name).exists() or (folder / (name + _INDEX)).exists()), None)
+
+
 def entries(folder: Path) -> Iterator[Entry]:
-    files, index = [folder / "model.safetensors"], folder / "model.safetensors.index.json"
-    if not files[0].exists() and index.exists():
-        try:
+    if (name := weights_file(folder)) is None:
+        raise StartupError(f"{folder} holds no weights: neither {SAFETENSORS_FILE} nor {PICKLE_FILE}, nor an index")
+    files, index = [folder / name], folder / (name + _INDEX)
+    if not files[0].exists():
+        with explained(f"{index} is not an index of weights"):
             files = [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
-        except (ValueError, KeyError) as error:
-            raise StartupError(f"{index} is not an index of weights: {error}") from error
     for path in files:
         if not path.exists():
-            raise StartupError(f"{path} is missing; weights are read from safetensors files only")
-        try:
-            with safe_open(path, "pt") as file:
-                for name in file.keys():  # noqa: SIM118 (not a dict)
-                    part = file.get_slice(name)
-                    yield Entry(path, name, tuple(part.get_shape()), part.get_dtype())
-        except (SafetensorError, OSError) as error:
-            raise StartupError(f"cannot read {path}: {error}") from error
+            raise StartupError(f"{path} is missing")
+        yield from (_pickled if name == PICKLE_FILE else _safetensors)(path)
+
+
+def _safetensors(path: Path) -> Iterator[Entry]:
+    try:
+        with safe_open(path, "pt") as file:
+            for name in file.keys():  # noqa: SIM118 (not a dict)
+                part = file.get_slice(name)
+                yield Entry(path, name, tuple(part.get_shape()), part.get_dtype())
+    except (SafetensorError, OSError) as error:
+        raise StartupError(f"cannot read {path}: {error}") from error
+
+
+def _pickled(path: Path) -> Iterator[Entry]:
+    state = load_torch(Span.of(path))
+    if not isinstance(state, dict) or not all(isinstance(name, str) for name in state):
+        raise StartupError(f"{path} holds no state dict")
+    for name, value in dict.items(state):
+        if not isinstance(value, SavedTensor):
+            raise StartupError(f"{name!r} in {path} is not a plain tensor")
+        with explained(f"cannot read {name} in {path}"):
+            block = value.block()
+        yield Entry(path, name, block.shape, _DTYPE_NAMES.get(block.dtype, block.dtype), ChunkedTensor.of(name, block))
+
+
+def _read_part(tensor: ChunkedTensor, index: tuple[slice, ...]) -> Tensor:
+    for axis, run in enumerate(index):
+        start, stop, _ = run.indices(tensor.shape[axis])
+        tensor = tensor.narrow(axis, start, max(start, stop))
+    return tensor.read()[tuple(slice(None, None, run.step) for run in index)]

@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 from operator import index
 from pathlib import Path
@@ -11,14 +12,17 @@ from transformers import AutoTokenizer
 
 from nemo_inference.architecture import Architecture
 from nemo_inference.checkpoints.checkpoint import Checkpoint
+from nemo_inference.checkpoints.generation import listed_eos_ids, sampling_defaults
 from nemo_inference.checkpoints.huggingface import hub
 from nemo_inference.checkpoints.huggingface.config import VISIONS, read_model_config
+from nemo_inference.checkpoints.huggingface.files import SAFETENSORS_FILE, weights_file
 from nemo_inference.checkpoints.huggingface.weights import find_tensors
 from nemo_inference.checkpoints.names import OUTPUT, WORDS
 from nemo_inference.checkpoints.rope import Rope
 from nemo_inference.checkpoints.vision.family import Vision
 from nemo_inference.errors import StartupError
-from nemo_inference.storage.files import Span, explained
+from nemo_inference.storage.documents import read_json
+from nemo_inference.storage.files import Folder, Span, explained
 from nemo_inference.tokenization.chat import ChatTemplate
 from nemo_inference.tokenization.sentence_piece import SentencePieceTokenizer
 from nemo_inference.tokenization.tokenizer import Origin, Tokenizer
@@ -28,14 +32,24 @@ log = logging.getLogger(__name__)
 MOST_PADDING = 1024  # spare rows of an embedding; more suggests the wrong tokenizer
 
 
-def open_checkpoint(model: str, tokenizer_name: str | None = None, chat_template: str | None = None) -> Checkpoint:
-    # The config comes first, so that a model that we cannot run is refused before its download.
-    folder = hub.folder(model, hub.SMALL_FILES)
-    family, config, architecture, rope = read_model_config(folder)
+def open_checkpoint(
+    model: str,
+    tokenizer_name: str | None = None,
+    chat_template: str | None = None,
+    *,
+    revision: str | None = None,
+    max_model_len: int | None = None,
+    check: Callable[[Architecture], object] = lambda shape: None,
+) -> Checkpoint:
+    """The weights come last, so that a model that we or `check` refuse is not downloaded."""
+    folder = hub.config_folder(model, revision)
+    family, config, architecture, rope = read_model_config(folder, max_model_len)
+    check(architecture)
     tokenizer = _read_tokenizer(tokenizer_name or model, None if tokenizer_name else folder, config)
     vision = _open_vision(folder, config, tokenizer)
     template = ChatTemplate(tokenizer, chat_template, wants_parts=bool(vision) and not chat_template)
-    tensors = find_tensors(hub.folder(model, hub.SAFETENSORS), family, architecture)
+    generation = read_generation_config(folder, config)
+    tensors = find_tensors(weights := hub.weights_folder(model, folder, revision), family, architecture)
     if architecture.vocab_size - tokenizer.size > MOST_PADDING:
         log.warning("the tokenizer has only %d of the model's %d ids", tokenizer.size, architecture.vocab_size)
     architecture = replace(
@@ -43,17 +57,34 @@ def open_checkpoint(model: str, tokenizer_name: str | None = None, chat_template
         vocab_size=min(architecture.vocab_size, tokenizer.size),
         tied_embeddings=OUTPUT + ".weight" not in tensors,
     )
-    eos_ids = frozenset(id for id in _eos_ids(folder, config, tokenizer) if 0 <= id < architecture.vocab_size)
-    dtype, format = tensors[WORDS + ".weight"].dtype, f"Hugging Face {config.model_type}, safetensors"
+    ends = {tokenizer.eos_id, *generation["eos_token_id"]}
+    files = "safetensors" if weights_file(weights) == SAFETENSORS_FILE else weights_file(weights)
     return Checkpoint(
-        architecture, tokenizer, template, eos_ids, dtype, tensors, rope=rope, format=format, vision=vision
+        architecture,
+        tokenizer,
+        template,
+        frozenset(id for id in ends if id is not None and 0 <= id < architecture.vocab_size),
+        tensors[WORDS + ".weight"].dtype,
+        tensors,
+        rope=rope,
+        format=f"Hugging Face {config.model_type}, {files}",
+        vision=vision,
+        generation_config=sampling_defaults(generation),
     )
 
 
 def read_shape(model: str) -> tuple[Architecture, Rope | None, Any]:
     """The architecture, rotary embedding and dtype as config.json has them."""
-    _, config, architecture, rope = read_model_config(hub.folder(model, hub.SMALL_FILES))
+    _, config, architecture, rope = read_model_config(hub.config_folder(model))
     return architecture, rope, config.dtype
+
+
+def read_generation_config(folder: Path, config: Any) -> dict[str, Any]:
+    """Its "eos_token_id" is a list, which comes from the model's config if there is no such file."""
+    file = Folder(folder).get("generation_config.json")
+    values = read_json(file) if file else {"eos_token_id": getattr(config.get_text_config(), "eos_token_id", None)}
+    with explained(f"cannot use eos_token_id in {folder / 'generation_config.json'}"):
+        return values | {"eos_token_id": list(map(index, listed_eos_ids(values)))}
 
 
 def load_tokenizer(folder: Path, config: Any = None) -> Any:
@@ -71,14 +102,6 @@ def _open_vision(folder: Path, config: Any, tokenizer: Tokenizer) -> Vision | No
         if (path := folder / "chat_template.json").exists():  # the processor's, which knows of images
             tokenizer.source.chat_template = json.loads(path.read_bytes())["chat_template"]
         return vision(folder, config, tokenizer)
-
-
-def _eos_ids(folder: Path, config: Any, tokenizer: Tokenizer) -> set[int]:
-    path = folder / "generation_config.json"
-    with explained(f"cannot use eos_token_id in {path}"):
-        text = config.get_text_config()
-        ids = json.loads(path.read_bytes()).get("eos_token_id") if path.exists() else text.eos_token_id
-        return {index(id) for id in [*(ids if isinstance(ids, list) else [ids]), tokenizer.eos_id] if id is not None}
 
 
 def _read_tokenizer(name: str, folder: Path | None, config: Any) -> Tokenizer:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers import AutoConfig, GenerationConfig
+from transformers import AutoConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from nemo_inference.architecture import Architecture
@@ -18,6 +18,7 @@ from nemo_inference.checkpoints.checkpoint import Checkpoint
 from nemo_inference.checkpoints.huggingface.families import FAMILIES
 from nemo_inference.checkpoints.huggingface.family import Family
 from nemo_inference.checkpoints.huggingface.reader import load_tokenizer
+from nemo_inference.checkpoints.huggingface.version4 import add_version_4_keys
 from nemo_inference.checkpoints.layout import lost_options, slots
 from nemo_inference.errors import StartupError
 
@@ -31,9 +32,9 @@ def write_huggingface(checkpoint: Checkpoint, folder: Path) -> None:
     config = _config(checkpoint)
     family, tokenizer = FAMILIES[config.model_type], checkpoint.tokenizer
     config.save_pretrained(folder)
-    generation = GenerationConfig(bos_token_id=tokenizer.bos_id, eos_token_id=sorted(checkpoint.eos_ids) or None)
-    generation.save_pretrained(folder)
+    _write_generation_config(checkpoint, folder)
     tokenizer.source.save_pretrained(folder)
+    add_version_4_keys(folder)
     if tokenizer.origin.settings["library"] == "sentencepiece":
         (folder / "tokenizer.model").write_bytes(tokenizer.origin.files["model"])
     written = load_tokenizer(folder, config)
@@ -42,6 +43,14 @@ def write_huggingface(checkpoint: Checkpoint, folder: Path) -> None:
     for key in checkpoint.nemo_chat_formats:
         log.warning("a Hugging Face folder has no place for %s; for chat, serve it with --chat-template", key)
     _write_shards(_tensors(checkpoint, family, family.describe(config)), folder)
+
+
+def _write_generation_config(checkpoint: Checkpoint, folder: Path) -> None:
+    ids = {"bos_token_id": checkpoint.tokenizer.bos_id, "eos_token_id": sorted(checkpoint.eos_ids) or None}
+    defaults = dict(checkpoint.generation_config)
+    if defaults.keys() & {"temperature", "top_k", "top_p", "min_p"}:  # which transformers uses only when it samples
+        defaults.setdefault("do_sample", True)
+    (folder / "generation_config.json").write_text(json.dumps(ids | defaults, indent=2) + "\n")
 
 
 def _config(checkpoint: Checkpoint) -> Any:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -21,6 +22,7 @@ from nemo_inference.errors import StartupError
 from nemo_inference.storage.documents import plain, resolve_references
 
 OWN_SECTION = "nemo_inference"
+WHOLE_TE_LAYER = "megatron_gpt_full_te_layer_autocast"
 GATED: dict[str, Activation] = {"swiglu": "silu", "geglu": "gelu", "reglu": "relu"}
 UNGATED: dict[str, Activation] = {"gelu": "gelu", "squared-relu": "squared_relu", "approx-gelu": "gelu_sigmoid"}
 
@@ -31,18 +33,35 @@ _ONLY: dict[str, tuple[object, ...]] = {
     "attention_type": ("multihead",),
     "normalize_attention_scores": (True,),
     "num_moe_experts": (1, 0),
-    "name": ("", "te_gpt", "modelopt", "decoder_block_gpt", "megatron_gpt_full_te_layer_autocast", "megatron_gpt"),
-    "mcore_customization_config": ({},),
+    "name": ("", "te_gpt", "modelopt", "decoder_block_gpt", WHOLE_TE_LAYER, "megatron_gpt"),
     "drop_layers": ([],),
     "softmax_type": ("vanilla",),
     "mtp_num_layers": (0,),
     **dict.fromkeys(("headscale", "megatron_legacy", "multi_query_attention", "multi_latent_attention"), _OFF),
     **dict.fromkeys(("apply_residual_connection_post_layernorm", "qk_l2_norm", "rope_scaling"), _OFF),
+    **dict.fromkeys(("attention_output_gate", "heterogeneous_block_specs", "is_hybrid_model", "use_mup"), _OFF),
+    **dict.fromkeys(("parallel_attention", "new_decoder_architecture", "enable_mhc_connections"), _OFF),
     **dict.fromkeys(("softmax_scale", "no_rope_freq", "attn_logit_softcapping", "final_logit_softcapping"), ()),
+    **dict.fromkeys(("window_attn_skip_freq", "experimental_attention_variant", "wide_residual"), ()),
+    **dict.fromkeys(("activation_func_clamp_value", "activation_func_tanh_clamp_scale"), ()),
+    "activation_func_tanh_clamp_scale_linear": (),
+    "glu_linear_offset": (0,),
 }
+# `mcore_customization_config` overrides fields of Megatron's TransformerConfig. These are the ones that we read,
+# with NeMo's keys for them, and those that only affect training.
+_CUSTOMIZATION = "mcore_customization_config"
+_CUSTOMIZABLE = {"add_bias_linear": "bias", "add_qkv_bias": "qkv_bias"} | {
+    key: key
+    for key in (
+        *("window_size", "layernorm_epsilon", "layernorm_zero_centered_gamma", "normalization", "qk_layernorm"),
+        *("rotary_interleaved", "bias_activation_fusion", "kv_channels", "num_query_groups", "ffn_hidden_size"),
+    )
+}
+_FOR_TRAINING = re.compile(r"overlap|micro_?batch|fusion|recompute|dropout|cuda_graph|fp8|fp32|init_|comm|grad|loss")
 _ONLY_IF_LEGACY: dict[str, tuple[object, ...]] = {
     "transformer_engine": _OFF,
     "virtual_pipeline_model_parallel_size": (),
+    "window_size": (),
 }
 _MCORE_KEYS = (
     "qkv_bias",
@@ -58,25 +77,29 @@ _Number = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
 class Own(BaseModel):
-    """The section in which `convert` notes what NeMo's keys cannot say."""
+    """The section for what NeMo's keys cannot say, which `convert` and the readers of other formats write."""
 
     eos_ids: list[int] = []
     bos_id: int | None = None
-    window: Annotated[int, Field(ge=0, le=1 << 30)] = 0
     activation: Activation | None = None
     gated: bool = False
     tokenizer_folder: str | None = None
     add_special_tokens: bool = False
+    chat_template: str | None = None
+    generation_config: dict[str, Any] = {}
 
 
 class Config(BaseModel):
     mcore_gpt: bool = False
+    name: str = ""  # of the layer spec
     num_layers: _Small
     hidden_size: _Size
     num_attention_heads: _Small
     ffn_hidden_size: _Size | None = None
     kv_channels: _Small | None = None
     num_query_groups: _Small | None = None
+    # How many positions a token sees before and after its own; -1 is all, but attention is always causal.
+    window_size: tuple[Annotated[int, Field(ge=-1, lt=1 << 30)], Literal[0, -1]] = (-1, 0)
     encoder_seq_length: _Size | None = None
     max_position_embeddings: _Size | None = None
     normalization: Annotated[
@@ -131,7 +154,7 @@ def model_section(document: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def parse(values: Mapping[str, Any]) -> Config:
-    values = {key: value for key, value in values.items() if value is not None}
+    values = {key: value for key, value in {**values, **_customized(values)}.items() if value is not None}
     try:
         config = Config.model_validate(values)
     except ValidationError as error:
@@ -161,7 +184,7 @@ def describe(values: Mapping[str, Any], vocab_size: int) -> ParsedModel:
         groups,
         head_size,
         RotarySpec(rope.frequencies(head_size), config.rotary_interleaved) if rope else RotarySpec(),
-        window=config.own.window,
+        window=config.window_size[0] + 1,
         query_key_norms=config.qk_layernorm,
         qkv_bias=config.bias or config.qkv_bias,
         projection_bias=config.bias,
@@ -181,10 +204,19 @@ def describe(values: Mapping[str, Any], vocab_size: int) -> ParsedModel:
     return ParsedModel(architecture, rope)
 
 
+def _customized(values: Mapping[str, Any]) -> dict[str, Any]:
+    if not isinstance(fields := values.get(_CUSTOMIZATION) or {}, dict):
+        raise StartupError(f"the config's {_CUSTOMIZATION} is not a mapping")
+    for key, value in fields.items():
+        is_harmless = value in (None, *_ONLY.get(key, ())) or (key not in _ONLY and _FOR_TRAINING.search(str(key)))
+        if not (key in _CUSTOMIZABLE or is_harmless):
+            raise StartupError(f"the config's {_CUSTOMIZATION}.{key}: {_shown(value)} is not supported")
+    changes = {_CUSTOMIZABLE[key]: value for key, value in fields.items() if key in _CUSTOMIZABLE}
+    return changes if values.get("mcore_gpt") else {}
+
+
 def _refuse_what_we_lack(values: Mapping[str, Any], config: Config) -> None:
-    # Which positions a window holds depends on NeMo's attention back end, so only one that we wrote is known.
-    only = _ONLY | {"window_size": ([config.own.window - 1, 0],) if config.own.window else ()}
-    for key, allowed in (only if config.mcore_gpt else only | _ONLY_IF_LEGACY).items():
+    for key, allowed in (_ONLY if config.mcore_gpt else _ONLY | _ONLY_IF_LEGACY).items():
         if key in values and values[key] not in allowed:
             model = " on a legacy model" if key in _ONLY_IF_LEGACY else ""
             raise StartupError(f"the config's {key}: {_shown(values[key])} is not supported{model}")
@@ -200,7 +232,8 @@ def _activation(config: Config) -> tuple[Activation, bool]:
     if (activation := gated or UNGATED.get(config.activation)) is None:
         known = ", ".join([*UNGATED, *GATED, *(f"fast-{name}" for name in GATED)])
         raise StartupError(f"the config's activation {_shown(config.activation)} is not supported; these are: {known}")
-    is_tanh = activation == "gelu" if config.bias_activation_fusion else config.openai_gelu
+    is_fused = config.bias_activation_fusion or (config.mcore_gpt and config.name == WHOLE_TE_LAYER)
+    is_tanh = activation == "gelu" if is_fused else config.openai_gelu
     return "gelu_tanh" if is_tanh else activation, gated is not None
 
 
@@ -221,7 +254,8 @@ def _rope(config: Config, head_size: int) -> Rope | None:
 
 def _context_length(config: Config) -> int:
     if config.position_embedding_type == "rope":
-        return max(config.encoder_seq_length or 0, config.max_position_embeddings or 0) or 512
+        scaled = (config.max_position_embeddings or 0) * max(1, config.seq_len_interpolation_factor or 1)
+        return max(config.encoder_seq_length or 0, int(min(scaled, 1 << 30))) or 512
     return min(config.position_rows, config.encoder_seq_length or config.position_rows)
 
 

@@ -27,13 +27,29 @@ def read_weights(tree: Tree, shape: Architecture) -> SavedWeights:
             tensors = _torch_dist_tensors(tree)
         case _:
             raise StartupError(f"the sharded_backend {backend!r} of {tree} is not supported; zarr and torch_dist are")
-    prefix = "module." if any(tensor.name.startswith("module.") for tensor in tensors) else "model."
+    prefix = next((it for it in ("module.", "model.") if any(tensor.name.startswith(it) for tensor in tensors)), "")
     return SavedWeights(unstacked(tensors, shape.num_layers), f"mcore weights in {backend}", prefix)
+
+
+def read_common(tree: Tree) -> Any:
+    """What was saved beside the tensors, or None. Newer versions of Megatron keep it in a chunk, not in common.pt."""
+    if file := tree.get("common.pt"):
+        return load_torch(file)
+    if (span := tree.get(".metadata")) is None:
+        return None
+    metadata = load_pickle(span)
+    with explained(f"{span.name} is not the index of a torch_dist checkpoint"):
+        places = {index.state["fqn"]: place.state for index, place in metadata.state["storage_data"].items()}
+        if (place := places.get("common_state/shard_0_1")) is None:
+            return None
+        path, extent = str(place["relative_path"]), sizes([place["offset"], place["length"]])
+    saved = load_torch(require(tree, path).part(*extent))
+    return saved[0] if isinstance(saved, list) and saved else None
 
 
 def _is_array(tree: Tree, name: str) -> bool:
     """A folder with a model's name counts without its header too, so that the header is named as missing."""
-    is_folder = tree.get(name) is None and name.startswith(("model.", "module."))
+    is_folder = tree.get(name) is None and name.startswith(("model.", "module.", "decoder.", "embedding."))
     return names.is_weight(name) and (is_folder or (tree / name).get(".zarray") is not None)
 
 

@@ -18,8 +18,7 @@ def config_for(shape: Architecture, rope: Rope | None, dtype: torch.dtype | None
     attention, mlp, norm = shape.layers[0].attention, shape.layers[0].mlp, shape.norm
     bias = attention.projection_bias or mlp.bias
     activation, own = _activation(mlp, bias)
-    if attention.window:
-        own["window"] = attention.window
+    unscaled = max(1, int(shape.context_length / max(1, (rope and rope.stretch) or 1)))
     return {
         "mcore_gpt": True,
         "num_layers": shape.num_layers,
@@ -29,7 +28,7 @@ def config_for(shape: Architecture, rope: Rope | None, dtype: torch.dtype | None
         "num_query_groups": attention.num_kv_heads,
         "kv_channels": attention.head_size,
         "encoder_seq_length": shape.context_length,
-        "max_position_embeddings": shape.context_length,
+        "max_position_embeddings": unscaled,
         "normalization": "rmsnorm" if norm.kind == "rms" else "layernorm1p" if norm.plus_one else "layernorm",
         "layernorm_zero_centered_gamma": norm.plus_one,
         "layernorm_epsilon": norm.epsilon,

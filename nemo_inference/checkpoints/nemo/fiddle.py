@@ -53,6 +53,8 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "Llama31Config8B": _sized(_LLAMA31, 32, 4096, 14336, 32),
     "Llama31Config70B": _sized(_LLAMA31, 80, 8192, 28672, 64),
     "Llama31Config405B": _sized(_LLAMA31, 126, 16384, 53248, 128),
+    "Llama31NemotronNano8BConfig": _sized(_LLAMA31, 32, 4096, 14336, 32, 8, 128),
+    "Llama31Nemotron70BConfig": _sized(_LLAMA31, 80, 8192, 28672, 64, 8, 128),
     "Llama32Config1B": _sized(_LLAMA32, 16, 2048, 8192, 32),
     "Llama32Config3B": _sized(_LLAMA32, 28, 3072, 8192, 24),
     "MistralConfig7B": _sized(_MISTRAL, 32, 4096, 14336, 32),

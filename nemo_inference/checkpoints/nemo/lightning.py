@@ -16,6 +16,7 @@ from nemo_inference.storage.pickles import load_torch, unwrap
 
 _KIND = "Lightning checkpoint"
 _HPARAMS = "hparams.yaml"
+_SIGNS = "config.json, model_config.yaml, context folder, iter_* folder, .nemo or .ckpt"
 
 
 def names_checkpoint(path: Path) -> bool:
@@ -53,7 +54,7 @@ def open_run(run: Path, hparams_file: str | None) -> Saved:
             found |= {folder / name for name in Folder(place).names() if not name.startswith(".")}
     checkpoints = sorted(path for path in found if names_checkpoint(path) or _is_nemo2(path))
     if not checkpoints:
-        raise StartupError(f"{run} holds no model: no config.json, model_config.yaml, context folder, .nemo or .ckpt")
+        raise StartupError(f"{run} holds no model: no {_SIGNS}")
     if len(checkpoints) > 1:
         listed = ", ".join(str(path.relative_to(run)) for path in checkpoints)
         raise StartupError(f"{run} holds several checkpoints; name one of them: {listed}")

@@ -1,4 +1,4 @@
-"""NeMo's names for tensors, and ours."""
+"""NeMo's and Megatron's names for tensors, and ours."""
 
 import re
 
@@ -18,11 +18,26 @@ _LEGACY = {
     "mlp.dense_h_to_4h_2.": UP + ".",
     "mlp.dense_4h_to_h.": ours.FC2 + ".",
 }
-_RENAMED = _LEGACY | {fused: norm for norm, fused in FUSED_NORMS.items()}
+_OLD_MEGATRON = {
+    "transformer.": "decoder.",
+    "input_norm.": ours.ATTENTION_NORM + ".",
+    "post_attention_norm.": ours.MLP_NORM + ".",
+    "final_norm.": "final_layernorm.",
+    ".attention.": ".self_attention.",
+}
+_WHOLE_TE_LAYER = {  # Transformer Engine's own layer, in place of Megatron's layer made of its parts
+    "self_attention.layernorm_qkv.": ours.QKV + ".",
+    "self_attention.proj.": ours.PROJECTION + ".",
+    "layernorm_mlp.layer_norm_": ours.MLP_NORM + ".",
+    "layernorm_mlp.fc1_": ours.FC1 + ".",
+    "layernorm_mlp.fc2_": ours.FC2 + ".",
+}
+_OPTIMIZER = re.compile(r"(chained_\d+\.)*optimizer\.")
+_RENAMED = _OLD_MEGATRON | _LEGACY | _WHOLE_TE_LAYER | {fused: norm for norm, fused in FUSED_NORMS.items()}
 
 
 def is_weight(stored: str) -> bool:
-    return not ("_extra_state" in stored or stored.startswith("optimizer.") or stored.endswith(".inv_freq"))
+    return not ("_extra_state" in stored or _OPTIMIZER.match(stored) or stored.endswith(".inv_freq"))
 
 
 def translate(stored: str, first_layer: int = 0) -> str:

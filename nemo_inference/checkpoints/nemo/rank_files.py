@@ -1,6 +1,7 @@
 """Weights saved as one `torch.save` file for each rank, joined into whole tensors."""
 
 import re
+from collections.abc import Mapping
 
 from nemo_inference.architecture import Architecture
 from nemo_inference.checkpoints import names as ours
@@ -38,7 +39,7 @@ def read_weights(files: list[list[Span]], shape: Architecture) -> SavedWeights:
     found: list[tuple[str, ChunkedTensor]] = []
     gated = shape.layers[0].mlp.gated
     for stage, spans in enumerate(files):
-        tensors = _join_ranks([_read_rank(span, stage * per_stage) for span in spans], spans, gated)
+        tensors = join_ranks([translated(_state(span), span, stage * per_stage) for span in spans], spans, gated)
         is_copied = shape.tied_embeddings and 0 < stage == len(files) - 1
         found += [(name, tensor) for name, tensor in tensors.items() if not (is_copied and name in _TIED_COPIES)]
     is_legacy = any("language_model." in tensor.name for _, tensor in found)
@@ -46,23 +47,30 @@ def read_weights(files: list[list[Span]], shape: Architecture) -> SavedWeights:
     return SavedWeights(by_name(found), format, "model." + "language_model." * is_legacy, per_stage)
 
 
-def _read_rank(span: Span, first_layer: int) -> dict[str, ChunkedTensor]:
-    saved, found = load_torch(span), []
+def _state(span: Span) -> dict[str, object]:
+    saved = load_torch(span)
     if isinstance(saved, dict):
         saved = saved.get("state_dict", saved)
     if not isinstance(saved, dict) or not all(isinstance(name, str) for name in saved):
         raise StartupError(f"{span.name} holds no state dict")
-    for name, value in dict.items(saved):
+    return dict(dict.items(saved))
+
+
+def translated(state: Mapping[str, object], span: Span, first_layer: int) -> dict[str, ChunkedTensor]:
+    """One rank's weights, by our names."""
+    found = []
+    for name, value in state.items():
         if value is None or not names.is_weight(name):
             continue
         if not isinstance(value, SavedTensor):
             raise StartupError(f"{name!r} in {span.name} is not a plain tensor")
         with explained(f"cannot read {name} in {span.name}"):
-            found.append((names.translate(name, first_layer), ChunkedTensor.of(name, value.block())))
+            if (block := value.block()).shape != (0,):  # Transformer Engine's stand-in for a bias that is off
+                found.append((names.translate(name, first_layer), ChunkedTensor.of(name, block)))
     return by_name(found)
 
 
-def _join_ranks(ranks: list[dict[str, ChunkedTensor]], spans: list[Span], gated: bool) -> dict[str, ChunkedTensor]:
+def join_ranks(ranks: list[dict[str, ChunkedTensor]], spans: list[Span], gated: bool) -> dict[str, ChunkedTensor]:
     first = ranks[0]
     for rank, span in zip(ranks[1:], spans[1:], strict=True):
         for name in sorted(first.keys() ^ rank.keys()):

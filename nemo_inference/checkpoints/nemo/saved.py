@@ -1,4 +1,4 @@
-"""A NeMo checkpoint that has been found, and the steps from it to a `Checkpoint`."""
+"""A NeMo or Megatron checkpoint that has been found, and the steps from it to a `Checkpoint`."""
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
@@ -11,8 +11,8 @@ from nemo_inference.checkpoints.checkpoint import Checkpoint
 from nemo_inference.checkpoints.huggingface.reader import MOST_PADDING
 from nemo_inference.checkpoints.names import WORDS
 from nemo_inference.checkpoints.nemo import distributed, rank_files
-from nemo_inference.checkpoints.nemo.config import Config, describe, model_section, parse
-from nemo_inference.checkpoints.nemo.tokenizers import TokenizerSource
+from nemo_inference.checkpoints.nemo.config import WHOLE_TE_LAYER, Config, describe, model_section, parse
+from nemo_inference.checkpoints.nemo.tokenizers import TokenizerSource, end_ids
 from nemo_inference.checkpoints.nemo.weights import SavedWeights, checked
 from nemo_inference.errors import StartupError
 from nemo_inference.storage.chunks import DTYPES
@@ -32,19 +32,22 @@ class Saved:
     config: dict[str, Any]
     weights: Callable[[Architecture], SavedWeights]
     places: Sequence[Tree]  # where its tokenizer's files may be
+    is_nemo: bool = True  # Megatron's configs take NeMo's keys here, but their models have no NeMo clients
 
     def open(self, values: dict[str, Any] | None, tokenizer_name: str | None, chat_template: str | None) -> Checkpoint:
         values = self.config if values is None else values
         config, (architecture, rope) = parse(values), describe(values, vocab_size=0)
+        if config.name == WHOLE_TE_LAYER and (rope or config.activation != "gelu"):
+            log.warning("NeMo's %s layer ignores rope and the activation, but this server applies them", config.name)
         weights = self.weights(architecture)
         rows = weights.vocabulary_rows()
         source = TokenizerSource(values, config, self.places, rows)
         tokenizer = source.named(tokenizer_name) if tokenizer_name else source.stored()
         architecture = replace(architecture, vocab_size=_vocab_size(config, rows, tokenizer.size))
         tensors = checked(weights, architecture, config.position_rows if architecture.learned_positions else 0)
-        if tokenizer.eos_id is None and not config.own.eos_ids:
+        ends = {tokenizer.eos_id, *(config.own.eos_ids or end_ids(tokenizer))} - {None}
+        if not ends:
             log.warning("the tokenizer names no EOS token, so a text ends only at its limit or on an end string")
-        ends = (tokenizer.eos_id, *config.own.eos_ids)
         return Checkpoint(
             architecture,
             tokenizer,
@@ -52,9 +55,10 @@ class Saved:
             frozenset(id for id in ends if id is not None and 0 <= id < architecture.vocab_size),
             DTYPES[tensors[WORDS + ".weight"].dtype],
             tensors,
-            values,
+            values if self.is_nemo else {},
             rope,
             f"{self.kind}, {weights.format}",
+            generation_config=config.own.generation_config,
         )
 
 

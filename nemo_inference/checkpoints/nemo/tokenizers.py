@@ -25,6 +25,7 @@ _GPT2_TYPES = ("GPT2BPETokenizer", "megatron-gpt-345m")
 _HASH = re.compile(r"^[0-9a-f]{32}_")
 _WITH_BYTE_DECODER = ("GPT2Tokenizer", "Qwen2Tokenizer")  # in their slow form, NeMo's default
 _TEMPLATES = "additional_chat_templates"
+_LLAMA31_ENDS = ("<|eom_id|>", "<|eot_id|>", "<|end_of_text|>")
 _REMEDY = "put it beside the checkpoint, or name a tokenizer with --tokenizer"
 
 
@@ -43,12 +44,10 @@ class TokenizerSource:
             return self._huggingface(str(kind or ""))
         if library == "megatron" and kind in _GPT2_TYPES:
             return self._gpt2()
+        if library == "sentencepiece" or (library, kind) == ("megatron", "GPTSentencePieceTokenizer"):
+            return self._sentencepiece()
         if self._section.get("additional_special_tokens"):
             raise StartupError(f"tokenizer.additional_special_tokens is not supported with the library {library!r}")
-        if library == "sentencepiece" or (library, kind) == ("megatron", "GPTSentencePieceTokenizer"):
-            if self._special_tokens() and self._section.get("sentencepiece_legacy", True):
-                raise StartupError("tokenizer.special_tokens is not supported with a SentencePiece model")
-            return SentencePieceTokenizer(self._file("model", "tokenizer_model"))
         if library in toolkit.LIBRARIES:
             return toolkit.load(self._section, self._file, self._has_old_bytes())
         if library is None:
@@ -89,6 +88,17 @@ class TokenizerSource:
             if span := next(filter(None, map(place.get, [path, base, *alike])), None):
                 return span
         return Span.of(Path(value)) if os.path.isfile(value) else None
+
+    def _sentencepiece(self) -> Tokenizer:
+        """NeMo adds special tokens only in its legacy mode."""
+        is_legacy = self._section.get("sentencepiece_legacy", True)
+        if self._section.get("additional_special_tokens") and not is_legacy:
+            raise StartupError("tokenizer.additional_special_tokens is not supported without sentencepiece_legacy")
+        named = self._special_tokens() if is_legacy else {}
+        additional = named.pop("additional_special_tokens", [])
+        if not all(isinstance(token, str) and token for token in [*named.values(), *additional]):
+            raise StartupError("the config's tokenizer.special_tokens must be strings")
+        return SentencePieceTokenizer(self._file("model", "tokenizer_model"), named, additional)
 
     def _gpt2(self) -> Tokenizer:
         if "vocab_file" in self._section:
@@ -138,6 +148,7 @@ class TokenizerSource:
 
     def _wrap(self, source: Any, name: str) -> Tokenizer:
         is_slow = not self._section.get("use_fast", False)
+        source.chat_template = self._config.own.chat_template or source.chat_template
         with explained(f"cannot use the tokenizer {name}"):
             return Tokenizer(
                 source,
@@ -149,7 +160,9 @@ class TokenizerSource:
 
     def _special_tokens(self) -> dict[str, Any]:
         with explained("cannot use the config's tokenizer.special_tokens"):
-            tokens = {role: it for role, it in self._section.get("special_tokens", {}).items() if it}
+            given = self._section.get("special_tokens", {})
+            given = {"additional_special_tokens": given} if isinstance(given, list) else given
+            tokens = {role: it for role, it in given.items() if it}
             extra = [*tokens.pop("additional_special_tokens", []), *self._section.get("additional_special_tokens", [])]
         return tokens | ({"additional_special_tokens": extra} if extra else {})
 
@@ -158,6 +171,12 @@ class TokenizerSource:
         step = self._config.make_vocab_size_divisible_by * max(1, self._config.tensor_model_parallel_size)
         is_old = re.match(r"1\.|2\.[012]\.", self._version) is not None
         return self._rows < 512 or (is_old and self._rows == -(-259 // step) * step)
+
+
+def end_ids(tokenizer: Tokenizer) -> set[int]:
+    """The ids that end a text if a config lists none. Llama 3.1 ends a tool call and a turn with tokens of their own."""
+    others = map(tokenizer.special_id, _LLAMA31_ENDS) if tokenizer.special_id(_LLAMA31_ENDS[0]) is not None else ()
+    return {id for id in (tokenizer.eos_id, *others) if id is not None}
 
 
 def _byte_pairs(vocabulary: Span, merges: Span, special_tokens: dict[str, Any]) -> Tokenizer:

@@ -9,7 +9,7 @@ from nemo_inference.checkpoints import names as ours
 from nemo_inference.checkpoints.layout import Slot, slots
 from nemo_inference.checkpoints.nemo import names
 from nemo_inference.errors import StartupError
-from nemo_inference.storage.chunks import DTYPES, ChunkedTensor
+from nemo_inference.storage.chunks import DTYPES, ChunkedTensor, concatenate
 
 _STACK = re.compile(r"decoder\.layers\.(\D.*)")
 
@@ -57,7 +57,15 @@ def unstacked(tensors: Iterable[ChunkedTensor], layers: int) -> dict[str, Chunke
             raise StartupError(f"{tensor.name} has the shape {list(tensor.shape)}; the config's num_layers is {layers}")
         else:
             found += [(ours.layer_prefix(layer) + stack[1], tensor.select(layer)) for layer in range(layers)]
-    return by_name(found)
+    return _with_halves_joined(by_name(found))
+
+
+def _with_halves_joined(tensors: dict[str, ChunkedTensor]) -> dict[str, ChunkedTensor]:
+    """With `singleton_local_shards`, Megatron stores a gated MLP's gate as NAME_w, and its up half as NAME_v."""
+    for name in [it.removesuffix("_w") for it in tensors if it.endswith("_w")]:
+        if name + "_v" in tensors and name not in tensors:
+            tensors[name] = concatenate([tensors.pop(name + "_w"), tensors.pop(name + "_v")], 0)
+    return tensors
 
 
 def checked(weights: SavedWeights, shape: Architecture, position_rows: int) -> dict[str, ChunkedTensor]:

@@ -26,6 +26,7 @@ from nemo_inference.checkpoints.nemo import names
 from nemo_inference.checkpoints.nemo.config import OWN_SECTION, describe
 from nemo_inference.checkpoints.nemo.export import config_for
 from nemo_inference.checkpoints.nemo.saved import CONFIG
+from nemo_inference.checkpoints.nemo.tokenizers import end_ids
 from nemo_inference.errors import StartupError
 from nemo_inference.storage.documents import to_yaml
 from nemo_inference.tokenization.tokenizer import Tokenizer
@@ -76,8 +77,10 @@ def _config(checkpoint: Checkpoint) -> tuple[dict[str, Any], dict[str, bytes]]:
         files = _transformers_files(tokenizer)
         own |= {"tokenizer_folder": _TOKENIZER_FOLDER, "add_special_tokens": tokenizer.adds_special_tokens}
         own["bos_id"] = tokenizer.bos_id
-    if checkpoint.eos_ids - {tokenizer.eos_id}:
+    if checkpoint.eos_ids != end_ids(tokenizer):
         own["eos_ids"] = sorted(checkpoint.eos_ids)
+    if checkpoint.generation_config:
+        own["generation_config"] = dict(checkpoint.generation_config)
     config["tokenizer"] = section
     for name, value in checkpoint.nemo_chat_formats.items():
         outer, key = name.split(".")

@@ -1,0 +1,37 @@
+"""Reads Megatron-Bridge's run_config.yaml as a NeMo 1 config."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from nemo_inference.checkpoints.megatron.tokenizers import with_tokenizer
+from nemo_inference.checkpoints.nemo.mcore import nemo_keys, target
+from nemo_inference.errors import StartupError
+from nemo_inference.storage.files import Tree
+
+# Classes whose arithmetic is all in their fields. Gemma's and others' is partly in their code.
+_FAMILIES = "GPT|Llama|CodeLlama|Mistral|Nemotron|Qwen"
+_CLASS = re.compile(
+    r"megatron\.(bridge|training)\.models\.([a-z0-9_]+\.)*"
+    rf"((?!Llama4)({_FAMILIES})\d*(MoE|Nemotron(Nano8B|70B))?(Model)?Provider[\dPMBA_]*|(Bridge)?GPTModelConfig)"
+)
+
+
+def from_run_config(document: Mapping[str, Any], folder: Tree) -> dict[str, Any]:
+    model = _section(document, "model")
+    if not _CLASS.fullmatch(name := target(model)):
+        families = _FAMILIES.replace("|", ", ")
+        raise StartupError(f"the Megatron-Bridge class {name[:200]!r} is not supported; these families are: {families}")
+    if document.get("peft"):
+        raise StartupError("the config's peft is not supported; merge the adapter into its base model first")
+    # A provider has TransformerConfig's fields as its own, and a model config has them in a section.
+    fields = _section(model, "transformer") | model
+    source = model.get("hf_model_id") or _section(model, "extra_checkpoint_metadata").get("hf_model_id")
+    options = _section(document, "tokenizer")
+    if source and options.get("tokenizer_type") in (None, "NullTokenizer"):
+        options = {"tokenizer_type": "HuggingFaceTokenizer", "tokenizer_model": source}
+    return with_tokenizer(nemo_keys(fields), options, folder)
+
+
+def _section(values: Mapping[str, Any], key: str) -> dict[str, Any]:
+    return section if isinstance(section := values.get(key), dict) else {}
