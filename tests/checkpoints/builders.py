@@ -49,6 +49,14 @@ _FUSED = {
 }
 
 
+class PickledCall:
+    def __init__(self, function, *arguments):
+        self.call = function, arguments
+
+    def __reduce__(self):
+        return self.call
+
+
 def random_weights(dtype=torch.float32, tied=True):
     """Whole tensors for CONFIG, under Megatron's local names."""
     shapes = {"embedding.word_embeddings.weight": (ROWS, WIDTH), "embedding.position_embeddings.weight": (32, WIDTH)}

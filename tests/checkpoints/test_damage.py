@@ -15,20 +15,12 @@ from nemo_inference.checkpoints.formats import open_checkpoint
 from nemo_inference.errors import StartupError
 from nemo_inference.storage.chunks import Chunk, ChunkedTensor
 from tests.checkpoints import builders as build
-from tests.checkpoints.builders import assert_holds, random_weights, read_all, refusal
+from tests.checkpoints.builders import PickledCall, assert_holds, random_weights, read_all, refusal
 from tests.checkpoints.recordings import fixture, unpack
 
 WEIGHTS = random_weights()
 FC2 = "model.language_model.encoder.layers.1.mlp.dense_4h_to_h.weight"
 ZARR = "model_weights/model.decoder.layers.mlp.linear_fc2.weight/"
-
-
-class PickledCall:
-    def __init__(self, function, *arguments):
-        self.call = function, arguments
-
-    def __reduce__(self):
-        return self.call
 
 
 @pytest.mark.parametrize("mode", ["w", "w:gz"])

@@ -3,17 +3,16 @@
 import io
 import logging
 import random
+import re
 import shutil
 import sys
 
 import pytest
 import torch
 import yaml
-from huggingface_hub.utils import filter_repo_objects
 from omegaconf import OmegaConf
 
 from nemo_inference.checkpoints.formats import open_checkpoint, read_config
-from nemo_inference.checkpoints.huggingface import hub
 from nemo_inference.storage import chunks as tiles
 from nemo_inference.storage.files import Span
 from tests.checkpoints import builders as build
@@ -160,6 +159,30 @@ def test_a_hugging_face_model_s_made_up_config_can_be_edited(tiny_model):
     assert "changes the model's mlp.intermediate_size" in refusal(tiny_model, config=config | {"ffn_hidden_size": 8})
 
 
+def test_transformer_engine_s_whole_layer_has_names_of_its_own(tmp_path, caplog):
+    def renamed(name):
+        name = name.replace("linear_qkv", "layernorm_qkv").replace("linear_proj", "proj")
+        return re.sub(r"mlp\.linear_(fc\d)\.", r"layernorm_mlp.\1_", name).replace("fc1_layer_norm", "layer_norm")
+
+    weights = {name: it[: build.MLP] if "fc1" in name else it for name, it in WEIGHTS.items()}
+    keys = {"mcore_gpt": True, "name": "megatron_gpt_full_te_layer_autocast", "bias_activation_fusion": False}
+    state = {renamed(name): tensor for name, tensor in build.stacked(weights).items()}
+    assert "model.decoder.layers.layernorm_mlp.fc2_weight" in state
+    build.save_torch_dist(build.start(tmp_path, **keys, activation="gelu") / "model_weights", state)
+    assert assert_holds(tmp_path, weights).architecture.layers[0].mlp.activation == "gelu_tanh"
+    assert "ignores" not in caplog.text
+    assert_holds(build.start(tmp_path, **keys, activation="squared-relu"), weights)
+    assert "ignores rope and the activation" in caplog.text
+
+
+def test_a_shorter_context_has_fewer_learned_positions(tmp_path):
+    build.save_ranks(build.start(tmp_path), WEIGHTS)
+    positions = "embedding.position_embeddings.weight"
+    checkpoint = assert_holds(tmp_path, WEIGHTS | {positions: WEIGHTS[positions][:20]}, max_model_len=20)
+    assert checkpoint.architecture.context_length == 20
+    assert refusal(tmp_path, max_model_len=33) == "--max-model-len 33 is more than the model's 32 positions"
+
+
 def test_padded_ids_are_never_generated(tmp_path):
     weights = random_weights(tied=False)
     weights["output_layer.weight"][build.IDS :] *= 1000
@@ -168,46 +191,6 @@ def test_padded_ids_are_never_generated(tmp_path):
         reply = server.generate("the", greedy=True, tokens_to_generate=16, all_probs=True)
     assert max(reply["token_ids"][0]) < build.IDS
     assert torch.tensor(reply["full_logprob"]).exp().sum(-1).min() == pytest.approx(1, abs=1e-4)
-
-
-@pytest.fixture
-def repository(tmp_path, monkeypatch):
-    """A stand-in for the hub with one repository, whose files are fetched into `cache` when a pattern asks."""
-
-    def files(_):
-        return [str(path.relative_to(remote)) for path in remote.rglob("*") if path.is_file()]
-
-    def download(name, allow_patterns, tqdm_class):
-        assert name == "team/model"
-        for file in filter_repo_objects(files(name), allow_patterns=allow_patterns):
-            (cache / file).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(remote / file, cache / file)
-        return cache
-
-    (remote := tmp_path / "remote").mkdir()
-    cache = tmp_path / "cache"
-    monkeypatch.setattr(hub, "list_repo_files", files)
-    monkeypatch.setattr(hub, "snapshot_download", download)
-    return remote, cache
-
-
-def test_a_hub_repository_may_hold_only_archives(tmp_path, repository):
-    remote, cache = repository
-    shutil.copy(build.pack(build.save_ranks(build.start(tmp_path / "model"), WEIGHTS)), remote / "a.nemo")
-    assert_holds("team/model", WEIGHTS)
-    (remote / "b.nemo").write_text("large")
-    assert "holds a.nemo, b.nemo; name one, as in team/model/a.nemo" in refusal("team/model")
-    assert_holds("team/model/a.nemo", WEIGHTS)
-    assert "holds no c.nemo" in refusal("team/model/c.nemo")
-    assert [path.name for path in cache.iterdir()] == ["a.nemo"]
-
-
-def test_a_hub_repository_may_be_an_unpacked_archive(repository):
-    remote, cache = repository
-    build.save_zarr(build.start(remote) / "model_weights", build.stacked(WEIGHTS))
-    assert read_config("team/model") == CONFIG
-    assert not (cache / "model_weights").exists()
-    assert_holds("team/model", WEIGHTS)
 
 
 def test_progress_is_a_bar_on_a_terminal_and_a_line_in_a_log(monkeypatch, caplog):

@@ -1,3 +1,5 @@
+import json
+import os
 import shutil
 
 import pytest
@@ -6,6 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from nemo_inference.checkpoints.huggingface.reader import open_checkpoint
 from nemo_inference.errors import StartupError
+from tests.checkpoints.builders import PickledCall
 from tests.support.models import DISTILGPT2, assert_matches_transformers, edit_json
 from tests.support.servers import in_process
 
@@ -106,3 +109,37 @@ def test_without_a_tokenizer_config_the_model_s_own_gives_bos_and_eos(folder):
 def test_a_tokenizer_far_smaller_than_the_model_draws_a_warning(tiny_model, caplog):
     open_checkpoint(DISTILGPT2, tiny_model)
     assert "only 311 of the model's 50257 ids" in caplog.text
+
+
+def as_pickles(folder, shards=1, **options):
+    """In place of the folder's safetensors, with a view of each matrix and a buffer of another dtype."""
+    weights = {name: it.t().contiguous().t() for name, it in load_file(folder / "model.safetensors").items()}
+    weights["model.layers.0.self_attn.rotary_emb.inv_freq"] = torch.ones(3, dtype=torch.bool)
+    (folder / "model.safetensors").unlink()
+    files = {name: f"pytorch_model{f'-{n % shards}' * (shards > 1)}.bin" for n, name in enumerate(weights)}
+    for file in set(files.values()):
+        torch.save({name: it for name, it in weights.items() if files[name] == file}, folder / file, **options)
+    if shards > 1:
+        (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": files}))
+    return folder
+
+
+@pytest.mark.parametrize("is_zip", [True, False], ids=["zip", "before torch 1.6"])
+@pytest.mark.parametrize("shards", [1, 3])
+def test_pickled_weights_give_the_same_tensors(folder, tiny_model, is_zip, shards):
+    as_pickles(folder, shards, _use_new_zipfile_serialization=is_zip)
+    pickled, expected = (open_checkpoint(str(model)).tensors for model in (folder, tiny_model))
+    assert pickled.keys() == expected.keys()
+    for name, stored in expected.items():
+        assert torch.equal(pickled[name].read(), stored.read())
+        assert torch.equal(pickled[name].read(slice(5, 30), slice(7, 20)), stored.read(slice(5, 30), slice(7, 20)))
+    (file := max(folder.glob("*.bin"))).write_bytes(file.read_bytes()[:-200])
+    assert f"{file} is cut off" in refusal(folder)
+
+
+@pytest.mark.parametrize("is_zip", [True, False], ids=["zip", "before torch 1.6"])
+def test_nothing_in_pickled_weights_is_run(folder, is_zip):
+    state = {NORM: PickledCall(os.mkdir, str(folder / "marker"))}
+    torch.save(state, as_pickles(folder) / "pytorch_model.bin", _use_new_zipfile_serialization=is_zip)
+    assert "is not a plain tensor" in refusal(folder)
+    assert not (folder / "marker").exists()

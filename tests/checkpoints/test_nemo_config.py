@@ -2,7 +2,7 @@ import pytest
 import yaml
 
 from nemo_inference.checkpoints.formats import open_checkpoint, read_config
-from nemo_inference.checkpoints.nemo.config import describe
+from nemo_inference.checkpoints.nemo.config import describe, model_section
 from nemo_inference.errors import StartupError
 from tests.checkpoints import builders as build
 from tests.checkpoints.builders import CONFIG, refusal
@@ -10,6 +10,8 @@ from tests.checkpoints.builders import CONFIG, refusal
 MCORE = {"mcore_gpt": True}
 ROPE = {"position_embedding_type": "rope", "kv_channels": 8}
 UNFUSED = {"bias_activation_fusion": False}
+CUSTOMIZED = {"window_size": [7, 0], "layernorm_epsilon": 0.5, "add_bias_linear": False}
+CUSTOMIZED |= {"new_decoder_architecture": False, "parallel_attention": False, "tp_comm_overlap": True}
 
 
 @pytest.mark.parametrize(
@@ -33,6 +35,14 @@ UNFUSED = {"bias_activation_fusion": False}
         ),
         ({"encoder_seq_length": 20}, {"context_length": 20}),
         ({"encoder_seq_length": 20, **ROPE}, {"context_length": 32, "attention.head_size": 8}),
+        ({"seq_len_interpolation_factor": 4, **ROPE}, {"context_length": 128}),
+        ({"seq_len_interpolation_factor": 4, "encoder_seq_length": 200, **ROPE}, {"context_length": 200}),
+        ({"window_size": [4096, 0], **MCORE}, {"attention.window": 4097}),
+        ({"window_size": [-1, -1], **MCORE}, {"attention.window": 0}),
+        (
+            {"mcore_customization_config": CUSTOMIZED, "layernorm_epsilon": 0.1, **MCORE},
+            {"attention.window": 8, "norm.epsilon": 0.5, "mlp.bias": False},
+        ),
         ({"apply_embedding_scaling": True}, {"embedding_scale": 4}),
         ({"rotary_interleaved": True, **ROPE, **MCORE}, {"attention.rotary.interleaved": True}),
         (
@@ -77,6 +87,52 @@ def test_keys_mean_what_they_mean_to_nemo(keys, fields):
 def test_an_option_that_we_lack_or_a_bad_value_is_refused_by_name(key, value):
     with pytest.raises(StartupError, match=f"^the config.* {key}"):
         describe(CONFIG | {key: value}, 1)
+
+
+@pytest.mark.parametrize(
+    ("keys", "named"),
+    [
+        ({"window_size": [8, 8]}, "window_size"),
+        ({"mcore_customization_config": {"parallel_attention": True}}, "mcore_customization_config.parallel_attention"),
+        ({"mcore_customization_config": {"query_pre_attn_scalar": 9}}, "query_pre_attn_scalar"),
+    ],
+)
+def test_an_mcore_option_that_we_lack_is_refused_by_name(keys, named):
+    with pytest.raises(StartupError, match=named):
+        describe(CONFIG | MCORE | keys, 1)
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("${multiply:4,${.hidden_size}}", 64),
+        ("${multiply:${sum:${num_layers}, 1}, 0.5}", 2.5),
+        ("${divide_ceil:${.ffn_hidden_size},5}", 5),
+        ("${multiply:${.x},${.x}}", None),
+        ("${multiply:${.activation},2}", None),
+        ("${divide_floor:1,0}", None),
+        (f"${{multiply:{1 << 62},4}}", None),
+        ("${eval:1,2}", None),
+    ],
+)
+def test_nemo_s_arithmetic_is_worked_out_and_anything_else_stays_text(text, value):
+    assert model_section(CONFIG | {"x": text})["x"] == (value or text)
+
+
+@pytest.mark.parametrize(
+    ("model", "config", "changes", "fields"),
+    [
+        ("LlamaNemotronModel", "Llama31NemotronNano8BConfig", {}, {"attention.window": 0}),
+        ("MistralModel", "MistralConfig7B", {"window_size": [4096, 0]}, {"attention.window": 4097}),
+        ("MistralModel", "MistralConfig7B", {"seq_length": None}, {"context_length": 32768}),
+    ],
+)
+def test_nemo_2_s_mistral_and_llama_nemotron_classes_are_read(tmp_path, model, config, changes, fields):
+    path = build.copy_of("nemo2_llama31", tmp_path) / "context/model.yaml"
+    build.edit_yaml(path, _target_=f"nemo.collections.llm.gpt.model.family.{model}")
+    build.edit_yaml(path, "config", _target_=f"nemo.collections.llm.gpt.model.family.{config}", **changes)
+    options = open_checkpoint(str(path.parents[1])).architecture.options()
+    assert {name: options[name] for name in fields} == fields
 
 
 def test_a_python_tuple_in_a_config_is_not_lost(tmp_path):

@@ -8,6 +8,7 @@ import sentencepiece
 
 from nemo_inference.checkpoints.formats import open_checkpoint
 from nemo_inference.checkpoints.nemo import toolkit
+from nemo_inference.checkpoints.nemo.writer import write_nemo
 from nemo_inference.storage.files import Span
 from nemo_inference.tokenization.chat import ChatTemplate, Conversation
 from nemo_inference.tokenization.sentence_piece import SentencePieceTokenizer
@@ -101,6 +102,37 @@ def test_merges_that_are_cut_off_at_a_line_s_end_are_named(tmp_path, lines):
     assert f"{path}: the merges are cut off" in refusal(tmp_path)
 
 
+def test_sentencepiece_gains_the_config_s_special_tokens_as_in_nemo(tmp_path):
+    named = {"bos_token": "<s>", "cls_token": "<unk>", "eos_token": "[END]", "pad_token": None}
+    section = build.CONFIG["tokenizer"] | {"special_tokens": named, "additional_special_tokens": ["[INST]", "</s>"]}
+    checkpoint = open_checkpoint(
+        str(build.save_ranks(build.start(tmp_path, tokenizer=section), build.random_weights()))
+    )
+    ours, plain = checkpoint.tokenizer, sentencepiece.SentencePieceProcessor(str(tmp_path / "tokenizer.model")).encode
+    end, instruction = build.IDS + 1, build.IDS + 2  # NeMo spends an id on <unk>
+    assert (ours.size, ours.bos_id, checkpoint.eos_ids) == (build.IDS + 3, 1, {end})
+    assert ours.encode("<s>[INST]the fox</s>a[END]") == [1, instruction, *plain("the fox"), 2, *plain("a"), end]
+    assert ours.encode("[INST] the[END]") == [instruction, *plain("the"), end]
+    assert ours.decode([*plain("the"), end]) == "the"
+    for text in "[INST] the  fox [END] a ", " <s> ", "[INST][INST]", *texts(30):
+        assert len(parts := ours.split(text, False)) == len(ours.encode(text))
+        assert "".join(parts) == text
+    write_nemo(checkpoint, archive := tmp_path / "new.nemo")
+    assert open_checkpoint(str(archive)).tokenizer.encode("[INST]a[END]") == ours.encode("[INST]a[END]")
+
+
+def test_a_nemo_llama_3_1_stops_at_the_end_of_a_message_or_a_turn(tmp_path):
+    folder = build.copy_of("nemo2_llama31", tmp_path)
+    assert len(open_checkpoint(str(folder)).eos_ids) == 1
+    build.edit_yaml(folder / "context/model.yaml", "tokenizer", additional_special_tokens=["<|eom_id|>"])
+    checkpoint = open_checkpoint(str(folder))
+    assert set(map(checkpoint.tokenizer.spelling, checkpoint.eos_ids)) == {
+        "<|end_of_text|>",
+        "<|eom_id|>",
+        "<|eot_id|>",
+    }
+
+
 def test_a_tokenizer_that_has_lost_its_eos_draws_a_warning(tmp_path, caplog):
     folder = build.copy_of("nemo2_llama31", tmp_path)
     only_words = tmp_path / "words"
@@ -142,8 +174,8 @@ def test_a_hugging_face_tokenizer_gains_the_config_s_special_tokens_and_adds_non
         ({"library": "tabular"}, "tokenizer.library 'tabular'"),
         ({"library": "megatron", "type": "BertWordPieceCase"}, "tokenizer.type 'BertWordPieceCase'"),
         ({"library": "sentencepiece"}, "lacks tokenizer.model"),
-        ({"library": "sentencepiece", "additional_special_tokens": ["<a>"]}, "additional_special_tokens"),
-        ({"library": "sentencepiece", "special_tokens": {"eos_token": "<a>"}}, "tokenizer.special_tokens"),
+        ({"library": "sentencepiece", "sentencepiece_legacy": False, "additional_special_tokens": ["<a>"]}, "legacy"),
+        ({"library": "sentencepiece", "special_tokens": {"eos_token": 7}}, "tokenizer.special_tokens"),
         (None, "lacks tokenizer.library"),
     ],
 )

@@ -4,6 +4,7 @@ import os
 import re
 import tarfile
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -121,6 +122,22 @@ def test_each_family_comes_back_from_an_archive_with_the_same_bits(tmp_path, mon
     back = convert(archive, tmp_path / "back")
     assert facts(archive) == facts(back) == expected
     assert_same_bits(safetensors(back), weights)
+
+
+def test_a_folder_has_the_keys_that_transformers_4_reads_and_the_sampling_defaults(tmp_path):
+    tokenizer = sentencepiece_tokenizer()
+    tokenizer.add_special_tokens({"extra_special_tokens": ["<turn>"]})
+    source = Path(save_tiny(tmp_path / "source", tokenizer=tokenizer, **FAMILIES["llama 3"]))
+    edit_json(source / "generation_config.json", do_sample=True, temperature=0.6)
+    back = convert(convert(source, tmp_path / "new.nemo"), tmp_path / "back")
+    config, words, generation = (
+        json.loads((back / f"{name}config.json").read_text()) for name in ("", "tokenizer_", "generation_")
+    )
+    assert {"rope_theta": config["rope_theta"], **config["rope_scaling"]} == FAMILIES["llama 3"]["rope_parameters"]
+    assert (config["torch_dtype"], generation["do_sample"], generation["temperature"]) == ("float32", True, 0.6)
+    assert (words["tokenizer_class"], words["additional_special_tokens"]) == ("PreTrainedTokenizerFast", ["<turn>"])
+    assert "extra_special_tokens" not in words
+    assert facts(back) == facts(source)
 
 
 def test_a_bias_that_a_format_demands_is_written_as_zeros(tmp_path):

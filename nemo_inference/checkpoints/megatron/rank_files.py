@@ -22,7 +22,9 @@ _MOST_DEPTH = 4  # of a legacy model's dicts
 
 
 def first_file(folder: Tree) -> Span | None:
-    return next(filter(None, (folder.get(f"{name}/{FILE}") for name in folder.names() if _FOLDER.fullmatch(name))), None)
+    return next(
+        filter(None, (folder.get(f"{name}/{FILE}") for name in folder.names() if _FOLDER.fullmatch(name))), None
+    )
 
 
 def check_version(state: Mapping[str, Any], file: Span) -> None:

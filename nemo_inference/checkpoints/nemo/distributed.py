@@ -44,7 +44,7 @@ def read_common(tree: Tree) -> Any:
             return None
         path, extent = str(place["relative_path"]), sizes([place["offset"], place["length"]])
     saved = load_torch(require(tree, path).part(*extent))
-    return saved[0] if isinstance(saved, list) and saved else None
+    return saved[0] if isinstance(saved, list | tuple) and saved else None
 
 
 def _is_array(tree: Tree, name: str) -> bool:
