@@ -18,6 +18,7 @@ _RANGES = {
     "max_batch_size": (1, 4096),
     "batch_wait_ms": (0, 60_000),
     "max_queue": (0, 65_536),
+    "max_model_len": (2, 1 << 30),
     "kv_cache_tokens": (1, 10**15),
 }
 
@@ -71,7 +72,10 @@ class Settings:
     prefix_cache: bool = True
     speculation: bool = True
     gpu_memory_fraction: float | None = None
-    random_weights: bool = False  # `model` names a built-in shape
+    random_weights: bool = False  # `model` names a built-in shape, or a model of which only config.json is needed
+    revision: str | None = None
+    max_model_len: int | None = None
+    generation_config: bool = False
 
     def __post_init__(self) -> None:
         for name, (least, most) in _RANGES.items():
@@ -80,7 +84,7 @@ class Settings:
         if self.gpu_memory_fraction is not None and not 0 < self.gpu_memory_fraction <= 1:
             raise StartupError("--gpu-memory-fraction must be above 0, and at most 1")
         if self.random_weights and self.tokenizer:
-            raise StartupError("--tokenizer cannot go with --random-weights: a built-in shape has its own")
+            raise StartupError("--tokenizer cannot go with --random-weights, which takes MODEL's or makes one up")
 
     @property
     def layout(self) -> Layout:

@@ -10,7 +10,6 @@ from nemo_inference.architecture import Architecture
 from nemo_inference.checkpoints.checkpoint import Checkpoint, limited
 from nemo_inference.checkpoints.huggingface import hub
 from nemo_inference.checkpoints.huggingface import reader as huggingface
-from nemo_inference.checkpoints.huggingface.files import weights_file
 from nemo_inference.checkpoints.layout import slots
 from nemo_inference.checkpoints.megatron import folders as megatron
 from nemo_inference.checkpoints.nemo import lightning, nemo2
@@ -44,7 +43,7 @@ def open_checkpoint(
 
     config = None if config is None else model_section(config)
     if saved := _find_saved(model, hparams_file, revision):
-        check_all(describe(saved.config if config is None else config, vocab_size=0).architecture)
+        check_all(describe(saved.config if config is None else config, vocab_size=1).architecture)
         if _is_on_hub(model) and isinstance(saved.places[0], Folder):  # an archive has come whole
             saved = _open(hub.folder(model, hub.NEMO_FILES, revision)) or saved
         checkpoint = saved.open(config, tokenizer_name, chat_template)
@@ -66,17 +65,18 @@ def lacks_weights(model: str, revision: str | None = None) -> bool:
     """Whether it is a Hugging Face model whose weights are not on this machine."""
     if _find_saved(model, None, revision):
         return False
-    return weights_file(hub.config_folder(model, revision)) is None
+    folder = hub.config_folder(model, revision)
+    return not any(file for pattern in ("*.safetensors", "pytorch_model*.bin") for file in folder.glob(pattern))
 
 
 def _find_saved(model: str, hparams_file: str | None, revision: str | None = None) -> Saved | None:
     """None for a Hugging Face model."""
     path = Path(os.path.expanduser(model))
-    if _is_on_hub(model):
+    if not (is_on_hub := _is_on_hub(model)):
+        hub.refuse_revision(model, revision)
+    if is_on_hub:
         fetched = hub.fetch_nemo(model, revision)
         saved = _open(fetched) if fetched else None
-    elif revision:
-        raise StartupError(f"--revision goes with a name on the Hugging Face hub, and {model} is a path")
     elif os.path.exists(path) and (found := megatron.find(path)):
         saved = found
     elif lightning.names_checkpoint(path):

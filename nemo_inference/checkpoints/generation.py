@@ -19,7 +19,7 @@ _NEUTRAL: dict[str, object] = {
     "penalty_alpha": 0,
     "min_length": 0,
     "min_new_tokens": 0,
-    **dict.fromkeys(("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias"), []),
+    **{key: [] for key in ("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias")},
 }
 
 

@@ -1,4 +1,4 @@
-"""Models of well-known shapes with random weights, for trying a machine without a download."""
+"""Random weights for a well-known shape or for a config.json, for trying a machine without a download."""
 
 import math
 import zlib
@@ -14,12 +14,16 @@ from transformers import PreTrainedTokenizerFast
 
 from nemo_inference.architecture import Architecture, AttentionSpec, LayerSpec, MlpSpec, NormSpec, RotarySpec
 from nemo_inference.checkpoints.checkpoint import Checkpoint
+from nemo_inference.checkpoints.generation import sampling_defaults
+from nemo_inference.checkpoints.huggingface import hub, reader
+from nemo_inference.checkpoints.huggingface.config import read_model_config
+from nemo_inference.checkpoints.huggingface.files import DTYPES
 from nemo_inference.checkpoints.layout import slots
 from nemo_inference.checkpoints.rope import Rope
 from nemo_inference.errors import StartupError
-from nemo_inference.storage.tensor import ALL
+from nemo_inference.storage.tensor import ALL, StoredTensor
 from nemo_inference.tokenization.chat import ChatTemplate
-from nemo_inference.tokenization.tokenizer import Tokenizer
+from nemo_inference.tokenization.tokenizer import Origin, Tokenizer
 
 ROTARY_BASE = 500_000.0
 
@@ -50,33 +54,71 @@ class _Random:
 
     name: str
     size: tuple[int, ...]
+    dtype: torch.dtype
 
     def read(self, rows: slice = ALL, columns: slice = ALL) -> Tensor:
         generator = torch.Generator().manual_seed(zlib.crc32(self.name.encode()))
         if len(self.size) == 1:
-            return (1 + torch.randn(self.size, generator=generator) / 10).bfloat16()[rows]
+            return (1 + torch.randn(self.size, generator=generator) / 10).to(self.dtype)[rows]
         height, width = self.size
         draws = torch.randn(height * _ROW_STEP + width, generator=generator) / math.sqrt(width)
-        return draws.bfloat16().as_strided(self.size, (_ROW_STEP, 1))[rows, columns].contiguous()
+        return draws.to(self.dtype).as_strided(self.size, (_ROW_STEP, 1))[rows, columns].contiguous()
 
 
-def random_checkpoint(shape_name: str, chat_template: str | None = None) -> Checkpoint:
-    if not (shape := SHAPES.get(shape_name.lower())):
-        raise StartupError(f"--random-weights needs a built-in shape as MODEL, one of {', '.join(SHAPES)}")
+def random_checkpoint(
+    model: str, chat_template: str | None = None, revision: str | None = None, max_model_len: int | None = None
+) -> Checkpoint:
+    if not (shape := SHAPES.get(model.lower())):
+        if "/" in model or hub.is_local(model):
+            return from_config(model, None, chat_template, revision, max_model_len)
+        shapes = ", ".join(SHAPES)
+        raise StartupError(f"--random-weights needs as MODEL a Hugging Face model, or one of {shapes}")
+    if revision:
+        raise StartupError(f"--revision goes with a name on the Hugging Face hub, and {model} is a built-in shape")
     tokenizer = _tokenizer(shape.vocab_size)
-    eos_ids = frozenset({shape.vocab_size - 1})
-    tensors = {slot.name: _Random(slot.name, slot.shape) for slot in slots(shape)}
-    return Checkpoint(shape, tokenizer, ChatTemplate(tokenizer, chat_template), eos_ids, torch.bfloat16, tensors)
+    template, eos_ids = ChatTemplate(tokenizer, chat_template), frozenset({shape.vocab_size - 1})
+    return Checkpoint(shape, tokenizer, template, eos_ids, torch.bfloat16, random_tensors(shape)).limited(max_model_len)
+
+
+def from_config(
+    model: str, tokenizer_name: str | None, chat_template: str | None, revision: str | None, max_model_len: int | None
+) -> Checkpoint:
+    """A Hugging Face model's language model, with a made-up tokenizer if it has none."""
+    folder = hub.config_folder(model, revision)
+    _, config, shape, rope = read_model_config(folder, max_model_len)
+    generation = reader.read_generation_config(folder, config)
+    if tokenizer_name or any((folder / name).exists() for name in hub.VOCABULARIES):
+        tokenizer = reader.read_tokenizer(tokenizer_name or model, None if tokenizer_name else folder, config)
+        shape, ends = replace(shape, vocab_size=min(shape.vocab_size, tokenizer.size)), generation["eos_token_id"]
+    else:
+        tokenizer, ends = _tokenizer(max(3, shape.vocab_size)), []
+    stated = config.dtype or config.get_text_config().dtype
+    dtype = stated if stated in DTYPES.values() else torch.float32
+    return Checkpoint(
+        shape,
+        tokenizer,
+        ChatTemplate(tokenizer, chat_template),
+        frozenset(id for id in (tokenizer.eos_id, *ends) if id is not None and 0 <= id < shape.vocab_size),
+        dtype,
+        random_tensors(shape, dtype),
+        rope=rope,
+        format=f"Hugging Face {config.model_type}, from config.json alone: no weights were checked",
+        generation_config=sampling_defaults(generation),
+    ).limited(max_model_len)
+
+
+def random_tensors(shape: Architecture, dtype: torch.dtype = torch.bfloat16) -> dict[str, StoredTensor]:
+    return {slot.name: _Random(slot.name, slot.shape, dtype) for slot in slots(shape)}
 
 
 def _tokenizer(size: int) -> Tokenizer:
     """Text is encoded as bytes. The other ids are made-up words, and the last two are BOS and EOS."""
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())[: size - 2]
     words = ("Ġ" + "".join(letters) for length in count(1) for letters in product(ascii_lowercase, repeat=length))
     pieces = [*alphabet, *islice(words, size - len(alphabet) - 2)]
     backend = Backend(models.BPE({piece: id for id, piece in enumerate(pieces)}, []))
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     backend.add_special_tokens(["<s>", "</s>"])
-    return Tokenizer(
-        PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=_TEMPLATE)
-    )
+    special = {"bos_token": "<s>", "eos_token": "</s>"}
+    source = PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=_TEMPLATE, **special)
+    return Tokenizer(source, origin=Origin({"library": None}))

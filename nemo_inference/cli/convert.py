@@ -12,7 +12,7 @@ from typing import Annotated
 
 import typer
 
-from nemo_inference.cli.models import HparamsFile, Model, TokenizerName, open_model
+from nemo_inference.cli.models import HparamsFile, Model, Revision, TokenizerName, open_model
 from nemo_inference.errors import StartupError
 
 log = logging.getLogger(__name__)
@@ -25,13 +25,14 @@ def convert(
     ],
     tokenizer: TokenizerName = None,
     hparams_file: HparamsFile = None,
+    revision: Revision = None,
 ) -> None:
     """Write a model as a .nemo archive or a Hugging Face folder."""
     output = Path(os.path.abspath(os.path.expanduser(output)))
     if output.suffix in (".ckpt", ".gz", ".tgz", ".tar", ".safetensors", ".gguf"):
         raise StartupError(f"{output.suffix} files are not written; name a .nemo file, or a folder")
     with _drafted(output) as draft:
-        checkpoint = open_model(model, tokenizer, hparams_file)
+        checkpoint = open_model(model, tokenizer, hparams_file, revision)
         if checkpoint.vision:
             raise StartupError(f"{model} takes images, and convert cannot write its vision tower")
         checkpoint.show_progress(checkpoint.architecture, range(checkpoint.architecture.num_layers))

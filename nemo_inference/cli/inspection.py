@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 
 from nemo_inference.architecture import Architecture, AttentionSpec, LayerSpec, MlpSpec
-from nemo_inference.cli.models import HparamsFile, Model, TokenizerName, open_model
+from nemo_inference.cli.models import LENGTH_HELP, HparamsFile, Model, Revision, TokenizerName, open_model
 from nemo_inference.settings import DType
 
 if TYPE_CHECKING:
@@ -22,9 +22,11 @@ def inspect(
     hparams_file: HparamsFile = None,
     dtype: Annotated[DType, typer.Option(help="The dtype to count memory in; auto is as stored.")] = DType.AUTO,
     tensors: Annotated[bool, typer.Option("--tensors", help="Also list every tensor, in Megatron's layout.")] = False,
+    revision: Revision = None,
+    max_model_len: Annotated[int | None, typer.Option(min=2, help=LENGTH_HELP)] = None,
 ) -> None:
     """Check a model without loading it. Print what it holds, the parallel sizes that fit, and a rank's memory."""
-    checkpoint = open_model(model, tokenizer, hparams_file)
+    checkpoint = open_model(model, tokenizer, hparams_file, revision, max_model_len, needs_weights=False)
     from nemo_inference.checkpoints.layout import slots  # brings torch, which --help should not wait for
 
     shape, console = checkpoint.architecture, Console(markup=False, highlight=False, emoji=False)
@@ -64,6 +66,8 @@ def _facts(checkpoint: "Checkpoint") -> Iterator[tuple[str, str]]:
     yield "Biases", ", ".join(name for name, is_there in biases.items() if is_there) or "none"
     yield "Positions", f"{shape.context_length}, {_positions(checkpoint)}"
     yield "Vocabulary", f"{shape.vocab_size} ids, {'tied' if shape.tied_embeddings else 'untied'} embeddings"
+    if tokenizer.origin.settings["library"] is None:  # made up, for a folder that has only a config
+        return
     ends = ", ".join(map(str, sorted(checkpoint.eos_ids))) or "none"
     library = tokenizer.origin.settings["library"].replace("megatron", "GPT-2 BPE")
     yield "Tokenizer", f"{library}, BOS {'none' if tokenizer.bos_id is None else tokenizer.bos_id}, EOS {ends}"

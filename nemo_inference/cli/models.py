@@ -10,18 +10,32 @@ from nemo_inference.environment import warn_of_unread
 if TYPE_CHECKING:
     from nemo_inference.checkpoints.checkpoint import Checkpoint
 
-MODEL_HELP = "A .nemo archive, a Lightning or NeMo 2 checkpoint, a Hugging Face folder, or a name on the hub."
+MODEL_HELP = "A .nemo archive, a Lightning, NeMo 2 or Megatron checkpoint, a Hugging Face folder, or a name on the hub."
 TOKENIZER_HELP = "A hub name, a folder or a SentencePiece file, if not the model's."
+REVISION_HELP = "A branch, tag or commit of a model on the hub, if not main."
+LENGTH_HELP = "The most tokens in a prompt and its output, if fewer than the model's."
 
 Model = Annotated[str, typer.Argument(help=MODEL_HELP)]
 TokenizerName = Annotated[str | None, typer.Option(help=TOKENIZER_HELP)]
+Revision = Annotated[str | None, typer.Option(help=REVISION_HELP)]
 HparamsFile = Annotated[str | None, typer.Option(help="A Lightning checkpoint's config, if not its own.")]
 
 
-def open_model(model: str, tokenizer: str | None, hparams_file: str | None) -> "Checkpoint":
+def open_model(
+    model: str,
+    tokenizer: str | None,
+    hparams_file: str | None,
+    revision: str | None,
+    max_model_len: int | None = None,
+    needs_weights: bool = True,
+) -> "Checkpoint":
     logging.basicConfig(format="%(levelname)s %(message)s", level=logging.WARNING)
     logging.getLogger("nemo_inference").setLevel(logging.INFO)
     warn_of_unread((), "convert or inspect")
-    from nemo_inference.checkpoints.formats import open_checkpoint  # brings torch, which --help should not wait for
+    from nemo_inference.checkpoints import formats, random_weights  # they bring torch, which --help should not wait for
 
-    return open_checkpoint(model, tokenizer, hparams_file=hparams_file)
+    if not (needs_weights or hparams_file) and formats.lacks_weights(model, revision):
+        return random_weights.from_config(model, tokenizer, None, revision, max_model_len)
+    return formats.open_checkpoint(
+        model, tokenizer, hparams_file=hparams_file, revision=revision, max_model_len=max_model_len
+    )

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from nemo_inference.cli.models import MODEL_HELP, TOKENIZER_HELP
+from nemo_inference.cli.models import LENGTH_HELP, MODEL_HELP, REVISION_HELP, TOKENIZER_HELP
 from nemo_inference.environment import variable
 from nemo_inference.frontend.startup import template_text
 from nemo_inference.settings import DType, KernelChoice, Quantize, Settings
@@ -25,6 +25,11 @@ def _options(
     dtype: Annotated[DType, _option("dtype", "Of the weights and the cache; auto is as stored.")] = Settings.dtype,
     quantize: Annotated[Quantize, _option("quantize", "Round the weights at load, on a CPU.")] = Settings.quantize,
     tokenizer: Annotated[str | None, _option("tokenizer", TOKENIZER_HELP)] = None,
+    revision: Annotated[str | None, _option("revision", REVISION_HELP)] = None,
+    max_model_len: Annotated[int | None, _option("max_model_len", LENGTH_HELP)] = None,
+    generation_config: Annotated[
+        bool, _option("generation_config", "Apply the model's own sampling defaults where a request gives none.")
+    ] = False,
     served_model_name: Annotated[
         str | None, _option("served_model_name", "The model's name in the API, if not MODEL.")
     ] = None,
@@ -66,7 +71,7 @@ def _options(
         float | None, _option("gpu_memory_fraction", "The share of a GPU's free memory to fill, if not 0.9.")
     ] = None,
     random_weights: Annotated[
-        bool, _option("random_weights", "MODEL is a built-in shape, such as llama-3-8b, and nothing is read.")
+        bool, _option("random_weights", "Read no weights. MODEL needs only config.json, or is a shape like llama-3-8b.")
     ] = False,
     kernels: Annotated[KernelChoice, _option("kernels", "The back end, or one CPU path.")] = Settings.kernels,
     threads: Annotated[int | None, _option("threads", "For each rank, if not its share of the cores.")] = None,

@@ -3,8 +3,9 @@
 import secrets
 import time
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from nemo_inference.frontend.constraints import Constraint
 from nemo_inference.frontend.generation import Choice, Generation
 from nemo_inference.frontend.prompts import EncodedPrompt, PromptEncoder
 from nemo_inference.frontend.request import MAX_BIASES, NEMO_EOS, GenerationRequest
+from nemo_inference.frontend.sampling_defaults import with_model_defaults
 from nemo_inference.frontend.tool_calls import CallReader, call_ids
 from nemo_inference.frontend.tool_grammars import with_tools
 from nemo_inference.query import LogitBias, Query, Sampling, StopRule
@@ -40,6 +42,7 @@ class Frontend:
     description: Description
     for_nemo_clients: bool  # `/v1` then ignores unknown keys, and its choices have `tokens`
     takes_any_name: bool  # as NeMo's server did, whose clients had no way to learn one
+    sampling_defaults: Mapping[str, Any] = field(default_factory=dict)
 
     def check_name(self, model: str | None) -> None:
         if model not in (None, self.name, _NEMO_NAME) and not self.takes_any_name:
@@ -47,6 +50,7 @@ class Frontend:
 
     def prepare(self, request: GenerationRequest, caller: Caller, waits_for_room: bool = False) -> Generation:
         """Runs in the caller's thread. Cheap checks come first, and the slow grammar and vision tower last."""
+        request = with_model_defaults(request, self.sampling_defaults)
         if request.count_field:
             self._check_count(request.count_field, len(request.prompts) * request.candidates, caller, waits_for_room)
         prompts = []

@@ -6,11 +6,13 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import NoReturn
 
 import torch
 
 from nemo_inference import __version__
+from nemo_inference.architecture import Architecture
 from nemo_inference.checkpoints.checkpoint import Checkpoint
 from nemo_inference.checkpoints.fingerprint import model_fingerprint
 from nemo_inference.checkpoints.formats import open_checkpoint
@@ -26,6 +28,7 @@ from nemo_inference.frontend.frontend import Frontend
 from nemo_inference.frontend.images import Images
 from nemo_inference.frontend.nemo_templates import templates
 from nemo_inference.frontend.prompts import PromptEncoder
+from nemo_inference.frontend.sampling_defaults import read_defaults
 from nemo_inference.host import processor_name
 from nemo_inference.jobs.fingerprint import Fingerprint
 from nemo_inference.kernels.choice import Backend
@@ -48,10 +51,9 @@ class LoadedModel:
         self, settings: Settings, checkpoint: Checkpoint | None = None, backend: Backend | None = None
     ) -> None:
         checkpoint = checkpoint or _open(settings)
-        if settings.expert_parallel:
-            architecture = checkpoint.architecture.with_expert_parallel(settings.tensor_parallel)
-            checkpoint = replace(checkpoint, architecture=architecture)
+        checkpoint = replace(checkpoint, architecture=_laid_out(settings, checkpoint.architecture))
         self.settings, self.checkpoint = settings, checkpoint
+        self._sampling_defaults = read_defaults(checkpoint.generation_config, settings.generation_config)
         self.runner = ModelRunner(self.checkpoint, settings, backend)
         self.ranks = self.runner.ranks
         self._watch: ExitStack | None = None
@@ -102,7 +104,8 @@ class LoadedModel:
         }
         if self.checkpoint.vision:  # whose norms, activations and convolution are torch's
             arithmetic["vision tower"] = f"torch {torch.__version__} on {processor_name()}"
-        return Fingerprint(model_fingerprint(self.checkpoint, self.settings.chat_template), arithmetic)
+        model = model_fingerprint(self.checkpoint, self.settings.chat_template)
+        return Fingerprint(model | {"sampling defaults": self._sampling_defaults}, arithmetic)
 
     def _build(self, engine: Engine) -> Frontend:
         settings, checkpoint, tokenizer = self.settings, self.checkpoint, self.checkpoint.tokenizer
@@ -119,6 +122,7 @@ class LoadedModel:
             description=describe(settings, self.runner),
             for_nemo_clients=bool(checkpoint.nemo_config),
             takes_any_name=bool(checkpoint.nemo_config) and not settings.served_model_name,
+            sampling_defaults=self._sampling_defaults,
         )
 
 
@@ -126,8 +130,23 @@ def _open(settings: Settings) -> Checkpoint:
     if (layout := settings.layout).size > 1 and assigned():  # first, so that the others learn at once of a failure
         join(layout.size, str(layout), settings.nodes, settings.join_timeout)
     if settings.random_weights:
-        return random_checkpoint(settings.model, settings.chat_template)
-    return open_checkpoint(settings.model, settings.tokenizer, settings.chat_template)
+        return random_checkpoint(settings.model, settings.chat_template, settings.revision, settings.max_model_len)
+    return open_checkpoint(
+        settings.model,
+        settings.tokenizer,
+        settings.chat_template,
+        revision=settings.revision,
+        max_model_len=settings.max_model_len,
+        check=partial(_laid_out, settings),
+    )
+
+
+def _laid_out(settings: Settings, shape: Architecture) -> Architecture:
+    """With its experts dealt among the ranks, if they are to be. A layout that cannot hold it is refused."""
+    if settings.expert_parallel:
+        shape = shape.with_expert_parallel(settings.tensor_parallel)
+    shape.shard(settings.tensor_parallel), shape.stages(settings.pipeline_parallel)
+    return shape
 
 
 def start_engine(settings: Settings, checkpoint: Checkpoint, replicas: Sequence[Runner]) -> Engine:

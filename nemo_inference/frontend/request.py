@@ -11,6 +11,7 @@ from nemo_inference.tokenization.chat import Conversation
 
 MAX_BIASES = 1 << 18  # for all of a request's sequences together, since each step applies them all
 NEMO_EOS = "<|endoftext|>"  # among `end_strings` it means the EOS id, for every tokenizer
+DEFAULTABLE = frozenset({"temperature", "top_k", "top_p", "min_p", "repetition_penalty", "max_tokens"})
 
 
 class ImageInput(NamedTuple):
@@ -68,6 +69,7 @@ class GenerationRequest:
     n: int = 1  # choices for each prompt
     best_of: int | None = None  # if more than `n`, the likeliest `n` are kept
     sampling: Sampling  # the front end fills in its seed, stream and logit bias
+    unset: Collection[str] = ()  # those of `DEFAULTABLE` that the caller left out, and the model's defaults may fill
     logit_bias: Sequence[tuple[int, float]] = ()  # of two entries for one token id, the later counts
     seed: int | None = None
     scoring: Scoring | None = None

@@ -176,7 +176,7 @@ def work(folder, scratch):
     dist.init_process_group("gloo")
     for name in ("current_device", "synchronize", "current_stream", "Stream"):
         mock.patch.object(torch.cuda, name, mock.Mock(return_value="cpu" if "device" in name else mock.Mock())).start()
-    mock.patch.object(tensor_parallel.random.CudaRNGStatesTracker, "fork", lambda *_: nullcontext()).start()
+    mock.patch.object(tensor_parallel.random.CudaRNGStatesTracker, "fork", return_value=nullcontext()).start()
     mock.patch.object(grouped_gemm_util, "assert_grouped_gemm_is_available").start()
     mock.patch.object(filesystem_async, "_process_memory", return_value=0).start()
     mock.patch.object(moe_utils, "te_general_gemm", None, create=True).start()

@@ -73,7 +73,7 @@ def test_settings_come_from_the_environment_and_ctrl_c_exits_cleanly(tiny_model)
 
 def test_random_weights_need_a_built_in_shape_and_a_setting_out_of_range_is_one_line():
     with pytest.raises(StartupError, match="one of tiny, "):
-        LoadedModel(Settings(random_weights=True))
+        LoadedModel(Settings(model="huge", random_weights=True))
     for arguments in ["--gpu-memory-fraction", "nan"], ["--batch-wait-ms", "nan"], ["--tokenizer", "gpt2"]:
         assert last_words("tiny", "--random-weights", *arguments).startswith(f"error: {arguments[0]} ")
 

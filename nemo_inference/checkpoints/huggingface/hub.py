@@ -56,11 +56,17 @@ def folder(name: str, files: list[str], revision: str | None = None) -> Path:
     """A local folder, or one that holds these files of a repository."""
     if not is_local(name):
         return _snapshot(name, files, revision)
+    refuse_revision(name, revision)
     if os.path.isdir(path := os.path.expanduser(name)):
         return Path(path)
     if os.path.exists(path):
         raise StartupError(f"{name} is a file; give the folder of a Hugging Face model, or its name on the hub")
     raise StartupError(f"there is no folder {name}")
+
+
+def refuse_revision(path: str, revision: str | None) -> None:
+    if revision:
+        raise StartupError(f"--revision goes with a name on the Hugging Face hub, and {path} is a path")
 
 
 def config_folder(name: str, revision: str | None = None) -> Path:

@@ -45,7 +45,7 @@ def open_checkpoint(
     folder = hub.config_folder(model, revision)
     family, config, architecture, rope = read_model_config(folder, max_model_len)
     check(architecture)
-    tokenizer = _read_tokenizer(tokenizer_name or model, None if tokenizer_name else folder, config)
+    tokenizer = read_tokenizer(tokenizer_name or model, None if tokenizer_name else folder, config)
     vision = _open_vision(folder, config, tokenizer)
     template = ChatTemplate(tokenizer, chat_template, wants_parts=bool(vision) and not chat_template)
     generation = read_generation_config(folder, config)
@@ -104,7 +104,7 @@ def _open_vision(folder: Path, config: Any, tokenizer: Tokenizer) -> Vision | No
         return vision(folder, config, tokenizer)
 
 
-def _read_tokenizer(name: str, folder: Path | None, config: Any) -> Tokenizer:
+def read_tokenizer(name: str, folder: Path | None, config: Any) -> Tokenizer:
     if (path := Path(name).expanduser()).is_file():
         return SentencePieceTokenizer(Span.of(path))
     source = load_tokenizer(folder or hub.folder(name, hub.SMALL_FILES), config)

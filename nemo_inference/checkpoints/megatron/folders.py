@@ -23,7 +23,7 @@ _KIND = "Megatron-LM checkpoint"
 
 
 def find(path: Path) -> Saved | None:
-    """`path` is the folder given to --save, an iteration's folder, or a rank's folder or file. None for other formats."""
+    """`path` is the folder given to --save, an iteration's folder, or a rank's folder or file."""
     path = _iteration(Path(os.path.abspath(path)))
     folder, places = Folder(path), [Folder(place) for place in (path, *path.parents[:2])]
     if first := rank_files.first_file(folder):

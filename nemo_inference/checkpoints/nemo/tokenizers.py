@@ -174,7 +174,7 @@ class TokenizerSource:
 
 
 def end_ids(tokenizer: Tokenizer) -> set[int]:
-    """The ids that end a text if a config lists none. Llama 3.1 ends a tool call and a turn with tokens of their own."""
+    """For a config that lists none. Llama 3.1 ends a tool call and a turn with tokens of their own."""
     others = map(tokenizer.special_id, _LLAMA31_ENDS) if tokenizer.special_id(_LLAMA31_ENDS[0]) is not None else ()
     return {id for id in (tokenizer.eos_id, *others) if id is not None}
 

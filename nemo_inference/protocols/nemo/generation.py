@@ -13,7 +13,7 @@ from nemo_inference.errors import InvalidRequestError
 from nemo_inference.frontend.events import Event, GenerationResult, ScoresEvent, finish_of
 from nemo_inference.frontend.frontend import Frontend
 from nemo_inference.frontend.generation import Generation
-from nemo_inference.frontend.request import GenerationRequest, NemoChatPrompt, Prompt
+from nemo_inference.frontend.request import DEFAULTABLE, GenerationRequest, NemoChatPrompt, Prompt
 from nemo_inference.protocols.nemo import schemas
 from nemo_inference.protocols.nemo.schemas import ChatMessage, CollatedTurn, GenerateBody, GenerateOptions, Sentence
 from nemo_inference.tokenization.tokenizer import Tokenizer
@@ -44,6 +44,13 @@ def _conversations(field: str, turns: Sequence[CollatedTurn]) -> list[list[ChatM
     return [[ChatMessage(role=turn.role[n], content=turn.content[n]) for turn in turns] for n in range(count)]
 
 
+def _unset(body: GenerateOptions | schemas.MegatronBody) -> frozenset[str]:
+    """A greedy query takes no sampling parameter, not even a repetition penalty."""
+    given = {name.replace("tokens_to_generate", "max_tokens") for name in body.model_fields_set}
+    is_greedy = body.temperature == 0 or getattr(body, "greedy", False)
+    return (frozenset({"max_tokens"}) if is_greedy else DEFAULTABLE) - given
+
+
 def to_request(
     sentences: Mapping[str, Sentence], options: GenerateOptions, count_field: str | None = None
 ) -> GenerationRequest:
@@ -56,6 +63,7 @@ def to_request(
         max_tokens=options.tokens_to_generate,
         min_tokens=min(options.min_tokens_to_generate, options.tokens_to_generate),  # NeMo allows a larger one
         sampling=options.sampling,
+        unset=_unset(options),
         seed=options.random_seed,
         scoring=options.scoring,
         add_bos=options.add_BOS,
@@ -135,7 +143,8 @@ def translate_megatron(body: schemas.MegatronBody) -> GenerationRequest:
         **body.model_dump(include={"temperature", "top_k", "top_p", "add_BOS", "random_seed"}),
     )
     request = to_request(named("prompts", body.prompts), options, "prompts")
-    return replace(request, end_texts=["\n\n"] if body.stop_on_double_eol else ["\n"] if body.stop_on_eol else [])
+    end_texts = ["\n\n"] if body.stop_on_double_eol else ["\n"] if body.stop_on_eol else []
+    return replace(request, end_texts=end_texts, unset=_unset(body))
 
 
 def megatron_reply(tokenizer: Tokenizer, body: schemas.MegatronBody, result: GenerationResult) -> dict[str, Any]:

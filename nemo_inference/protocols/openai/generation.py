@@ -13,7 +13,7 @@ from nemo_inference.frontend.constraints import Constraint, JsonSchema, choice_c
 from nemo_inference.frontend.events import Event, GenerationResult, Usage, finish_of
 from nemo_inference.frontend.frontend import Frontend
 from nemo_inference.frontend.generation import Generation
-from nemo_inference.frontend.request import GenerationRequest
+from nemo_inference.frontend.request import DEFAULTABLE, GenerationRequest
 from nemo_inference.protocols.openai.schemas import GenerationBody, ResponseFormat
 from nemo_inference.query import Sampling
 
@@ -33,6 +33,7 @@ def common_request(body: GenerationBody) -> "partial[GenerationRequest]":
         GenerationRequest,
         **{name: getattr(body, name) for name in _REQUEST_FIELDS},
         sampling=Sampling(top_k=max(0, body.top_k), **{name: getattr(body, name) for name in _SAMPLING_FIELDS}),
+        unset=DEFAULTABLE - {name.replace("max_completion_tokens", "max_tokens") for name in body.model_fields_set},
         logit_bias=[(int(id), value) for id, value in body.logit_bias.items()],
         max_logprobs=MAX_LOGPROBS,
         stop=[body.stop] if isinstance(body.stop, str) else body.stop,
