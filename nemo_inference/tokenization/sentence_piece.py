@@ -38,7 +38,7 @@ class SentencePieceTokenizer(Tokenizer):
                 self._processor.LoadFromSerializedProto(proto.SerializeToString())
             source = _for_transformers(proto, self._processor, named)
         self._spelled = re.compile(f"({'|'.join(map(re.escape, specials))})") if specials else None
-        settings = {"library": "sentencepiece", "type": None, "sentencepiece_legacy": bool(specials)}
+        settings: dict[str, Any] = {"library": "sentencepiece", "type": None, "sentencepiece_legacy": bool(specials)}
         settings |= {"special_tokens": named} if named else {}
         settings |= {"additional_special_tokens": list(additional)} if additional else {}
         super().__init__(source, origin=Origin(settings, {"model": data}), adds_special_tokens=False)
