@@ -17,7 +17,8 @@ from nemo_inference.errors import InvalidRequestError
 
 log = logging.getLogger(__name__)
 
-_LIMITS = LLParserLimits(verbose_errors=False)  # a verbose error quotes the output so far
+# An optional property takes four items of the parser's row. A verbose error quotes the output so far.
+_LIMITS = LLParserLimits(max_items_in_row=1 << 15, step_max_items=1 << 18, verbose_errors=False)
 # Forcing would tokenise a literal such as "</s>" as the special token, which is no text.
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
 
@@ -68,24 +69,25 @@ class GrammarCompiler:
         if self._tokenizer is None:
             raise InvalidRequestError(field, "it needs a byte-level or SentencePiece tokenizer with an EOS token")
         source = LLMatcher.grammar_from_lark(_OPTIONS + lark)
-        if len(lark) > _TRIAL_ABOVE_CHARACTERS and (problem := _trial(source)):
-            raise InvalidRequestError(field, problem)
+        try:
+            if len(lark) > _TRIAL_ABOVE_CHARACTERS and _crashes(source):
+                raise InvalidRequestError(field, "it is nested too deeply to compile")
+        except subprocess.TimeoutExpired:
+            raise InvalidRequestError(field, f"it takes more than {COMPILE_SECONDS} seconds to compile") from None
         grammar = Grammar(field, LLMatcher(self._tokenizer, source, log_level=0, limits=_LIMITS))
         grammar.allowed()  # finds a bad grammar now, and does the costly first step here
         return grammar
 
 
 @lru_cache(32)
-def _trial(source: str) -> str | None:
+def _crashes(source: str) -> bool:
     """Compile in a process of its own first. A long chain of references overflows llguidance's stack,
-    which would end the server, and nothing can interrupt a compilation that goes on for minutes."""
-    try:
-        with _TRIALS:
-            command = [sys.executable, "-X", "utf8", "-c", _TRIAL]
-            done = subprocess.run(command, input=source.encode(), capture_output=True, timeout=COMPILE_SECONDS)
-    except subprocess.TimeoutExpired:
-        return f"it takes more than {COMPILE_SECONDS} seconds to compile"
-    return "it is nested too deeply to compile" if done.returncode < 0 else None
+    which would end the server, and nothing can interrupt a compilation that goes on for minutes.
+    A time-out may be due to the machine's load, so it is raised, and thus not cached."""
+    with _TRIALS:
+        command = [sys.executable, "-X", "utf8", "-c", _TRIAL]
+        done = subprocess.run(command, input=source.encode(), capture_output=True, timeout=COMPILE_SECONDS)
+    return done.returncode < 0
 
 
 def _with_markers_as_text(tokenizer_json: str) -> str:

@@ -1,17 +1,16 @@
 """Structured output: a JSON schema, a regular expression or a list of choices, as a Lark grammar."""
 
 import json
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from llguidance import LLMatcher
 
 from nemo_inference.errors import InvalidRequestError
+from nemo_inference.frontend.json_schemas import JsonSchema, rewrite
 
 MAX_GRAMMAR_CHARACTERS = 1 << 20
 WHITESPACE = r"[\x20\x0A\x0D\x09]"
 MOST_WHITESPACE = 20  # in a row; without a bound, a model can write blanks until its tokens run out
-
-JsonSchema = dict[str, Any]
 
 
 class Constraint(NamedTuple):
@@ -32,11 +31,13 @@ def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
-def json_value(field: str, schema: JsonSchema) -> str:
-    """Our options replace any of the caller's, which could ask to skip the keywords that cannot be enforced."""
+def json_value(field: str, schema: JsonSchema, strict: bool = False) -> str:
+    """A keyword that cannot be enforced is skipped, or with `strict` refused. Our options replace the caller's."""
     if _has_huge_constant(schema):
         raise InvalidRequestError(field, "a const or enum with an integer above 2^53 cannot be enforced exactly")
-    options = {"whitespace_pattern": f"{WHITESPACE}{{1,{MOST_WHITESPACE}}}"}
+    if len(text := json.dumps(schema, ensure_ascii=False)) <= MAX_GRAMMAR_CHARACTERS:  # `lark` refuses a longer one
+        rewrite(field, schema := json.loads(text), strict)
+    options = {"whitespace_pattern": f"{WHITESPACE}{{1,{MOST_WHITESPACE}}}", "lenient": not strict}
     return "%json " + json.dumps(schema | {"x-guidance": options}, ensure_ascii=False)
 
 

@@ -51,10 +51,11 @@ def _text_with_calls(functions: Sequence[FunctionSpec], parallel: bool, tokenize
 
 def _call_rules(functions: Sequence[FunctionSpec], openings: list[str], enforce_all: bool) -> str:
     """`call` runs from one of the openings to the end of its arguments."""
-    schemas = (
-        _parameters(function) if enforce_all or function.strict else {"type": "object"} for function in functions
+    values = (
+        json_value("tools", _parameters(it) if enforce_all or it.strict else {"type": "object"}, it.strict)
+        for it in functions
     )
-    rules = [f"arguments_{n}: {json_value('tools', schema)}" for n, schema in enumerate(schemas)]
+    rules = [f"arguments_{n}: {value}" for n, value in enumerate(values)]
     return "\n".join([*rules, "call: " + " | ".join(f"{opening} arguments_{n}" for n, opening in enumerate(openings))])
 
 

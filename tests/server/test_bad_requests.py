@@ -128,7 +128,7 @@ def tool(name="f", **more):
 
 
 def schema(**keywords):
-    return {"response_format": {"type": "json_schema", "json_schema": {"name": "s", "schema": keywords}}}
+    return {"response_format": {"type": "json_schema", "json_schema": {"schema": keywords, "strict": True}}}
 
 
 @pytest.mark.parametrize(
@@ -155,6 +155,7 @@ def schema(**keywords):
         (schema() | {"min_tokens": 1}, "min_tokens", "together with response_format"),
         (schema() | {"stop_token_ids": [5]}, "stop_token_ids", "together with response_format"),
         (schema(enum=[2**53 + 1]), "response_format", "2^53"),
+        (schema(properties={str(n): {} for n in range(1025)}), "response_format", "1025 optional properties"),
         (schema(**CHAIN), "response_format", "nested too deeply"),
         ({"guided_regex": "["}, "guided_regex", "unclosed character class"),
         ({"structured_outputs": {"choice": []}}, "structured_outputs.choice", "at least 1"),

@@ -51,8 +51,9 @@ def output_constraint(body: GenerationBody) -> Constraint | None:
     }
     patterns = {"structured_outputs.regex": structured.regex, "guided_regex": body.guided_regex}
     choices = {"structured_outputs.choice": structured.choice, "guided_choice": body.guided_choice}
+    strict = bool((named := body.response_format and body.response_format.json_schema) and named.strict)
     asked = [
-        *(Constraint(field, json_value(field, schema)) for field, schema in schemas.items() if schema is not None),
+        *(Constraint(field, json_value(field, it, strict)) for field, it in schemas.items() if it is not None),
         *(regex_constraint(field, pattern) for field, pattern in patterns.items() if pattern is not None),
         *(choice_constraint(field, texts) for field, texts in choices.items() if texts),
     ]

@@ -36,7 +36,7 @@ class NamedSchema(OpenAIBody):
     json_schema: JsonSchema = Field({}, alias="schema")
     name: str | None = None
     description: str | None = None
-    strict: bool = False  # a schema is always enforced
+    strict: bool = False  # refuses a keyword that cannot be enforced, which is otherwise skipped
 
 
 class ResponseFormat(OpenAIBody):
