@@ -60,7 +60,7 @@ TINY = {
 @pytest.mark.parametrize("model", [DISTILGPT2, SMOL, *(pytest.param(it, marks=pytest.mark.slow) for it in LARGER)])
 def test_float32_greedy_tokens_equal_transformers(model, kernels):
     reference, tokenizer = load_reference(model), AutoTokenizer.from_pretrained(model)
-    tolerance = 3e-3 if "pythia" in model else 3e-4  # its logits are in the hundreds
+    tolerance, relative = (3e-3, 2e-4) if "pythia" in model else (3e-4, 0)  # its logits are in the hundreds
     with in_process(model, dtype=DType.FLOAT32, kernels=kernels) as server:
         reply = server.generate(*PROMPTS, greedy=True, tokens_to_generate=24, compute_logprob=True)
     for prompt, ids, logprobs, text in zip(
@@ -68,7 +68,9 @@ def test_float32_greedy_tokens_equal_transformers(model, kernels):
     ):
         assert ids == reference_greedy(reference, tokenizer.encode(prompt), 24)
         assert text == tokenizer.decode(ids, skip_special_tokens=True)
-        assert logprobs == pytest.approx(chosen(reference_logprobs(reference, ids), ids).tolist(), abs=tolerance)
+        assert logprobs == pytest.approx(
+            chosen(reference_logprobs(reference, ids), ids).tolist(), abs=tolerance, rel=relative
+        )
 
 
 @pytest.mark.parametrize("model", [DISTILGPT2, SMOL])
