@@ -12,6 +12,7 @@ from nemo_inference.frontend.constraints import Constraint, choice_constraint, j
 
 Colour, Level = Enum("Colour", {"RED": "red", "BLUE": "blue"}), IntEnum("Level", ["LOW", "HIGH"])
 UUID = "123e4567-e89b-42d3-a456-426614174000"
+KENNEL = {"kind": "kennel"}
 
 
 class Cat(BaseModel):
@@ -43,8 +44,8 @@ def tagged(tag):
 
 
 ENFORCED = [  # a schema, a value that it allows, and one that it does not
-    (of(Kennel), {"pets": [{"lives": 1, "kind": "cat"}, {"kind": "kennel"}]}, {"pets": [{"lives": 1}]}),
-    (of(Kennel), {"annexes": {"blue": {"kind": "kennel"}}}, {"annexes": {"green": None}}),
+    (of(Kennel), KENNEL | {"pets": [{"lives": 1, "kind": "cat"}, KENNEL]}, KENNEL | {"pets": [{"lives": 1}]}),
+    (of(Kennel), KENNEL | {"annexes": {"blue": KENNEL}}, KENNEL | {"annexes": {"green": None}}),
     (of(dict[Colour, int]), {"red": 1, "blue": 2}, {"green": 1}),
     (of(dict[Level, int]), {"2": 1}, {"2": "a"}),
     (of(dict[UUID4, int]), {UUID: 1}, {"a": 1}),
