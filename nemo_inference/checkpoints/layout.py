@@ -66,13 +66,13 @@ def rank_parameters(whole: Architecture, tensor: int, pipeline: int = 1) -> int:
 
 
 def lost_options(shape: Architecture, written: Architecture) -> list[str]:
-    """The options of `shape` that a file which reads back as `written` lacks.
-    It may add biases of zero, and round the context length up."""
-    options, written = (
-        shape.options(),
-        replace(written, context_length=min(shape.context_length, written.context_length)),
-    )
-    return [name for name in shape.differences(written) if not (name.endswith("bias") and options.get(name) is False)]
+    """The options of `shape` that a file which reads back as `written` lacks. It may add biases of zero, and round
+    the context length up. A part that only one of the two has, such as "experts", is named without its options."""
+    options = shape.options()
+    written = replace(written, context_length=min(shape.context_length, written.context_length))
+    lost = [name for name in shape.differences(written) if not (name.endswith("bias") and options.get(name) is False)]
+    absent = [name for name, value in [*options.items(), *written.options().items()] if value is None]
+    return list(dict.fromkeys(next((part for part in absent if name.startswith(part + ".")), name) for name in lost))
 
 
 def _slots(layer: int | None, modules: Iterable[_Module]) -> Iterator[Slot]:

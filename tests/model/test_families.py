@@ -14,6 +14,7 @@ import transformers
 from nemo_inference.checkpoints.huggingface.config import read_model_config
 from nemo_inference.checkpoints.huggingface.families import FAMILIES
 from nemo_inference.checkpoints.huggingface.reader import open_checkpoint
+from nemo_inference.checkpoints.layout import lost_options
 from nemo_inference.errors import StartupError
 from nemo_inference.kernels.reference import TorchKernels
 from nemo_inference.model.gpt import Model
@@ -149,6 +150,43 @@ def test_an_option_that_we_lack_is_refused_by_name(tmp_path, name, option, value
     (tmp_path / "config.json").write_text(json.dumps(tiny_config(**families.ALL[name]).to_dict() | {option: value}))
     with pytest.raises(StartupError, match=option):
         read_model_config(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "option", "value"),
+    [
+        ("gemma2", "num_hidden_layers", 1 << 33),
+        ("gemma2", "sliding_window", -1),
+        ("gemma2", "sliding_window", 1 << 33),
+        ("gemma2", "query_pre_attn_scalar", -1),
+        ("gemma2", "attn_logit_softcapping", -1.0),
+        ("gemma2", "head_dim", 1 << 33),
+        ("gemma2", "head_dim", 3),
+        ("gemma2", "rope_theta", 0.0),
+        ("granite", "logits_scaling", 0.0),
+        ("granite", "residual_multiplier", float("nan")),
+        ("qwen3_moe", "decoder_sparse_step", 0),
+        ("deepseek_v3", "kv_lora_rank", 0),
+        ("starcoder2", "norm_epsilon", -1.0),
+    ],
+)
+def test_a_number_out_of_range_is_refused_by_name(tmp_path, name, option, value):
+    values = tiny_config(**families.ALL[name]).to_dict()
+    del values["rope_parameters"]
+    (tmp_path / "config.json").write_text(json.dumps(values | {"layer_types": None, option: value}))
+    with pytest.raises(StartupError, match=f"{option} (must|is)"):
+        read_model_config(tmp_path)
+
+
+def test_a_number_that_the_family_does_not_read_may_be_anything(tmp_path):
+    tiny_config(sliding_window=-1).save_pretrained(tmp_path)
+    assert read_model_config(tmp_path).architecture.layers[0].attention.window == 0
+
+
+def test_a_part_that_a_format_lacks_is_named_once(saved):
+    shape = saved("mixtral")[0].architecture
+    dense = replace(shape, layers=tuple(replace(layer, experts=None) for layer in shape.layers))
+    assert lost_options(shape, dense) == lost_options(dense, shape) == ["experts"]
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from transformers import AutoConfig
 
 from nemo_inference.architecture import Architecture
+from nemo_inference.checkpoints.huggingface.config_ranges import check_layer_count, check_ranges
 from nemo_inference.checkpoints.huggingface.families import FAMILIES
 from nemo_inference.checkpoints.huggingface.family import Family
 from nemo_inference.checkpoints.huggingface.rotary import rope_of
@@ -57,8 +58,10 @@ def _parse(values: dict[str, Any]) -> tuple[Family, Any]:
     _check_kind(kind := values.get("model_type"), [*FAMILIES, *VISIONS, *_TEXT_ONLY])
     if is_text_only := kind in _TEXT_ONLY and (kind not in FAMILIES or "text_config" in values):
         values = _language_model(values)
+    check_layer_count(values)
     config = AutoConfig.for_model(**values)
     _check_kind((text := config.get_text_config()).model_type, [*FAMILIES])
+    check_ranges(text)
     family = FAMILIES[text.model_type]
     for option, value in {**_REQUIRED, **family.required}.items():
         allowed = value if isinstance(value, tuple) else (value,)

@@ -4,19 +4,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from nemo_inference.architecture import (
-    Activation,
-    Architecture,
-    AttentionSpec,
-    LayerSpec,
-    MlpSpec,
-    NormSpec,
-)
+from nemo_inference.architecture import Activation, Architecture, AttentionSpec, LayerSpec, MlpSpec, NormSpec
 from nemo_inference.checkpoints.huggingface import rotary
+from nemo_inference.checkpoints.huggingface.config_ranges import MAX_HEAD_SIZE
 from nemo_inference.checkpoints.rope import Rope
 from nemo_inference.errors import StartupError
 
-_MAX_LAYERS = 10_000
 _ACTIVATIONS: dict[str, Activation] = {
     "gelu": "gelu",
     "gelu_new": "gelu_tanh",
@@ -33,11 +26,10 @@ _ACTIVATIONS: dict[str, Activation] = {
 def decoder(
     config: Any, layer: Callable[[int], LayerSpec], norm: NormSpec | None = None, **options: Any
 ) -> Architecture:
-    if not 0 < (count := config.num_hidden_layers) <= _MAX_LAYERS:
-        raise StartupError(f"a model must have from 1 to {_MAX_LAYERS:,} layers, and this one has {count:,}")
+    layers = tuple(map(layer, range(config.num_hidden_layers)))
     sizes = config.hidden_size, config.vocab_size, rotary.context_length(config)
     norm = norm or NormSpec("rms", config.rms_norm_eps)
-    return Architecture(tuple(map(layer, range(count))), *sizes, norm, config.tie_word_embeddings, **options)
+    return Architecture(layers, *sizes, norm, config.tie_word_embeddings, **options)
 
 
 def attention(
@@ -49,9 +41,13 @@ def attention(
     if heads % kv_heads:
         raise StartupError(f"num_key_value_heads, {kv_heads}, does not divide num_attention_heads, {heads}")
     head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    if "rotary" not in options:
-        options["rotary"] = rotary.rotary(config, head_size, layer_type, partly_rotary)
-    return replace(AttentionSpec(heads, kv_heads, head_size, qkv_bias=bias, projection_bias=bias), **options)
+    if not 0 < head_size <= MAX_HEAD_SIZE:
+        raise StartupError(f"head_dim must be from 1 to {MAX_HEAD_SIZE:,}, and is {head_size:,}")
+    rotation = rotary.rotary(config, head_size, layer_type, partly_rotary)
+    spec = AttentionSpec(heads, kv_heads, head_size, rotation, qkv_bias=bias, projection_bias=bias)
+    if spec.rotary_size > head_size:
+        raise StartupError(f"head_dim must be even for a rotary embedding, and is {head_size}")
+    return replace(spec, **options)
 
 
 def mlp(config: Any, gated: bool = True, bias: bool = False, size: int | None = None) -> MlpSpec:

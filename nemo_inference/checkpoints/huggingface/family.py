@@ -10,7 +10,7 @@ from nemo_inference.checkpoints.layout import Slot
 from nemo_inference.checkpoints.rope import Rope
 
 
-class Source(NamedTuple):
+class StoredModule(NamedTuple):
     """A stored module that is more than a name before ".weight" and ".bias".
 
     An expert's name has braces for its number. Without them, all experts are stacked along a first axis.
@@ -24,10 +24,10 @@ class Source(NamedTuple):
     order: Literal["joined", "grouped", "alternating"] = "joined"
 
 
-Modules = Mapping[str, tuple[str | Source, ...]]
+Modules = Mapping[str, tuple[str | StoredModule, ...]]
 """Each of our modules, and the stored ones that it is made from. A key with its layer's prefix is for that layer."""
 
-LLAMA_MODULES: dict[str, tuple[str | Source, ...]] = {
+LLAMA_MODULES: dict[str, tuple[str | StoredModule, ...]] = {
     names.WORDS: ("embed_tokens",),
     names.ATTENTION_NORM: ("input_layernorm",),
     names.QKV: ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
@@ -49,7 +49,7 @@ QWEN_MOE_MODULES = LLAMA_MODULES | {
 
 def stacked_experts(base: str, router: str | None = None) -> Modules:
     """As transformers 5 holds every family's experts, and can save them."""
-    fc1, fc2 = (Source(base + name, is_parameter=True) for name in ("experts.gate_up_proj", "experts.down_proj"))
+    fc1, fc2 = (StoredModule(base + name, is_parameter=True) for name in ("experts.gate_up_proj", "experts.down_proj"))
     return {names.EXPERT_FC1: (fc1,), names.EXPERT_FC2: (fc2,)} | ({names.ROUTER: (base + router,)} if router else {})
 
 
@@ -69,14 +69,14 @@ class Family:
     others: tuple[str, ...] = ()  # the beginnings of those that we do not run, such as a vision tower's
     adapt: Callable[["Family", Any], "Family"] = lambda family, config: family  # where names depend on the config
 
-    def sources(self, slot: Slot) -> list[Source]:
+    def sources(self, slot: Slot) -> list[StoredModule]:
         """The stored tensors that one of ours is made from, by their whole names after `base`."""
         ours, theirs = (
             ("", "") if slot.layer is None else (names.layer_prefix(slot.layer), self.layer.format(slot.layer))
         )
         sources = []
         for entry in self.modules.get(ours + slot.module) or self.modules[slot.module]:
-            source = Source(entry) if isinstance(entry, str) else entry
+            source = StoredModule(entry) if isinstance(entry, str) else entry
             ending = {".weight": "", ".bias": "_bias"}[slot.ending] if source.is_parameter else slot.ending
             sources.append(source._replace(name=theirs + source.name + ending))
         return sources

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from nemo_inference.architecture import Architecture
 from nemo_inference.checkpoints import names
-from nemo_inference.checkpoints.huggingface.family import Family, Source
+from nemo_inference.checkpoints.huggingface.family import Family, StoredModule
 from nemo_inference.checkpoints.huggingface.files import DTYPES, Entry, entries
 from nemo_inference.checkpoints.layout import Slot, slots
 from nemo_inference.errors import StartupError
@@ -117,8 +117,8 @@ def _checked(stored: dict[str, Entry], name: str, expected: tuple[int, ...]) -> 
     return entry
 
 
-def _join(stored: dict[str, Entry], sources: list[Source], slot: Slot, shape: Architecture) -> JoinedTensor:
-    def find(source: Source, rows: int) -> StoredMatrix:
+def _join(stored: dict[str, Entry], sources: list[StoredModule], slot: Slot, shape: Architecture) -> JoinedTensor:
+    def find(source: StoredModule, rows: int) -> StoredMatrix:
         size = (*slot.columns, rows) if source.transposed else (rows, *slot.columns)
         if slot.expert is None or slot.layer is None or "{}" in source.name:
             return StoredMatrix(_checked(stored, source.name.format(slot.expert), size), source.transposed)

@@ -15,14 +15,8 @@ from nemo_inference.architecture import (
 )
 from nemo_inference.checkpoints import names
 from nemo_inference.checkpoints.huggingface import config_keys as keys
-from nemo_inference.checkpoints.huggingface.family import (
-    QWEN_MOE_MODULES,
-    Family,
-    Source,
-    stacked_experts,
-)
+from nemo_inference.checkpoints.huggingface.family import QWEN_MOE_MODULES, Family, StoredModule, stacked_experts
 from nemo_inference.checkpoints.huggingface.rotary import rotary
-from nemo_inference.errors import StartupError
 
 _LATENT_NORM = NormSpec("rms", 1e-6)  # whatever rms_norm_eps is
 
@@ -46,8 +40,6 @@ def describe(config: Any) -> Architecture:
 
 def _attention(config: Any) -> AttentionSpec:
     heads, size, rope = config.num_attention_heads, config.qk_head_dim, config.rope_parameters
-    if min(config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim, config.kv_lora_rank) < 1:
-        raise StartupError("qk_nope_head_dim, qk_rope_head_dim, v_head_dim and kv_lora_rank must be positive")
     scale = size**-0.5
     if rope["rope_type"] != "default" and rope.get("mscale_all_dim") and rope["factor"] > 1:
         scale *= (0.1 * rope["mscale_all_dim"] * math.log(rope["factor"]) + 1) ** 2
@@ -80,8 +72,8 @@ FAMILY = Family(
         names.QUERY_UP: ("self_attn.q_b_proj",),
         names.KV_DOWN: ("self_attn.kv_a_proj_with_mqa",),
         names.KV_NORM: ("self_attn.kv_a_layernorm",),
-        names.KV_UP: (Source("self_attn.kv_b_proj", order="grouped"),),
-        names.SELECTION_BIAS: (Source("mlp.gate.e_score_correction_bias", is_parameter=True),),
+        names.KV_UP: (StoredModule("self_attn.kv_b_proj", order="grouped"),),
+        names.SELECTION_BIAS: (StoredModule("mlp.gate.e_score_correction_bias", is_parameter=True),),
         names.SHARED_FC1: ("mlp.shared_experts.gate_proj", "mlp.shared_experts.up_proj"),
         names.SHARED_FC2: ("mlp.shared_experts.down_proj",),
     },

@@ -4,15 +4,9 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from nemo_inference.architecture import (
-    Architecture,
-    LayerSpec,
-    NormSpec,
-)
+from nemo_inference.architecture import Architecture, LayerSpec, NormSpec
 from nemo_inference.checkpoints.huggingface import config_keys as keys
-from nemo_inference.checkpoints.huggingface.family import (
-    Family,
-)
+from nemo_inference.checkpoints.huggingface.family import Family
 
 
 def decoder(config: Any, layer: Callable[[int], LayerSpec], plus_one: bool = True) -> Architecture:

@@ -2,17 +2,11 @@
 
 from typing import Any
 
-from nemo_inference.architecture import (
-    Architecture,
-    LayerSpec,
-)
+from nemo_inference.architecture import Architecture, LayerSpec
 from nemo_inference.checkpoints import names
 from nemo_inference.checkpoints.huggingface import config_keys as keys
 from nemo_inference.checkpoints.huggingface.families import gemma
-from nemo_inference.checkpoints.huggingface.family import (
-    LLAMA_MODULES,
-    Family,
-)
+from nemo_inference.checkpoints.huggingface.family import LLAMA_MODULES, Family
 
 
 def describe(config: Any) -> Architecture:

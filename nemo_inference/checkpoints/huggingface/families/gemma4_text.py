@@ -3,21 +3,11 @@
 from dataclasses import replace
 from typing import Any
 
-from nemo_inference.architecture import (
-    Architecture,
-    ExpertsSpec,
-    LayerSpec,
-    RouterSpec,
-)
+from nemo_inference.architecture import Architecture, ExpertsSpec, LayerSpec, RouterSpec
 from nemo_inference.checkpoints import names
 from nemo_inference.checkpoints.huggingface import config_keys as keys
 from nemo_inference.checkpoints.huggingface.families import gemma, gemma2
-from nemo_inference.checkpoints.huggingface.family import (
-    LLAMA_MODULES,
-    Family,
-    Source,
-    stacked_experts,
-)
+from nemo_inference.checkpoints.huggingface.family import LLAMA_MODULES, Family, StoredModule, stacked_experts
 
 
 def describe(config: Any) -> Architecture:
@@ -58,11 +48,11 @@ FAMILY = Family(
     modules={
         **gemma2.MODULES,
         **stacked_experts("", router="router.proj"),
-        names.OUTPUT_SCALE: (Source("layer_scalar", is_parameter=True),),
+        names.OUTPUT_SCALE: (StoredModule("layer_scalar", is_parameter=True),),
         names.SHARED_FC1: LLAMA_MODULES[names.FC1],
         names.SHARED_FC2: LLAMA_MODULES[names.FC2],
-        names.ROUTER_NORM: (Source("router.scale", is_parameter=True),),
-        names.EXPERT_SCALES: (Source("router.per_expert_scale", is_parameter=True),),
+        names.ROUTER_NORM: (StoredModule("router.scale", is_parameter=True),),
+        names.EXPERT_SCALES: (StoredModule("router.per_expert_scale", is_parameter=True),),
         names.EXPERTS_NORM: ("pre_feedforward_layernorm_2",),
         names.POST_SHARED_NORM: ("post_feedforward_layernorm_1",),
         names.POST_EXPERTS_NORM: ("post_feedforward_layernorm_2",),

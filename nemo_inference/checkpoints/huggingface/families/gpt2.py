@@ -5,7 +5,7 @@ from typing import Any
 from nemo_inference.architecture import Architecture, AttentionSpec, LayerSpec, MlpSpec, NormSpec
 from nemo_inference.checkpoints import names
 from nemo_inference.checkpoints.huggingface import config_keys as keys
-from nemo_inference.checkpoints.huggingface.family import Family, Source
+from nemo_inference.checkpoints.huggingface.family import Family, StoredModule
 from nemo_inference.checkpoints.rope import Rope
 
 
@@ -40,11 +40,11 @@ FAMILY = Family(
         names.WORDS: ("wte",),
         names.POSITIONS: ("wpe",),
         names.ATTENTION_NORM: ("ln_1",),
-        names.QKV: (Source("attn.c_attn", transposed=True),),
-        names.PROJECTION: (Source("attn.c_proj", transposed=True),),
+        names.QKV: (StoredModule("attn.c_attn", transposed=True),),
+        names.PROJECTION: (StoredModule("attn.c_proj", transposed=True),),
         names.MLP_NORM: ("ln_2",),
-        names.FC1: (Source("mlp.c_fc", transposed=True),),
-        names.FC2: (Source("mlp.c_proj", transposed=True),),
+        names.FC1: (StoredModule("mlp.c_fc", transposed=True),),
+        names.FC2: (StoredModule("mlp.c_proj", transposed=True),),
         names.FINAL_NORM: ("ln_f",),
         names.OUTPUT: ("lm_head",),
     },

@@ -2,18 +2,10 @@
 
 from typing import Any
 
-from nemo_inference.architecture import (
-    Architecture,
-    LayerSpec,
-    NormSpec,
-)
+from nemo_inference.architecture import Architecture, LayerSpec, NormSpec
 from nemo_inference.checkpoints import names
 from nemo_inference.checkpoints.huggingface import config_keys as keys
-from nemo_inference.checkpoints.huggingface.family import (
-    LLAMA_MODULES,
-    Family,
-    Source,
-)
+from nemo_inference.checkpoints.huggingface.family import LLAMA_MODULES, Family, StoredModule
 
 
 def describe(config: Any) -> Architecture:
@@ -28,7 +20,7 @@ FAMILY = Family(
     modules=LLAMA_MODULES
     | {
         names.WORDS: ("embed_in",),
-        names.QKV: (Source("attention.query_key_value", order="grouped"),),
+        names.QKV: (StoredModule("attention.query_key_value", order="grouped"),),
         names.PROJECTION: ("attention.dense",),
         names.FC1: ("mlp.dense_h_to_4h",),
         names.FC2: ("mlp.dense_4h_to_h",),

@@ -2,20 +2,10 @@
 
 from typing import Any
 
-from nemo_inference.architecture import (
-    Architecture,
-    ExpertsSpec,
-    LayerSpec,
-    MlpSpec,
-    RouterSpec,
-)
+from nemo_inference.architecture import Architecture, ExpertsSpec, LayerSpec, MlpSpec, RouterSpec
 from nemo_inference.checkpoints import names
 from nemo_inference.checkpoints.huggingface import config_keys as keys
-from nemo_inference.checkpoints.huggingface.family import (
-    LLAMA_MODULES,
-    Family,
-    Source,
-)
+from nemo_inference.checkpoints.huggingface.family import LLAMA_MODULES, Family, StoredModule
 
 
 def describe(config: Any) -> Architecture:
@@ -35,11 +25,11 @@ FAMILY = Family(
     required={"swiglu_limit": 7.0, "swiglu_alpha": 1.702},
     modules=LLAMA_MODULES
     | {
-        names.SINKS: (Source("self_attn.sinks", is_parameter=True),),
+        names.SINKS: (StoredModule("self_attn.sinks", is_parameter=True),),
         names.ROUTER: ("mlp.router",),
         names.EXPERT_FC1: (
-            Source("mlp.experts.gate_up_proj", is_parameter=True, transposed=True, order="alternating"),
+            StoredModule("mlp.experts.gate_up_proj", is_parameter=True, transposed=True, order="alternating"),
         ),
-        names.EXPERT_FC2: (Source("mlp.experts.down_proj", is_parameter=True, transposed=True),),
+        names.EXPERT_FC2: (StoredModule("mlp.experts.down_proj", is_parameter=True, transposed=True),),
     },
 )

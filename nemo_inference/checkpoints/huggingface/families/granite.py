@@ -2,15 +2,9 @@
 
 from typing import Any
 
-from nemo_inference.architecture import (
-    Architecture,
-    ExpertsSpec,
-    LayerSpec,
-)
+from nemo_inference.architecture import Architecture, ExpertsSpec, LayerSpec
 from nemo_inference.checkpoints.huggingface import config_keys as keys
-from nemo_inference.checkpoints.huggingface.family import (
-    Family,
-)
+from nemo_inference.checkpoints.huggingface.family import Family
 
 
 def describe(config: Any, experts: ExpertsSpec | None = None) -> Architecture:

@@ -2,18 +2,10 @@
 
 from typing import Any
 
-from nemo_inference.architecture import (
-    Architecture,
-    ExpertsSpec,
-    RouterSpec,
-)
+from nemo_inference.architecture import Architecture, ExpertsSpec, RouterSpec
 from nemo_inference.checkpoints import names
 from nemo_inference.checkpoints.huggingface.families import granite
-from nemo_inference.checkpoints.huggingface.family import (
-    LLAMA_MODULES,
-    Family,
-    stacked_experts,
-)
+from nemo_inference.checkpoints.huggingface.family import LLAMA_MODULES, Family, stacked_experts
 
 
 def describe(config: Any) -> Architecture:

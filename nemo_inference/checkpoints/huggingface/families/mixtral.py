@@ -2,20 +2,11 @@
 
 from typing import Any
 
-from nemo_inference.architecture import (
-    Architecture,
-    ExpertsSpec,
-    LayerSpec,
-    RouterSpec,
-)
+from nemo_inference.architecture import Architecture, ExpertsSpec, LayerSpec, RouterSpec
 from nemo_inference.checkpoints import names
 from nemo_inference.checkpoints.huggingface import config_keys as keys
 from nemo_inference.checkpoints.huggingface.families import mistral
-from nemo_inference.checkpoints.huggingface.family import (
-    LLAMA_MODULES,
-    Family,
-    stacked_experts,
-)
+from nemo_inference.checkpoints.huggingface.family import LLAMA_MODULES, Family, stacked_experts
 from nemo_inference.checkpoints.rope import Rope
 
 

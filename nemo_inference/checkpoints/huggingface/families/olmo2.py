@@ -2,15 +2,10 @@
 
 from typing import Any
 
-from nemo_inference.architecture import (
-    Architecture,
-    LayerSpec,
-)
+from nemo_inference.architecture import Architecture, LayerSpec
 from nemo_inference.checkpoints.huggingface import config_keys as keys
 from nemo_inference.checkpoints.huggingface.families import gemma2
-from nemo_inference.checkpoints.huggingface.family import (
-    Family,
-)
+from nemo_inference.checkpoints.huggingface.family import Family
 
 
 def describe(config: Any) -> Architecture:

@@ -2,20 +2,10 @@
 
 from typing import Any
 
-from nemo_inference.architecture import (
-    Architecture,
-    AttentionSpec,
-    ExpertsSpec,
-    LayerSpec,
-    RouterSpec,
-)
+from nemo_inference.architecture import Architecture, AttentionSpec, ExpertsSpec, LayerSpec, RouterSpec
 from nemo_inference.checkpoints import names
 from nemo_inference.checkpoints.huggingface import config_keys as keys
-from nemo_inference.checkpoints.huggingface.family import (
-    QWEN_MOE_MODULES,
-    Family,
-    stacked_experts,
-)
+from nemo_inference.checkpoints.huggingface.family import QWEN_MOE_MODULES, Family, stacked_experts
 
 
 def sparse_layer(config: Any, index: int, attention: AttentionSpec, **options: Any) -> LayerSpec:

@@ -2,16 +2,10 @@
 
 from typing import Any
 
-from nemo_inference.architecture import (
-    Architecture,
-)
+from nemo_inference.architecture import Architecture
 from nemo_inference.checkpoints.huggingface import config_keys as keys
 from nemo_inference.checkpoints.huggingface.families import qwen2_moe
-from nemo_inference.checkpoints.huggingface.family import (
-    QWEN_MOE_MODULES,
-    Family,
-    stacked_experts,
-)
+from nemo_inference.checkpoints.huggingface.family import QWEN_MOE_MODULES, Family, stacked_experts
 
 
 def describe(config: Any) -> Architecture:

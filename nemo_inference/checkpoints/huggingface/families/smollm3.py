@@ -3,15 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
-from nemo_inference.architecture import (
-    Architecture,
-    LayerSpec,
-    RotarySpec,
-)
+from nemo_inference.architecture import Architecture, LayerSpec, RotarySpec
 from nemo_inference.checkpoints.huggingface import config_keys as keys
-from nemo_inference.checkpoints.huggingface.family import (
-    Family,
-)
+from nemo_inference.checkpoints.huggingface.family import Family
 
 
 def describe(config: Any) -> Architecture:
