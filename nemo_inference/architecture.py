@@ -152,6 +152,15 @@ class ExpertsSpec:
         """How many of the experts a rank holds."""
         return self.num_experts // self.expert_parallel
 
+    def splits_into(self, ranks: int) -> bool:
+        """Whether whole experts can be dealt among them."""
+        return self.num_experts % ranks == 0
+
+    def shard(self, ranks: int) -> "ExpertsSpec":
+        """Experts that are dealt at all are dealt among all of `ranks`, so that other layouts can be sized."""
+        dealt_among = ranks if self.expert_parallel > 1 else 1
+        return replace(self, shared=self.shared and self.shared.shard(ranks), expert_parallel=dealt_among)
+
 
 @dataclass(frozen=True)
 class LayerSpec:
@@ -167,13 +176,11 @@ class LayerSpec:
     output_scale: bool = False  # a learned number multiplies the stream after the layer
 
     def splits_into(self, ranks: int) -> bool:
-        parts = self.attention, None if self._deals_experts else self.mlp, self.experts and self.experts.shared
+        parts = self.attention, self.experts if self._deals_experts else self.mlp, self.experts and self.experts.shared
         return all(part.splits_into(ranks) for part in parts if part)
 
     def shard(self, ranks: int) -> "LayerSpec":
-        experts = self.experts and replace(
-            self.experts, shared=self.experts.shared and self.experts.shared.shard(ranks)
-        )
+        experts = self.experts and self.experts.shard(ranks)
         mlp = self.mlp if self._deals_experts else self.mlp.shard(ranks)
         return replace(self, attention=self.attention.shard(ranks), mlp=mlp, experts=experts)
 

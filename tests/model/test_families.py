@@ -14,7 +14,7 @@ import transformers
 from nemo_inference.checkpoints.huggingface.config import read_model_config
 from nemo_inference.checkpoints.huggingface.families import FAMILIES
 from nemo_inference.checkpoints.huggingface.reader import open_checkpoint
-from nemo_inference.checkpoints.layout import lost_options
+from nemo_inference.checkpoints.layout import lost_options, rank_parameters
 from nemo_inference.errors import StartupError
 from nemo_inference.kernels.reference import TorchKernels
 from nemo_inference.model.gpt import Model
@@ -124,6 +124,12 @@ def test_expert_parallelism_is_refused_for_a_dense_model_and_for_ranks_that_do_n
         saved("gemma")[0].architecture.with_expert_parallel(2)
     with pytest.raises(StartupError, match="cannot deal 6 experts evenly among 4 ranks"):
         saved("gpt_oss")[0].architecture.with_expert_parallel(4)
+
+
+def test_a_model_with_dealt_experts_can_be_sized_for_another_number_of_ranks(saved):
+    shape = saved("mixtral")[0].architecture
+    assert rank_parameters(shape.with_expert_parallel(2), 4) == rank_parameters(shape.with_expert_parallel(4), 4)
+    assert saved("gpt_oss")[0].architecture.with_expert_parallel(2).tensor_parallel_sizes() == [1, 2]
 
 
 @pytest.mark.parametrize("name", ["mixtral", "qwen2_moe", "qwen3_moe", "granitemoe", "deepseek_v3"])
