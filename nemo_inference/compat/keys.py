@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from nemo_inference.architecture import Architecture
 from nemo_inference.environment import variable
 from nemo_inference.errors import StartupError
 from nemo_inference.parallel import Layout
@@ -31,26 +32,38 @@ def is_chosen(size: object) -> bool:
     return size is not None and not (isinstance(size, int) and size < 0)
 
 
-def check_experts(size: object) -> None:
-    if is_chosen(size) and size != 1:
-        raise StartupError(f"{EXPERT}={size}: mixtures of experts are not supported")
+def expert_ranks(size: object, shape: Architecture) -> int:
+    """NeMo's expert-parallel size, which is 1 unless it was chosen."""
+    if not is_chosen(size):
+        return 1
+    if not isinstance(size, int) or size == 0:
+        raise StartupError(f"{EXPERT}={size} must be a whole number above 0, or -1")
+    if size > 1 and not any(layer.experts for layer in shape.layers):
+        raise StartupError(f"{EXPERT}={size} needs a mixture of experts, and this model is dense")
+    return size
 
 
-def layout_of(sizes: Mapping[str, Any], stored: Mapping[str, Any], devices: int, nodes: int) -> Layout:
-    """With no size chosen: as the checkpoint was saved, if that takes all the ranks, or else a stage for each node."""
+def layout_of(
+    sizes: Mapping[str, Any], stored: Mapping[str, Any], devices: int, nodes: int, experts: int = 1
+) -> Layout:
+    """With no size chosen: as the checkpoint was saved, if that takes all the ranks, or else a stage for each node.
+
+    NeMo's `experts` ranks come on top of its tensor-parallel ones. Here all of them form one tensor-parallel group.
+    """
     chosen = {key: sizes[key] for key in (TENSOR, PIPELINE, DATA) if is_chosen(sizes.get(key))}
     for key, size in chosen.items():
         if not isinstance(size, int) or size == 0:
             raise StartupError(f"{key}={size} must be a whole number above 0, or -1")
     ranks, data = devices * nodes, chosen.get(DATA, 1)
     saved = Layout(stored.get(TENSOR) or 1, stored.get(PIPELINE) or 1, data)
-    if saved.size == ranks and not chosen.keys() & {TENSOR, PIPELINE}:
+    if saved.size == ranks and experts == 1 and not chosen.keys() & {TENSOR, PIPELINE}:
         return saved
     each = max(1, ranks // data)
-    tensor = chosen.get(TENSOR) or (max(1, each // chosen[PIPELINE]) if PIPELINE in chosen else min(devices, each))
+    free = max(1, each // chosen[PIPELINE]) if PIPELINE in chosen else min(devices, each)
+    tensor = chosen.get(TENSOR, max(1, free // experts)) * experts
     layout = Layout(tensor, chosen.get(PIPELINE) or max(1, each // tensor), data)
     if layout.size != ranks:
-        given = ", ".join(f"{key}={size}" for key, size in chosen.items())
+        given = ", ".join(f"{key}={size}" for key, size in [*chosen.items(), *[(EXPERT, experts)] * (experts > 1)])
         raise StartupError(f"{given}: {layout} must equal {WORLD}, which is {ranks}")
     return layout
 

@@ -8,7 +8,7 @@ from omegaconf import DictConfig, OmegaConf
 from pytorch_lightning import Trainer
 
 from nemo_inference.checkpoints.formats import open_checkpoint, read_config
-from nemo_inference.compat.keys import EXPERT, PIPELINE, TENSOR, check_experts, dtype_of, layout_of
+from nemo_inference.compat.keys import EXPERT, PIPELINE, TENSOR, dtype_of, expert_ranks, layout_of
 from nemo_inference.compat.runtime import Runtime
 from nemo_inference.compat.trainer import NLPDDPStrategy, check_trainer, settings_for
 from nemo_inference.errors import StartupError
@@ -29,15 +29,16 @@ def restore(
     stored = {} if given is None else read_config(path, hparams_file)
     # A size that is still as stored says how the files are cut, and no more.
     sizes = {key: size for key, size in (given or {}).items() if size != stored.get(key)}
-    check_experts(sizes.get(EXPERT))
     checkpoint = open_checkpoint(path, hparams_file=hparams_file, config=given)
-    layout = layout_of(
-        sizes, checkpoint.nemo_config, *((trainer.num_devices, trainer.num_nodes) if trainer else (1, 1))
-    )
-    runtime = Runtime(settings_for(path, dtype, trainer, layout), checkpoint)
+    experts = expert_ranks(sizes.get(EXPERT), checkpoint.architecture)
+    devices, nodes = (trainer.num_devices, trainer.num_nodes) if trainer else (1, 1)
+    layout = layout_of(sizes, checkpoint.nemo_config, devices, nodes, experts)
+    runtime = Runtime(settings_for(path, dtype, trainer, layout, experts), checkpoint)
     if trainer and isinstance(trainer.strategy, NLPDDPStrategy):
         _start_groups(trainer.strategy, layout)
-    running = {TENSOR: layout.tensor, PIPELINE: layout.pipeline} | ({"precision": precision} if precision else {})
+    running: dict[str, Any] = {TENSOR: layout.tensor // experts, PIPELINE: layout.pipeline}
+    running |= {"precision": precision} if precision else {}
+    running |= {EXPERT: experts} if checkpoint.architecture.layers[-1].experts else {}
     return runtime, OmegaConf.create({**(checkpoint.nemo_config or read_config(path)), **running})
 
 

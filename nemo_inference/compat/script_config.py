@@ -13,7 +13,7 @@ from hydra.errors import OverrideParseException
 from omegaconf import OmegaConf
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from nemo_inference.compat.keys import KERNEL_KEYWORDS, check_experts, dtype_of
+from nemo_inference.compat.keys import KERNEL_KEYWORDS, dtype_of
 from nemo_inference.compat.web_server import WebConfig
 from nemo_inference.errors import StartupError
 from nemo_inference.protocols.nemo.schemas import GenerateOptions, Sentence
@@ -157,7 +157,6 @@ def _check(config: ScriptConfig, changed: Sequence[str]) -> None:
             raise StartupError(f"the key {key} is not supported")
     if config.share:
         raise StartupError("share=True: a public link is not supported; reach the page through a tunnel or a proxy")
-    check_experts(config.expert_model_parallel_size)
     dtype_of("trainer.precision", config.trainer.precision)
     if not (config.gpt_model_file or config.checkpoint_dir):
         raise StartupError("need at least a nemo file or checkpoint dir: set gpt_model_file or checkpoint_dir")

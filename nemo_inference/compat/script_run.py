@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader
 from nemo_inference.checkpoints.formats import open_checkpoint
 from nemo_inference.cluster import launcher
 from nemo_inference.compat import calls
-from nemo_inference.compat.keys import DATA, PIPELINE, TENSOR, WORLD, dtype_of, layout_of
+from nemo_inference.compat.keys import DATA, PIPELINE, TENSOR, WORLD, dtype_of, expert_ranks, layout_of
 from nemo_inference.compat.model import MegatronGPTModel
 from nemo_inference.compat.runtime import Runtime
 from nemo_inference.compat.script_config import ScriptConfig, TrainerConfig
@@ -49,8 +49,9 @@ def load(config: ScriptConfig) -> tuple[Trainer, Runtime]:
         launcher.check_size(trainer.num_devices * trainer.num_nodes, WORLD, trainer.num_nodes)
     check_trainer(trainer)
     checkpoint = open_checkpoint(config.model, hparams_file=None if config.gpt_model_file else config.hparams_file)
-    layout = _layout(config, checkpoint.nemo_config, trainer)
-    return trainer, Runtime(settings_for(config.model, dtype, trainer, layout), checkpoint)
+    experts = expert_ranks(config.expert_model_parallel_size, checkpoint.architecture)
+    layout = _layout(config, checkpoint.nemo_config, trainer, experts)
+    return trainer, Runtime(settings_for(config.model, dtype, trainer, layout, experts), checkpoint)
 
 
 def _choose_device(config: TrainerConfig) -> tuple[bool, DType]:
@@ -82,10 +83,10 @@ def _trainer(config: TrainerConfig, on_gpu: bool) -> Trainer:
         raise StartupError(f"trainer: {' '.join(str(error).split())}") from None
 
 
-def _layout(config: ScriptConfig, stored: Mapping[str, Any], trainer: Trainer) -> Layout:
+def _layout(config: ScriptConfig, stored: Mapping[str, Any], trainer: Trainer, experts: int) -> Layout:
     sizes, world = config.model_dump(include={TENSOR, PIPELINE, DATA}), (trainer.num_devices, trainer.num_nodes)
     try:
-        return layout_of(sizes, stored, *world)
+        return layout_of(sizes, stored, *world, experts)
     except StartupError:
         # If any of its three sizes was negative, NeMo put a legacy archive's own in place of those given.
         least = min(sizes[TENSOR], sizes[PIPELINE], config.pipeline_model_parallel_split_rank or 0)

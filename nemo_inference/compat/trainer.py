@@ -111,7 +111,7 @@ def check_trainer(trainer: Trainer) -> None:
             _join(trainer.strategy)
 
 
-def settings_for(model: str, dtype: DType, trainer: Trainer | None, layout: Layout) -> Settings:
+def settings_for(model: str, dtype: DType, trainer: Trainer | None, layout: Layout, experts: int = 1) -> Settings:
     on_cpu = trainer is not None and trainer.strategy.root_device.type == "cpu"
     return Settings(
         model,
@@ -120,6 +120,7 @@ def settings_for(model: str, dtype: DType, trainer: Trainer | None, layout: Layo
         tensor_parallel=layout.tensor,
         pipeline_parallel=layout.pipeline,
         data_parallel=layout.data,
+        expert_parallel=experts > 1,
         nodes=trainer.num_nodes if trainer else 1,
         join_timeout=timeout("join_timeout"),
         rank_timeout=timeout("rank_timeout"),

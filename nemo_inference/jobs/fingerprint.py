@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-_CONTEXT = "context length"
+_CONTEXT, _ENDS = "context length", "end tokens"
+_NEWER_KEY = "sampling defaults"  # as old as our reading of Llama 3.1's further end tokens from a NeMo checkpoint
 
 
 class Fingerprint(NamedTuple):
@@ -16,6 +17,8 @@ class Fingerprint(NamedTuple):
         changes = _changes(self.model, now.model)
         if _CONTEXT in changes and now.model[_CONTEXT] > self.model[_CONTEXT]:
             changes.remove(_CONTEXT)  # a release may allow a model more, as for linear rotary scaling
+        if _ENDS in changes and _NEWER_KEY not in self.model and set(self.model[_ENDS]) < set(now.model[_ENDS]):
+            changes.remove(_ENDS)
         if changes:
             return f"it was begun on another model, which differs in its {', '.join(changes)}"
         return None

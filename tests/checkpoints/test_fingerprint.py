@@ -43,3 +43,10 @@ def test_a_job_resumes_with_a_longer_context_and_not_with_a_shorter_one():
     longer, shorter = (Fingerprint(old.model | {"context length": size}, {}) for size in (10**6, 1))
     assert old.refusal(longer) is None
     assert old.refusal(shorter).endswith("differs in its context length")
+
+
+def test_only_a_job_from_before_llama_3_1_s_further_end_tokens_may_gain_some():
+    old, now = {"end tokens": [2]}, Fingerprint({"end tokens": [2, 8], "sampling defaults": {}}, {})
+    assert Fingerprint(old, {}).refusal(now) is None
+    assert "end tokens" in Fingerprint({"end tokens": [3]}, {}).refusal(now)
+    assert "end tokens" in Fingerprint(now.model | old, {}).refusal(now)

@@ -51,7 +51,7 @@ def save_files(folder, states, version=3.0, **changes):
     return folder
 
 
-@pytest.mark.parametrize("name", sorted(path.name for path in FIXTURES.glob("[lg]*") if path.is_dir()))
+@pytest.mark.parametrize("name", sorted(path.name for path in FIXTURES.iterdir() if path.is_dir()))
 def test_each_format_gives_megatron_s_log_probabilities(tmp_path, name):
     expected = json.loads((FIXTURES / f"{name.split('_')[0]}.expected.json").read_text())
     ids = expected["token_ids"]

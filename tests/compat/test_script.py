@@ -138,7 +138,7 @@ def test_a_config_file_of_the_user_s_own_needs_only_its_changes(run, tmp_path):
         (f"{MODEL} tensor_model_parallel_size=2", "tensor 2 x pipeline 1 x data 1 must equal the trainer's devices"),
         (f"{MODEL} trainer.devices=3", "tensor_model_parallel_size=3 cannot split this model; those that can: 1, 2, 4"),
         (f"{MODEL} ~prompts", "prompts: Field required"),
-        (f"{MODEL} +expert_model_parallel_size=2", "expert_model_parallel_size=2: mixtures of experts"),
+        (f"{MODEL} +expert_model_parallel_size=2", "expert_model_parallel_size=2 needs a mixture of experts"),
         (f"{PAGE} share=True", "share=True: a public link is not supported"),
         (f"{PAGE} web_port=5555", "web_port=5555 must differ from port"),
         (f"{PAGE} web_port=70000", "web_port: Input should be less than or equal to 65535"),

@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from itertools import count, takewhile
+from itertools import count, product, takewhile
 from typing import Any
 
 from nemo_inference.architecture import Architecture
 from nemo_inference.checkpoints import names as ours
+from nemo_inference.checkpoints.nemo.experts import separated
 from nemo_inference.checkpoints.nemo.rank_files import join_ranks, translated
 from nemo_inference.checkpoints.nemo.weights import SavedWeights, by_name
 from nemo_inference.errors import StartupError
@@ -36,20 +37,30 @@ def check_version(state: Mapping[str, Any], file: Span) -> None:
 
 def read_weights(folder: Tree, arguments: Mapping[str, Any], shape: Architecture) -> SavedWeights:
     """Each stage numbers its layers from 0, and may have any number. Virtual stages go round the pipeline."""
-    ranks, stages = (_size(arguments, kind) for kind in ("tensor", "pipeline"))
-    files = [[_file(folder, rank, stage if stages > 1 else None) for rank in range(ranks)] for stage in range(stages)]
-    models = [[_models(span) for span in spans] for spans in files]
-    if len(counts := {len(chunks) for stage in models for chunks in stage}) > 1:
+    ranks, stages, dealt = (_size(arguments, kind) for kind in ("tensor", "pipeline", "expert"))
+    if shape.layers[0].experts and (split := arguments.get("expert_tensor_parallel_size")) not in (None, ranks):
+        raise StartupError(f"args.expert_tensor_parallel_size: {split} is supported only in a distributed checkpoint")
+    files = {
+        (stage, expert): [_file(folder, rank, (stage, stages), (expert, dealt)) for rank in range(ranks)]
+        for stage in range(stages)
+        for expert in range(dealt)
+    }
+    models = {span.name: _models(span) for spans in files.values() for span in spans}
+    if len(counts := set(map(len, models.values()))) > 1:
         raise StartupError(f"the ranks' files in {folder} hold different numbers of virtual pipeline stages")
     found: list[tuple[str, ChunkedTensor]] = []
-    for virtual in range(counts.pop()):
-        for spans, stage in zip(files, models, strict=True):
-            first = len({match[1] for name, _ in found if (match := _LAYER.match(name))})
-            parts = [translated(chunks[virtual], span, first) for span, chunks in zip(spans, stage, strict=True)]
+    for virtual, stage in product(range(counts.pop()), range(stages)):
+        first = len({match[1] for name, _ in found if (match := _LAYER.match(name))})
+        for expert in range(dealt):
+            spans = files[stage, expert]
+            states = (translated(models[span.name][virtual], span, first) for span in spans)
+            parts = [by_name(separated(state, shape, expert, dealt)) for state in states]
             tensors = join_ranks(parts, spans, shape.layers[0].mlp.gated)
             found += [it for it in tensors.items() if not (shape.tied_embeddings and it[0] in _TIED_COPIES)]
     is_legacy = any(tensor.name.startswith("language_model.") for _, tensor in found)
-    format = f"{'legacy' if is_legacy else 'mcore'} weights saved at TP {ranks}, PP {stages}"
+    format = f"{'legacy' if is_legacy else 'mcore'} weights saved at TP {ranks}, PP {stages}" + f", EP {dealt}" * (
+        dealt > 1
+    )
     return SavedWeights(by_name(found), format, "language_model." * is_legacy, shape.num_layers)
 
 
@@ -58,8 +69,9 @@ def _size(arguments: Mapping[str, Any], kind: str) -> int:
     return size if isinstance(size, int) and size > 0 else 1
 
 
-def _file(folder: Tree, rank: int, *others: int | None) -> Span:
-    suffix = "".join(f"_{number:03}" for number in others if number is not None)
+def _file(folder: Tree, rank: int, *others: tuple[int, int]) -> Span:
+    """`others` are the pipeline's and the experts' ranks and sizes. A size of 1 is left out of the name."""
+    suffix = "".join(f"_{number:03}" for number, size in others if size > 1)
     return require(folder, f"mp_rank_{rank:02}{suffix}/{FILE}")
 
 

@@ -10,10 +10,10 @@ from nemo_inference.errors import StartupError
 from nemo_inference.storage.files import Tree
 
 # Classes whose arithmetic is all in their fields. Gemma's and others' is partly in their code.
-_FAMILIES = "GPT|Llama|CodeLlama|Mistral|Nemotron|Qwen"
+_FAMILIES = "GPT|Llama|CodeLlama|Mistral|Mixtral|Nemotron|Qwen"
 _CLASS = re.compile(
     r"megatron\.(bridge|training)\.models\.([a-z0-9_]+\.)*"
-    rf"((?!Llama4)({_FAMILIES})\d*(MoE|Nemotron(Nano8B|70B))?(Model)?Provider[\dPMBA_]*|(Bridge)?GPTModelConfig)"
+    rf"((?!Llama4)({_FAMILIES})\d*(MoE|Nemotron(Nano8B|70B))?(Model)?Provider[\dxAPMB_]*|(Bridge)?GPTModelConfig)"
 )
 
 

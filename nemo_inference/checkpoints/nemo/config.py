@@ -1,8 +1,6 @@
-"""What a NeMo 1 config says of the model, with NeMo's defaults. An option that we lack is refused."""
+"""What a NeMo 1 config says of the model, with NeMo's defaults."""
 
-import json
 import math
-import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -12,57 +10,22 @@ from nemo_inference.architecture import (
     Activation,
     Architecture,
     AttentionSpec,
+    ExpertsSpec,
     LayerSpec,
     MlpSpec,
     NormSpec,
     RotarySpec,
+    RouterSpec,
 )
+from nemo_inference.checkpoints.nemo.supported import WHOLE_TE_LAYER, customized, refuse_what_we_lack, shown
 from nemo_inference.checkpoints.rope import Llama3Scaling, Rope
 from nemo_inference.errors import StartupError
 from nemo_inference.storage.documents import plain, resolve_references
 
 OWN_SECTION = "nemo_inference"
-WHOLE_TE_LAYER = "megatron_gpt_full_te_layer_autocast"
 GATED: dict[str, Activation] = {"swiglu": "silu", "geglu": "gelu", "reglu": "relu"}
 UNGATED: dict[str, Activation] = {"gelu": "gelu", "squared-relu": "squared_relu", "approx-gelu": "gelu_sigmoid"}
 
-# Options that change the arithmetic, each with the values that we implement. Null counts as missing.
-_OFF = (False,)
-_ONLY: dict[str, tuple[object, ...]] = {
-    "transformer_block_type": ("pre_ln",),
-    "attention_type": ("multihead",),
-    "normalize_attention_scores": (True,),
-    "num_moe_experts": (1, 0),
-    "name": ("", "te_gpt", "modelopt", "decoder_block_gpt", WHOLE_TE_LAYER, "megatron_gpt"),
-    "drop_layers": ([],),
-    "softmax_type": ("vanilla",),
-    "mtp_num_layers": (0,),
-    **dict.fromkeys(("headscale", "megatron_legacy", "multi_query_attention", "multi_latent_attention"), _OFF),
-    **dict.fromkeys(("apply_residual_connection_post_layernorm", "qk_l2_norm", "rope_scaling"), _OFF),
-    **dict.fromkeys(("attention_output_gate", "heterogeneous_block_specs", "is_hybrid_model", "use_mup"), _OFF),
-    **dict.fromkeys(("parallel_attention", "new_decoder_architecture", "enable_mhc_connections"), _OFF),
-    **dict.fromkeys(("softmax_scale", "no_rope_freq", "attn_logit_softcapping", "final_logit_softcapping"), ()),
-    **dict.fromkeys(("window_attn_skip_freq", "experimental_attention_variant", "wide_residual"), ()),
-    **dict.fromkeys(("activation_func_clamp_value", "activation_func_tanh_clamp_scale"), ()),
-    "activation_func_tanh_clamp_scale_linear": (),
-    "glu_linear_offset": (0,),
-}
-# `mcore_customization_config` overrides fields of Megatron's TransformerConfig. These are the ones that we read,
-# with NeMo's keys for them, and those that only affect training.
-_CUSTOMIZATION = "mcore_customization_config"
-_CUSTOMIZABLE = {"add_bias_linear": "bias", "add_qkv_bias": "qkv_bias"} | {
-    key: key
-    for key in (
-        *("window_size", "layernorm_epsilon", "layernorm_zero_centered_gamma", "normalization", "qk_layernorm"),
-        *("rotary_interleaved", "bias_activation_fusion", "kv_channels", "num_query_groups", "ffn_hidden_size"),
-    )
-}
-_FOR_TRAINING = re.compile(r"overlap|micro_?batch|fusion|recompute|dropout|cuda_graph|fp8|fp32|init_|comm|grad|loss")
-_ONLY_IF_LEGACY: dict[str, tuple[object, ...]] = {
-    "transformer_engine": _OFF,
-    "virtual_pipeline_model_parallel_size": (),
-    "window_size": (),
-}
 _MCORE_KEYS = (
     "qkv_bias",
     "qk_layernorm",
@@ -127,6 +90,11 @@ class Config(BaseModel):
     apply_embedding_scaling: bool = False
     make_vocab_size_divisible_by: _Size = 128
     override_vocab_size: _Size | None = None
+    num_moe_experts: Annotated[int, Field(ge=0)] = 0
+    moe_ffn_hidden_size: _Size | None = None
+    moe_router_topk: _Small = 2
+    moe_router_pre_softmax: bool = False  # the chosen experts' weights then do not add up to 1
+    moe_router_topk_scaling_factor: _Number = 1.0
     tensor_model_parallel_size: int = 1
     pipeline_model_parallel_size: int = 1
     own: Own = Field(Own(), validation_alias=OWN_SECTION)
@@ -154,7 +122,7 @@ def model_section(document: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def parse(values: Mapping[str, Any]) -> Config:
-    values = {key: value for key, value in {**values, **_customized(values)}.items() if value is not None}
+    values = {key: value for key, value in {**values, **customized(values)}.items() if value is not None}
     try:
         config = Config.model_validate(values)
     except ValidationError as error:
@@ -164,8 +132,8 @@ def parse(values: Mapping[str, Any]) -> Config:
             target = str(values.get("target", "GPT")).rpartition(".")[2]
             other = "" if "GPT" in target else f"; its target, {target[:80]}, is not a GPT model"
             raise StartupError(f"the config lacks {key}{other}") from None
-        raise StartupError(f"the config's {key} is {_shown(first['input'])}: {first['msg']}") from None
-    _refuse_what_we_lack(values, config)
+        raise StartupError(f"the config's {key} is {shown(first['input'])}: {first['msg']}") from None
+    refuse_what_we_lack(values, config.mcore_gpt, config.num_moe_experts > 1)
     # NeMo's legacy model never looks at these.
     return config if config.mcore_gpt else config.model_copy(update=dict.fromkeys(_MCORE_KEYS, False))
 
@@ -189,10 +157,12 @@ def describe(values: Mapping[str, Any], vocab_size: int) -> ParsedModel:
         qkv_bias=config.bias or config.qkv_bias,
         projection_bias=config.bias,
     )
-    mlp = MlpSpec(config.ffn_hidden_size or 4 * config.hidden_size, activation, gated, config.bias)
+    experts = _experts(config)
+    width = (config.moe_ffn_hidden_size if experts else None) or config.ffn_hidden_size or 4 * config.hidden_size
+    mlp = MlpSpec(width, activation, gated, config.bias)
     plus_one = config.normalization == "layernorm1p" or config.layernorm_zero_centered_gamma
     architecture = Architecture(
-        layers=(LayerSpec(attention, mlp),) * config.num_layers,
+        layers=(LayerSpec(attention, mlp, experts),) * config.num_layers,
         hidden_size=config.hidden_size,
         vocab_size=vocab_size,
         context_length=_context_length(config),
@@ -204,25 +174,14 @@ def describe(values: Mapping[str, Any], vocab_size: int) -> ParsedModel:
     return ParsedModel(architecture, rope)
 
 
-def _customized(values: Mapping[str, Any]) -> dict[str, Any]:
-    if not isinstance(fields := values.get(_CUSTOMIZATION) or {}, dict):
-        raise StartupError(f"the config's {_CUSTOMIZATION} is not a mapping")
-    for key, value in fields.items():
-        is_harmless = value in (None, *_ONLY.get(key, ())) or (key not in _ONLY and _FOR_TRAINING.search(str(key)))
-        if not (key in _CUSTOMIZABLE or is_harmless):
-            raise StartupError(f"the config's {_CUSTOMIZATION}.{key}: {_shown(value)} is not supported")
-    changes = {_CUSTOMIZABLE[key]: value for key, value in fields.items() if key in _CUSTOMIZABLE}
-    return changes if values.get("mcore_gpt") else {}
-
-
-def _refuse_what_we_lack(values: Mapping[str, Any], config: Config) -> None:
-    for key, allowed in (_ONLY if config.mcore_gpt else _ONLY | _ONLY_IF_LEGACY).items():
-        if key in values and values[key] not in allowed:
-            model = " on a legacy model" if key in _ONLY_IF_LEGACY else ""
-            raise StartupError(f"the config's {key}: {_shown(values[key])} is not supported{model}")
-    peft = values.get("peft")
-    if peft and not (isinstance(peft, dict) and peft.get("peft_scheme", "?") in (None, "none")):
-        raise StartupError("the config's peft is not supported; merge the adapter into its base model first")
+def _experts(config: Config) -> ExpertsSpec | None:
+    if config.num_moe_experts <= 1:
+        return None
+    if config.bias:  # versions of Megatron differ in whether the router and the experts then have one
+        raise StartupError("the config's bias: true is not supported with num_moe_experts")
+    scale = config.moe_router_topk_scaling_factor
+    router = RouterSpec(config.moe_router_topk, normalize=not config.moe_router_pre_softmax, scale=scale)
+    return ExpertsSpec(config.num_moe_experts, router)
 
 
 def _activation(config: Config) -> tuple[Activation, bool]:
@@ -231,7 +190,7 @@ def _activation(config: Config) -> tuple[Activation, bool]:
     gated = GATED.get(config.activation.removeprefix("fast-"))
     if (activation := gated or UNGATED.get(config.activation)) is None:
         known = ", ".join([*UNGATED, *GATED, *(f"fast-{name}" for name in GATED)])
-        raise StartupError(f"the config's activation {_shown(config.activation)} is not supported; these are: {known}")
+        raise StartupError(f"the config's activation {shown(config.activation)} is not supported; these are: {known}")
     is_fused = config.bias_activation_fusion or (config.mcore_gpt and config.name == WHOLE_TE_LAYER)
     is_tanh = activation == "gelu" if is_fused else config.openai_gelu
     return "gelu_tanh" if is_tanh else activation, gated is not None
@@ -257,7 +216,3 @@ def _context_length(config: Config) -> int:
         scaled = (config.max_position_embeddings or 0) * max(1, config.seq_len_interpolation_factor or 1)
         return max(config.encoder_seq_length or 0, int(min(scaled, 1 << 30))) or 512
     return min(config.position_rows, config.encoder_seq_length or config.position_rows)
-
-
-def _shown(value: object) -> str:
-    return json.dumps(value)[:80]

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from nemo_inference.architecture import Architecture, MlpSpec
+from nemo_inference.architecture import Architecture, ExpertsSpec, MlpSpec
 from nemo_inference.checkpoints.nemo.config import GATED, OWN_SECTION, UNGATED
 from nemo_inference.checkpoints.rope import Rope
 
@@ -39,6 +39,7 @@ def config_for(shape: Architecture, rope: Rope | None, dtype: torch.dtype | None
         **activation,
         **_positions(rope, attention.rotary.interleaved),
         **({"window_size": [attention.window - 1, 0]} if attention.window else {}),
+        **(_experts(experts) if (experts := shape.layers[0].experts) and not bias else {}),
         "share_embeddings_and_output_weights": shape.tied_embeddings,
         "apply_embedding_scaling": shape.embedding_scale != 1,
         "make_vocab_size_divisible_by": 128,
@@ -73,6 +74,16 @@ def _activation(mlp: MlpSpec, bias: bool) -> tuple[dict[str, Any], dict[str, Any
         "bias_activation_fusion": is_tanh and bias,  # the fused kernel needs a bias
         "openai_gelu": is_tanh and not bias,
     }, {}
+
+
+def _experts(spec: ExpertsSpec) -> dict[str, Any]:
+    return {
+        "num_moe_experts": spec.num_experts,
+        "moe_router_topk": spec.router.top_k,
+        "moe_router_pre_softmax": not spec.router.normalize,
+        "expert_model_parallel_size": 1,
+        **({"moe_router_topk_scaling_factor": spec.router.scale} if spec.router.scale != 1 else {}),
+    }
 
 
 def _positions(rope: Rope | None, interleaved: bool) -> dict[str, Any]:

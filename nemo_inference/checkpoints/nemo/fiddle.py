@@ -22,6 +22,7 @@ _LLAMA31 = _LLAMA3_SIZED | {"seq_length": 131072, "scale_factor": 8}
 _LLAMA32 = _LLAMA31 | {"scale_factor": 32, "share_embeddings_and_output_weights": True}
 _MISTRAL = _SWIGLU | {"seq_length": 32768, "num_query_groups": 8, "window_size": [4096, 0]}
 _MISTRAL_NEMO = _LLAMA3 | {"kv_channels": 128, "rotary_base": 1_000_000}
+_MIXTRAL = _LLAMA3 | {"num_moe_experts": 8, "rotary_base": 1_000_000}
 _QWEN2 = _LLAMA | {"add_qkv_bias": True, "layernorm_epsilon": 1e-6, "rotary_base": 1_000_000}
 _NEMOTRON = _ROTARY | {
     "seq_length": 4096,
@@ -60,6 +61,10 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "MistralConfig7B": _sized(_MISTRAL, 32, 4096, 14336, 32),
     "MistralNeMoConfig12B": _sized(_MISTRAL_NEMO, 40, 5120, 14336, 32),
     "MistralNeMoConfig123B": _sized(_MISTRAL_NEMO, 88, 12288, 28672, 96),
+    "MixtralConfig": _sized(_MIXTRAL, 32, 4096, 14336, 32),
+    "MixtralConfig8x3B": _sized(_MIXTRAL, 32, 2560, 8960, 32),
+    "MixtralConfig8x7B": _sized(_MIXTRAL, 32, 4096, 14336, 32),
+    "MixtralConfig8x22B": _sized(_MIXTRAL, 56, 6144, 16384, 48),
     "NemotronConfig": _sized(_NEMOTRON, 32, 3072, 9216, 24, 8, 128),
     "Nemotron3Config4B": _sized(_NEMOTRON, 32, 3072, 9216, 24, 8, 128),
     "Nemotron3Config8B": _sized(_NEMOTRON, 32, 4096, 16384, 32),

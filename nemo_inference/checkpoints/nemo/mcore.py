@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from nemo_inference.checkpoints.generation import listed_eos_ids, sampling_defaults
-from nemo_inference.checkpoints.nemo.config import OWN_SECTION, WHOLE_TE_LAYER
+from nemo_inference.checkpoints.nemo.config import OWN_SECTION
 from nemo_inference.checkpoints.nemo.export import running_keys
+from nemo_inference.checkpoints.nemo.supported import WHOLE_TE_LAYER
 from nemo_inference.errors import StartupError
 from nemo_inference.storage.chunks import DTYPES
 

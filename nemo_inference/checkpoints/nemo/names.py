@@ -48,11 +48,12 @@ def translate(stored: str, first_layer: int = 0) -> str:
     return _LAYER.sub(lambda match: ours.layer_prefix(first_layer + int(match[1])), name)
 
 
-def stacked(module_and_ending: str) -> str:
-    """The mcore name, after "model.", of a tensor that every layer has."""
+def stacked(module_and_ending: str, has_experts: bool = False) -> str:
+    """The mcore name, after "model.", of a tensor that every layer has. No norm is fused with experts."""
     for norm, fused in FUSED_NORMS.items():
-        module_and_ending = module_and_ending.replace(norm, fused)
-    return "decoder.layers." + module_and_ending
+        if not (has_experts and norm.startswith(ours.MLP_NORM)):
+            module_and_ending = module_and_ending.replace(norm, fused)
+    return "decoder.layers." + module_and_ending.replace("local_experts.{}", "experts")
 
 
 def legacy(name: str) -> str:

@@ -12,10 +12,10 @@ from nemo_inference.storage.documents import read_yaml
 from nemo_inference.storage.files import Tree, require
 
 # Classes whose arithmetic is all in their fields. Gemma's and others' is partly in their code.
-_FAMILIES = "GPT|Llama|CodeLlama|Mistral|MistralNeMo|Nemotron|Qwen|Starcoder|Phi|ChatGLM"
+_FAMILIES = "GPT|Llama|CodeLlama|Mistral|MistralNeMo|Mixtral|Nemotron|Qwen|Starcoder|Phi|ChatGLM"
 _PACKAGE = r"nemo\.collections\.llm\.([a-z0-9_]+\.)*"
 _LLAMA_NEMOTRON = "Llama31Nemotron(Nano8B|70B)Config"  # the larger ones have layers of several shapes
-_CONFIG_CLASS = re.compile(rf"{_PACKAGE}((?!Llama4)({_FAMILIES})\d*Config(Mini|[\dPMB]*)|{_LLAMA_NEMOTRON})")
+_CONFIG_CLASS = re.compile(rf"{_PACKAGE}((?!Llama4)({_FAMILIES})\d*(MoE)?Config(Mini|[\dxAPMB_]*)|{_LLAMA_NEMOTRON})")
 _MODEL_CLASS = re.compile(rf"{_PACKAGE}({_FAMILIES}|LlamaNemotron)\d*Model")
 _ROLES = ("bos", "eos", "pad", "unk", "sep", "cls", "mask")
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from nemo_inference.architecture import Architecture
 from nemo_inference.checkpoints import names as ours
 from nemo_inference.checkpoints.nemo import names
+from nemo_inference.checkpoints.nemo.experts import separated
 from nemo_inference.checkpoints.nemo.weights import SavedWeights, by_name
 from nemo_inference.errors import StartupError
 from nemo_inference.storage.chunks import ChunkedTensor, concatenate, describe
@@ -13,8 +14,9 @@ from nemo_inference.storage.files import Span, Tree, explained, require
 from nemo_inference.storage.pickles import SavedTensor, load_torch
 
 RANK_FOLDER = re.compile(r"mp_rank_(\d+)|tp_rank_(\d+)_pp_rank_(\d+)")
-_CUT_BY_ROWS = (ours.WORDS, ours.OUTPUT, ours.QKV, ours.FC1, names.UP)
-_CUT_BY_COLUMNS = (ours.PROJECTION + ".weight", ours.FC2 + ".weight")
+_FC1 = "linear_fc1"  # of a dense MLP or of an expert
+_CUT_BY_ROWS = (ours.WORDS, ours.OUTPUT, ours.QKV, _FC1, names.UP)
+_CUT_BY_COLUMNS = (ours.PROJECTION + ".weight", "linear_fc2.weight")
 _TIED_COPIES = ("word_embeddings.weight", ours.OUTPUT + ".weight")  # in the last stage: legacy, mcore
 
 
@@ -39,7 +41,8 @@ def read_weights(files: list[list[Span]], shape: Architecture) -> SavedWeights:
     found: list[tuple[str, ChunkedTensor]] = []
     gated = shape.layers[0].mlp.gated
     for stage, spans in enumerate(files):
-        tensors = join_ranks([translated(_state(span), span, stage * per_stage) for span in spans], spans, gated)
+        states = (translated(_state(span), span, stage * per_stage) for span in spans)
+        tensors = join_ranks([by_name(separated(state, shape)) for state in states], spans, gated)
         is_copied = shape.tied_embeddings and 0 < stage == len(files) - 1
         found += [(name, tensor) for name, tensor in tensors.items() if not (is_copied and name in _TIED_COPIES)]
     is_legacy = any("language_model." in tensor.name for _, tensor in found)
@@ -82,8 +85,8 @@ def join_ranks(ranks: list[dict[str, ChunkedTensor]], spans: list[Span], gated: 
     joined = {}
     for name in first:
         parts = [rank[name] for rank in ranks]
-        if gated and ours.FC1 + "." in name:
-            up = name.replace(ours.FC1, names.UP)
+        if gated and _FC1 + "." in name:
+            up = name.replace(_FC1, _FC1 + "_up")
             joined[name] = _gate_and_up(parts, [rank[up] for rank in ranks] if up in first else None)
         elif not (gated and names.UP in name and name.replace(names.UP, ours.FC1) in first):
             joined[name] = _join(name, parts)

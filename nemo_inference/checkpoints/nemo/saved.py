@@ -11,7 +11,8 @@ from nemo_inference.checkpoints.checkpoint import Checkpoint
 from nemo_inference.checkpoints.huggingface.reader import MOST_PADDING
 from nemo_inference.checkpoints.names import WORDS
 from nemo_inference.checkpoints.nemo import distributed, rank_files
-from nemo_inference.checkpoints.nemo.config import WHOLE_TE_LAYER, Config, describe, model_section, parse
+from nemo_inference.checkpoints.nemo.config import Config, describe, model_section, parse
+from nemo_inference.checkpoints.nemo.supported import WHOLE_TE_LAYER
 from nemo_inference.checkpoints.nemo.tokenizers import TokenizerSource, end_ids
 from nemo_inference.checkpoints.nemo.weights import SavedWeights, checked
 from nemo_inference.errors import StartupError

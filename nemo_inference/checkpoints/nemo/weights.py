@@ -8,6 +8,7 @@ from nemo_inference.architecture import Architecture
 from nemo_inference.checkpoints import names as ours
 from nemo_inference.checkpoints.layout import Slot, slots
 from nemo_inference.checkpoints.nemo import names
+from nemo_inference.checkpoints.nemo.experts import separated
 from nemo_inference.errors import StartupError
 from nemo_inference.storage.chunks import DTYPES, ChunkedTensor, concatenate
 
@@ -46,9 +47,9 @@ def by_name(tensors: Iterable[tuple[str, ChunkedTensor]]) -> dict[str, ChunkedTe
     return found
 
 
-def unstacked(tensors: Iterable[ChunkedTensor], layers: int) -> dict[str, ChunkedTensor]:
-    """Tensors by our names, with each stack cut into its layers."""
-    found = []
+def unstacked(tensors: Iterable[ChunkedTensor], shape: Architecture) -> dict[str, ChunkedTensor]:
+    """Tensors by our names, with each stack cut into its layers and experts."""
+    found, layers = [], shape.num_layers
     for tensor in tensors:
         name = names.translate(tensor.name)
         if not (stack := _STACK.fullmatch(name)):
@@ -57,7 +58,7 @@ def unstacked(tensors: Iterable[ChunkedTensor], layers: int) -> dict[str, Chunke
             raise StartupError(f"{tensor.name} has the shape {list(tensor.shape)}; the config's num_layers is {layers}")
         else:
             found += [(ours.layer_prefix(layer) + stack[1], tensor.select(layer)) for layer in range(layers)]
-    return _with_halves_joined(by_name(found))
+    return _with_halves_joined(by_name(separated(by_name(found), shape)))
 
 
 def _with_halves_joined(tensors: dict[str, ChunkedTensor]) -> dict[str, ChunkedTensor]:

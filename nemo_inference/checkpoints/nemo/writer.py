@@ -19,6 +19,7 @@ from torch import Tensor
 from torch.distributed.checkpoint import metadata as index
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 
+from nemo_inference.architecture import Architecture
 from nemo_inference.checkpoints import names as ours
 from nemo_inference.checkpoints.checkpoint import Checkpoint
 from nemo_inference.checkpoints.layout import Slot, lost_options, slots
@@ -53,9 +54,9 @@ def write_nemo(checkpoint: Checkpoint, path: Path) -> None:
     with tarfile.open(path, "x:") as archive:
         for name, data in {CONFIG: to_yaml(config), **files}.items():
             _add(archive, name, data)
-        weights = _TorchDist(archive)
+        weights = _TorchDist(archive, shape)
         for slot in slots(shape):
-            weights.add(slot, _bands(checkpoint, slot), shape.num_layers)
+            weights.add(slot, _bands(checkpoint, slot))
         weights.finish()
 
 
@@ -112,26 +113,31 @@ def _bands(checkpoint: Checkpoint, slot: Slot) -> Iterator[Tensor]:
 class _TorchDist:
     """Gives each chunk a file of its own, because a tar header states a file's size before its bytes."""
 
-    def __init__(self, archive: tarfile.TarFile) -> None:
+    def __init__(self, archive: tarfile.TarFile, shape: Architecture) -> None:
         self._archive = archive
+        self._counts = shape.num_layers, experts.num_experts if (experts := shape.layers[0].experts) else 0
         self._entries: dict[str, Any] = {}
         self._places: dict[index.MetadataIndex, _StorageInfo] = {}
 
-    def add(self, slot: Slot, bands: Iterator[Tensor], layers: int) -> None:
-        layer, stack = ((), ()) if slot.layer is None else ((slot.layer,), (layers,))
-        name, start = "model." + (names.stacked(slot.module + slot.ending) if stack else slot.name), 0
+    def add(self, slot: Slot, bands: Iterator[Tensor]) -> None:
+        """A stack's first axis is the layers, and for experts its second is those."""
+        place = tuple(it for it in (slot.layer, slot.expert) if it is not None)
+        stack, has_experts, start = self._counts[: len(place)], bool(self._counts[1]), 0
+        name = "model." + (names.stacked(slot.module + slot.ending, has_experts) if stack else slot.name)
         for band in bands:
             new = index.TensorStorageMetadata(index.TensorProperties(band.dtype), torch.Size(stack + slot.shape), [])
             entry = self._entries.setdefault(name, new)
             if band.dtype != entry.properties.dtype:
                 log.warning("%s is rounded to %s, because a stack has one dtype", slot.name, entry.properties.dtype)
-            chunk = (band[None] if stack else band).to(entry.properties.dtype)
-            corner = torch.Size([*layer, start, *[0] * len(slot.columns)])
+            chunk = band[(None,) * len(stack)].to(entry.properties.dtype)
+            corner = torch.Size([*place, start, *[0] * len(slot.columns)])
             self._save(index.MetadataIndex(name, corner, len(entry.chunks)), chunk)
             entry.chunks.append(index.ChunkStorageMetadata(corner, chunk.shape))
             start += len(band)
-        if stack and slot.columns:  # NeMo looks for Transformer Engine's state beside each linear layer
-            state = f"model.{names.stacked(slot.module)}._extra_state/shard_{slot.layer}_{layers}"
+        # NeMo looks for Transformer Engine's state beside each linear layer.
+        if stack and slot.columns and slot.module != ours.ROUTER:
+            shard = "_".join(".".join(map(str, numbers)) for numbers in (place, stack))
+            state = f"model.{names.stacked(slot.module)}._extra_state/shard_{shard}"
             self._entries[state] = index.BytesStorageMetadata()
             self._save(index.MetadataIndex(state), [None])
 
