@@ -16,6 +16,7 @@ from nemo_inference.architecture import Architecture
 from nemo_inference.checkpoints.checkpoint import Checkpoint
 from nemo_inference.checkpoints.fingerprint import model_fingerprint
 from nemo_inference.checkpoints.formats import open_checkpoint
+from nemo_inference.checkpoints.huggingface.hub import is_local
 from nemo_inference.checkpoints.random_weights import random_checkpoint
 from nemo_inference.cluster.job import join
 from nemo_inference.cluster.launcher import assigned
@@ -34,7 +35,7 @@ from nemo_inference.jobs.fingerprint import Fingerprint
 from nemo_inference.kernels.choice import Backend
 from nemo_inference.runner.describing import describe
 from nemo_inference.runner.runner import ModelRunner
-from nemo_inference.settings import Settings
+from nemo_inference.settings import DType, Settings
 from nemo_inference.step import Runner
 
 log = logging.getLogger(__name__)
@@ -131,6 +132,8 @@ def _open(settings: Settings) -> Checkpoint:
         join(layout.size, str(layout), settings.nodes, settings.join_timeout)
     if settings.random_weights:
         return random_checkpoint(settings.model, settings.chat_template, settings.revision, settings.max_model_len)
+    if not is_local(settings.model):  # kernels that cannot run here are refused before a download
+        Backend(replace(settings, dtype=DType.AUTO, gpu_memory_fraction=None), torch.float32)
     return open_checkpoint(
         settings.model,
         settings.tokenizer,
