@@ -16,7 +16,8 @@ _FORMAT = Format(
                 position INTEGER PRIMARY KEY, failed INTEGER NOT NULL, input_tokens INTEGER NOT NULL,
                 cached_tokens INTEGER NOT NULL, output_tokens INTEGER NOT NULL, line BLOB NOT NULL
             )""",
-        ]
+        ],
+        ["ALTER TABLE results ADD COLUMN reasoning_tokens INTEGER NOT NULL DEFAULT 0"],
     ],
 )
 
@@ -27,10 +28,14 @@ class Totals(NamedTuple):
     input_tokens: int = 0
     cached_tokens: int = 0
     output_tokens: int = 0
+    reasoning_tokens: int = 0
 
     @property
     def lines(self) -> int:
         return self.completed + self.failed
+
+
+_COUNTS = Totals._fields[1:]  # the columns of these names
 
 
 class Result(NamedTuple):
@@ -42,7 +47,7 @@ class Result(NamedTuple):
 class Ledger:
     def __init__(self, path: Path | None) -> None:
         self._database = Database(path, _FORMAT)
-        sums = "SUM(1 - failed), SUM(failed), SUM(input_tokens), SUM(cached_tokens), SUM(output_tokens)"
+        sums = ", ".join(["SUM(1 - failed)", *(f"SUM({column})" for column in _COUNTS)])
         try:
             self.totals = Totals(*(it or 0 for it in self._database.query(f"SELECT {sums} FROM results")[0]))
         except BaseException:
@@ -53,9 +58,10 @@ class Ledger:
         return bool(self._database.query("SELECT 1 FROM results WHERE position = ?", position))
 
     def add(self, results: Sequence[Result]) -> None:
+        insert = f"INSERT INTO results (position, line, {', '.join(_COUNTS)}) VALUES (?, ?{', ?' * len(_COUNTS)})"
         with self._database.transaction():
             for position, line, (_, *counts) in results:
-                self._database.query("INSERT INTO results VALUES (?, ?, ?, ?, ?, ?)", position, *counts, line)
+                self._database.query(insert, position, line, *counts)
         self.totals = Totals(*map(sum, zip(self.totals, *(result.totals for result in results), strict=True)))
 
     def in_order(self, position: int = 0) -> Iterator[tuple[bool, bytes]]:

@@ -1,11 +1,12 @@
 """The forms that an offline run's prompts take, and the form of their results. No torch."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from nemo_inference.errors import InvalidRequestError
 from nemo_inference.protocols.openai.batches import requests
-from nemo_inference.protocols.openai.batches.requests import CHAT, COMPLETIONS, JobRequest, Json
+from nemo_inference.protocols.openai.batches.requests import CHAT, COMPLETIONS, RESPONSES, JobRequest, Json
 from nemo_inference.protocols.openai.schemas import ChatBody, CompletionBody
 from nemo_inference.protocols.validation import from_parsed
 
@@ -34,6 +35,8 @@ def to_request(position: int, value: object, chat: bool) -> JobRequest:
 
 def with_defaults(request: JobRequest, fields: Mapping[str, Any]) -> JobRequest:
     own = {name: value for name, value in request.body.items() if value is not None}
+    if request.url == RESPONSES:
+        fields = {re.sub("^max_(completion_)?tokens$", "max_output_tokens", name): it for name, it in fields.items()}
     overruled = {"max_tokens", "max_completion_tokens"} if own.keys() & {"max_tokens", "max_completion_tokens"} else ()
     return request._replace(body={name: it for name, it in fields.items() if name not in overruled} | own)
 

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from flask import Flask, Response, request
 from werkzeug.exceptions import Forbidden, Unauthorized
 
-from nemo_inference.server.connections import REQUEST_ID
+from nemo_inference.server.connections import REQUEST_ID, UPLOAD_PATH
 from nemo_inference.server.context import current
 from nemo_inference.server.listener import LOOPBACK_NAME
 from nemo_inference.server.policy import Policy
@@ -50,7 +50,7 @@ def guard(app: Flask, policy: Policy) -> None:
             return _preflight()
         if keys and request.endpoint not in OPEN_ROUTES:
             # A login never stands in for a key, and one header cannot hold both.
-            if not (key := _which_key(keys, request.headers.get("Authorization", ""))):
+            if not (key := _which_key(keys, request.headers.get("Authorization", "")) or _which_x_api_key(keys)):
                 raise Unauthorized("this server needs one of its API keys, in the header 'Authorization: Bearer KEY'")
             current().key = key
         elif (login := request.environ.get(LOGIN)) and request.endpoint != "health":
@@ -97,6 +97,12 @@ def _which_key(keys: list[bytes], authorization: str) -> int | None:
     given = _digest(token.strip())
     matches = [hmac.compare_digest(given, key) for key in keys]
     return matches.index(True) + 1 if scheme.lower() == "bearer" and any(matches) else None
+
+
+def _which_x_api_key(keys: list[bytes]) -> int | None:
+    """Anthropic's header. An upload cannot use it, because its size limit is chosen from `Authorization` alone."""
+    given = request.headers.get("X-Api-Key")
+    return _which_key(keys, f"Bearer {given}") if given and request.path != UPLOAD_PATH else None
 
 
 def _challenge(login: Login) -> Response | None:

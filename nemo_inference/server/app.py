@@ -2,9 +2,10 @@
 
 from functools import cache, partial
 
-from flask import Flask, Response
+from flask import Flask, Response, request
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
-from werkzeug.routing import BaseConverter
+from werkzeug.exceptions import NotFound
+from werkzeug.routing import BaseConverter, Rule
 
 from nemo_inference.errors import EngineStoppedError
 from nemo_inference.frontend.frontend import Frontend
@@ -16,7 +17,7 @@ from nemo_inference.server.listener import READING_THREADS
 from nemo_inference.server.metrics import Metrics
 from nemo_inference.server.page import routes as page
 from nemo_inference.server.policy import Policy
-from nemo_inference.server.routes import nemo_routes, openai_routes
+from nemo_inference.server.routes import anthropic_routes, nemo_routes, openai_routes, response_routes
 from nemo_inference.server.wire import described, error_reply, reply
 
 
@@ -38,6 +39,8 @@ def create_app(frontend: Frontend, policy: Policy, batches: Batches | None = Non
     context.limit_threads(app, frontend.engine.buffer.capacity + READING_THREADS)
     app.register_blueprint(nemo_routes(frontend))
     app.register_blueprint(openai_routes(frontend))
+    app.register_blueprint(response_routes(frontend))
+    app.register_blueprint(anthropic_routes(frontend))
     if batches:
         app.register_blueprint(file_routes(batches))
         app.register_blueprint(batch_routes(batches))
@@ -65,6 +68,16 @@ def create_app(frontend: Frontend, policy: Policy, batches: Batches | None = Non
         """This description."""
         return reply(document())
 
-    document = cache(partial(openapi.document, app, [*app.url_map.iter_rules()], bool(policy.api_key)))
+    rules = [*app.url_map.iter_rules()]
+    document = cache(partial(openapi.document, app, rules, bool(policy.api_key)))
+    app.register_error_handler(NotFound, partial(_not_found, rules))
     app.register_blueprint(page.blueprint(frontend))  # last, because it is no part of the API's description
     return app
+
+
+def _not_found(rules: list[Rule], error: Exception) -> Response:
+    if request.url_rule:  # a file that the page lacks, for which no key was asked
+        return error_reply(NotFound(f"there is no {request.path:.200}"))
+    paths = ", ".join(dict.fromkeys(map(openapi.path_of, rules)))
+    note = " and serves no embeddings" if request.path.endswith("/embeddings") else ""
+    return error_reply(NotFound(f"this server has no route {request.path:.200}{note}; its routes are {paths}"))

@@ -58,7 +58,7 @@ def document(app: Flask, rules: list[Rule], needs_key: bool) -> dict[str, Any]:
             if "stream" in body.model_fields:
                 answers["text/event-stream"] = {"schema": {"type": "string"}}
         methods = sorted((rule.methods or set()) - {"HEAD", "OPTIONS"})
-        path = paths.setdefault(re.sub(r"<(?:\w+:)?(\w+)>", r"{\1}", rule.rule), {})
+        path = paths.setdefault(path_of(rule), {})
         path |= {method.lower(): operation for method in methods}
     return {
         "openapi": "3.1.0",
@@ -69,6 +69,10 @@ def document(app: Flask, rules: list[Rule], needs_key: bool) -> dict[str, Any]:
             "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
         },
     }
+
+
+def path_of(rule: Rule) -> str:
+    return re.sub(r"<(?:\w+:)?(\w+)>", r"{\1}", rule.rule)
 
 
 def _json(schema: dict[str, Any]) -> dict[str, Any]:

@@ -1,21 +1,31 @@
-"""The routes that generate or tokenise: NeMo's, Megatron-LM's, OpenAI's and vLLM's."""
+"""The routes that generate or tokenise: NeMo's, Megatron-LM's, OpenAI's, vLLM's and Anthropic's."""
 
 import logging
 import time
 from collections.abc import Iterator
 from itertools import chain
+from typing import Any, Protocol
 
 from flask import Blueprint, Response, request
 
+from nemo_inference.errors import InvalidRequestError
+from nemo_inference.frontend.events import GenerationResult
 from nemo_inference.frontend.frontend import Frontend
+from nemo_inference.frontend.generation import Generation
 from nemo_inference.frontend.request import GenerationRequest
 from nemo_inference.frontend.semaphore import WeightedSemaphore
+from nemo_inference.protocols.anthropic import translation as anthropic
+from nemo_inference.protocols.anthropic.schemas import CountTokensBody, MessagesBody
+from nemo_inference.protocols.ids import tenant_of
 from nemo_inference.protocols.nemo import generation as nemo
 from nemo_inference.protocols.nemo.schemas import GenerateBody, MegatronBody
 from nemo_inference.protocols.openai import chat, completions, messages, schemas
 from nemo_inference.protocols.openai.generation import DONE, ReplyWriter, sse
+from nemo_inference.protocols.openai.responses import translation as responses
+from nemo_inference.protocols.openai.responses.schemas import ResponseBody
+from nemo_inference.protocols.openai.responses.store import ResponseStore
 from nemo_inference.server.context import RequestContext, current
-from nemo_inference.server.wire import record_error, reply, takes
+from nemo_inference.server.wire import MESSAGES_PATH, record_error, reply, takes
 
 log = logging.getLogger(__name__)
 
@@ -96,23 +106,81 @@ def openai_routes(frontend: Frontend) -> Blueprint:
     return routes
 
 
-def _respond(frontend: Frontend, asked: GenerationRequest, writer: ReplyWriter, streaming: bool) -> Response:
+def response_routes(frontend: Frontend) -> Blueprint:
+    routes, store = Blueprint("responses", __name__), ResponseStore()
+
+    @routes.post("/v1/responses")
+    @takes(ResponseBody)
+    def create(body: ResponseBody) -> Response:
+        """Write the next items of a conversation, as OpenAI's Responses API does."""
+        return _respond(frontend, *responses.translate(frontend, body, store, tenant_of(current().key)), body.stream)
+
+    @routes.get("/v1/responses/<id>")
+    def retrieve(id: str) -> Response:
+        """Give a stored response."""
+        if request.args.get("stream", "false") != "false":
+            raise InvalidRequestError("stream", "a stored response cannot be streamed")
+        return Response(store.get(tenant_of(current().key), id, "id").response, mimetype="application/json")
+
+    @routes.delete("/v1/responses/<id>")
+    def delete(id: str) -> Response:
+        """Delete a stored response."""
+        store.delete(tenant_of(current().key), id)
+        return reply({"id": id, "object": "response", "deleted": True})
+
+    return routes
+
+
+def anthropic_routes(frontend: Frontend) -> Blueprint:
+    routes = Blueprint("anthropic", __name__)
+
+    @routes.post(MESSAGES_PATH)
+    @takes(MessagesBody)
+    def create(body: MessagesBody) -> Response:
+        """Write the next message of a conversation, as Anthropic's Messages API does."""
+        return _respond(frontend, *anthropic.translate(frontend, body), body.stream)
+
+    @routes.post(f"{MESSAGES_PATH}/count_tokens")
+    @takes(CountTokensBody)
+    def count_tokens(body: CountTokensBody) -> Response:
+        """Count the tokens of a conversation's prompt."""
+        return reply(anthropic.count_tokens(frontend, body, current().caller()))
+
+    return routes
+
+
+class _TypedEventWriter(Protocol):
+    """For an API whose stream ends with an event of its own, and not with `DONE`."""
+
+    def whole(self, result: GenerationResult) -> dict[str, Any]: ...
+
+    def stream(self, generation: Generation) -> Iterator[bytes]: ...
+
+    def failure(self, status: int, body: dict[str, Any]) -> bytes: ...
+
+
+_Writer = ReplyWriter | _TypedEventWriter
+
+
+def _respond(frontend: Frontend, asked: GenerationRequest, writer: _Writer, streaming: bool) -> Response:
     context = current()
     generation = context.submit(frontend.prepare(asked, context.caller()), streaming)
     if not streaming:
         return reply(writer.whole(generation.result()))
     events = writer.stream(generation)
     first = next(events)  # an error before the first event can still have its own status
-    stream = _with_ending(chain([first], events), context)
+    stream = _with_ending(chain([first], events), writer, context)
     return Response(stream, mimetype="text/event-stream", headers={"Cache-Control": "no-cache"})
 
 
-def _with_ending(events: Iterator[bytes], context: RequestContext) -> Iterator[bytes]:
+def _with_ending(events: Iterator[bytes], writer: _Writer, context: RequestContext) -> Iterator[bytes]:
     try:
         yield from events
     except GeneratorExit:  # a write has found that the caller left
         context.code = "cancelled"
         raise
     except Exception as error:  # the status has been sent, so the error is an event
-        yield sse(record_error(error, context)[1])
-    yield DONE
+        status, body = record_error(error, context)
+        yield sse(body) if isinstance(writer, ReplyWriter) else writer.failure(status, body)
+    if isinstance(writer, ReplyWriter):
+        yield DONE

@@ -10,11 +10,14 @@ import orjson
 from flask import Response, request
 from werkzeug.exceptions import HTTPException
 
+from nemo_inference.protocols.anthropic.writer import anthropic_error
 from nemo_inference.protocols.errors import error_body, explain
 from nemo_inference.protocols.validation import B, parse
 from nemo_inference.server.context import RequestContext, current
 
 log = logging.getLogger(__name__)
+
+MESSAGES_PATH = "/v1/messages"
 
 V = TypeVar("V", bound=Callable[..., Response])
 
@@ -65,6 +68,8 @@ def error_reply(error: Exception) -> Response:
     status, body = record_error(error, current())
     if request.path == "/api":  # where Megatron-LM's client looks
         body["message"] = body["error"]["message"]
+    if request.path.startswith(MESSAGES_PATH):
+        body = anthropic_error(status, body) | {"request_id": current().id}
     response = reply(body, status)
     if status == 429:
         response.headers["Retry-After"] = "1"

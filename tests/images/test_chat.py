@@ -57,6 +57,23 @@ def choices(server, *messages, **fields):
     return server.chat(*messages, **SEEDED | fields)["choices"]
 
 
+def test_the_responses_and_messages_apis_see_an_image_as_chat_does(seeing):
+    url = image_part(noise(50))["image_url"]["url"]
+    chat = seeing.chat(user("a", noise(50)), max_tokens=12, seed=3)
+    expected = chat["choices"][0]["message"]["content"]
+    parts = [{"type": "input_text", "text": "a"}, {"type": "input_image", "image_url": url}]
+    body = {"input": [{"role": "user", "content": parts}], "max_output_tokens": 12, "seed": 3}
+    assert seeing.ok("POST", "/v1/responses", body).json["output"][0]["content"][0]["text"] == expected
+    source = {"type": "base64", "media_type": "image/png", "data": url.partition(",")[2]}
+    body = {
+        "messages": [{"role": "user", "content": [{"type": "text", "text": "a"}, {"type": "image", "source": source}]}]
+    }
+    assert (
+        seeing.ok("POST", "/v1/messages", body | {"max_tokens": 12, "seed": 3}).json["content"][0]["text"] == expected
+    )
+    assert seeing.ok("POST", "/v1/messages/count_tokens", body).json == {"input_tokens": chat["usage"]["prompt_tokens"]}
+
+
 def refusal(server, *messages, **fields):
     reply = server.request("POST", CHAT, {"messages": messages, **fields})
     assert reply.status == 400, reply.data

@@ -25,6 +25,25 @@ def test_a_key_guards_every_route_but_health(guarded):
     assert [path for path, methods in paths.items() if "security" not in next(iter(methods.values()))] == ["/health"]
 
 
+def test_anthropic_s_header_takes_a_key_too(guarded):
+    body = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 1}
+    assert guarded.request("POST", "/v1/messages", body, x_api_key="two").status == 200
+    reply = guarded.request("POST", "/v1/messages", body, x_api_key="tw")
+    assert (reply.status, reply.json["error"]["type"]) == (401, "authentication_error")
+
+
+def test_a_stored_response_belongs_to_its_key(guarded):
+    response = guarded.request("POST", "/v1/responses", {"input": "a", "max_output_tokens": 1}, **KEY).json
+    uses = [
+        ("POST", "/v1/responses", {"input": "b", "max_output_tokens": 1, "previous_response_id": response["id"]}),
+        ("POST", "/v1/responses", {"input": [{"id": response["output"][0]["id"]}], "max_output_tokens": 1}),
+        ("GET", f"/v1/responses/{response['id']}"),
+        ("DELETE", f"/v1/responses/{response['id']}"),
+    ]
+    assert [guarded.request(*use, Authorization="Bearer one").status for use in uses] == [404] * 4
+    assert [guarded.request(*use, **KEY).status for use in uses] == [200] * 4
+
+
 @pytest.mark.parametrize(
     ("header", "status"),
     [

@@ -6,6 +6,13 @@ def test_health(tiny):
     assert tiny.ok("GET", "/health").json == {"status": "ok"}
 
 
+def test_a_404_says_what_was_asked_for_and_what_there_is(tiny):
+    message = tiny.request("POST", "/v1/embeddings", {"input": "a"}).json["error"]["message"]
+    asked, routes = message.split("; its routes are ")
+    assert asked == "this server has no route /v1/embeddings and serves no embeddings"
+    assert routes.split(", ") == list(tiny.ok("GET", "/openapi.json").json["paths"])
+
+
 def test_tokenize_and_detokenize(distilgpt2):
     text = "Hello world<|endoftext|>"
     reply = distilgpt2.ok("POST", "/tokenize", {"prompt": text, "return_token_strs": True}).json
@@ -35,6 +42,8 @@ def test_openapi_describes_every_route_by_the_schemas_that_check_it(tiny):
     assert {path: list(methods) for path, methods in document["paths"].items()} == {
         **{path: ["post", "put"] for path in ("/generate", "/api")},
         **{path: ["post"] for path in ("/v1/completions", "/v1/chat/completions", "/tokenize", "/detokenize")},
+        **{path: ["post"] for path in ("/v1/responses", "/v1/messages", "/v1/messages/count_tokens")},
+        "/v1/responses/{id}": ["get", "delete"],
         **{path: ["get"] for path in ("/v1/models", "/v1/models/{model}", "/openapi.json")},
         **{path: ["get"] for path in ("/health", "/metrics", "/stats")},
     }

@@ -10,7 +10,11 @@ from nemo_inference.errors import EngineStoppedError, InvalidRequestError
 from nemo_inference.frontend.frontend import Frontend
 from nemo_inference.jobs.feeder import Feeder, JobQuota, PreparedLine
 from nemo_inference.protocols.openai import chat, completions
-from nemo_inference.protocols.openai.batches.requests import CHAT, JobRequest, Json, answer
+from nemo_inference.protocols.openai.batches.requests import CHAT, RESPONSES, JobRequest, Json, answer
+from nemo_inference.protocols.openai.generation import ReplyWriter
+from nemo_inference.protocols.openai.responses import translation as responses
+from nemo_inference.protocols.openai.responses.schemas import ResponseBody
+from nemo_inference.protocols.openai.responses.writer import ResponseWriter
 from nemo_inference.protocols.openai.schemas import ChatBody, CompletionBody, NemoChatBody, NemoCompletionBody
 from nemo_inference.protocols.validation import from_parsed
 
@@ -47,8 +51,10 @@ class OfflineJobs:
 def _prepare(frontend: Frontend, caller: Caller, job_seed: int, ignored: set[str], line: JobRequest) -> PreparedLine:
     seed = line.seed(job_seed)
     fields = line.body | ({"seed": seed} if line.body.get("seed") is None else {})
-    body: ChatBody | CompletionBody
-    if line.url == CHAT:
+    body: ChatBody | CompletionBody | ResponseBody
+    if line.url == RESPONSES:
+        body = from_parsed(ResponseBody, fields)
+    elif line.url == CHAT:
         body = from_parsed(NemoChatBody if frontend.for_nemo_clients else ChatBody, fields)
     else:
         body = from_parsed(NemoCompletionBody if frontend.for_nemo_clients else CompletionBody, fields)
@@ -60,7 +66,10 @@ def _prepare(frontend: Frontend, caller: Caller, job_seed: int, ignored: set[str
     if new := sorted(unknown)[: _LOGGED_KEYS - len(ignored)]:
         log.warning("a job ignores the unknown keys %s", new)
         ignored.update(new)
-    if isinstance(body, ChatBody):
+    writer: ReplyWriter | ResponseWriter
+    if isinstance(body, ResponseBody):
+        request, writer = responses.translate(frontend, body, id_seed=seed)
+    elif isinstance(body, ChatBody):
         request, writer = chat.translate(frontend, body, id_seed=seed)  # so every run writes the same choices
     else:
         request, writer = completions.translate(frontend, body)

@@ -16,10 +16,11 @@ from nemo_inference.protocols.openai.schemas import OpenAIBody
 from nemo_inference.protocols.validation import Body, check_parts, from_parsed
 
 Json = dict[str, Any]
-Url = Literal["/v1/completions", "/v1/chat/completions"]
+Url = Literal["/v1/completions", "/v1/chat/completions", "/v1/responses"]
 
 COMPLETIONS: Url = "/v1/completions"
 CHAT: Url = "/v1/chat/completions"
+RESPONSES: Url = "/v1/responses"
 
 
 class JobRequest(NamedTuple):
@@ -121,6 +122,8 @@ def batch_line(request: JobRequest, response: Json | None, error: Json | None = 
 def result(request: JobRequest, response: Json | None, line: Json) -> Result:
     totals = Totals(failed=1)
     if response and (usage := response["body"].get("usage")):
-        cached = usage["prompt_tokens_details"]["cached_tokens"]
-        totals = Totals(1, 0, usage["prompt_tokens"], cached, usage["completion_tokens"])
+        read, written = ("input", "output") if request.url == RESPONSES else ("prompt", "completion")
+        cached = usage[f"{read}_tokens_details"]["cached_tokens"]
+        reasoning = usage.get(f"{written}_tokens_details", {}).get("reasoning_tokens", 0)
+        totals = Totals(1, 0, usage[f"{read}_tokens"], cached, usage[f"{written}_tokens"], reasoning)
     return Result(request.position, orjson.dumps(line) + b"\n", totals)

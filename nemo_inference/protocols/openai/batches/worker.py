@@ -140,7 +140,7 @@ def _counts(total: int, totals: Totals) -> Json:
             "input_tokens": totals.input_tokens,
             "input_tokens_details": {"cached_tokens": totals.cached_tokens},
             "output_tokens": totals.output_tokens,
-            "output_tokens_details": {"reasoning_tokens": 0},
+            "output_tokens_details": {"reasoning_tokens": totals.reasoning_tokens},
             "total_tokens": totals.input_tokens + totals.output_tokens,
         },
     }
