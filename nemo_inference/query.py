@@ -76,6 +76,7 @@ class Query:
     stop_rules: Sequence[StopRule] = ()
     allowed: Callable[[], NDArray[np.bool_]] | None = None  # the ids that may come next; may raise a QueryError
     images: Sequence[PromptImage] = ()  # in order
+    cache_salt: str = ""  # only queries with the same one share cached blocks
     owner: Owner = field(default=_NOBODY, compare=False)  # the buffer fills it in
 
 

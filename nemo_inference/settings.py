@@ -76,6 +76,7 @@ class Settings:
     revision: str | None = None
     max_model_len: int | None = None
     generation_config: bool = False
+    separate_reasoning: bool = False
 
     def __post_init__(self) -> None:
         for name, (least, most) in _RANGES.items():

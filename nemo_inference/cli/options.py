@@ -11,13 +11,26 @@ from nemo_inference.environment import variable
 from nemo_inference.frontend.startup import template_text
 from nemo_inference.settings import DType, KernelChoice, Quantize, Settings
 
+_ALIASES = {  # vLLM's names
+    "tensor_parallel": ("--tensor-parallel-size", "-tp"),
+    "pipeline_parallel": ("--pipeline-parallel-size", "-pp"),
+    "data_parallel": ("--data-parallel-size", "-dp"),
+    "max_batch_size": ("--max-num-seqs",),
+    "gpu_memory_fraction": ("--gpu-memory-utilization",),
+    "quantize": ("--quantization",),
+}
+_SWITCH_ALIASES = {"expert_parallel": "enable-expert-parallel", "prefix_cache": "enable-prefix-caching"}
 
-def option(name: str, help: str, **more: Any) -> Any:
-    return typer.Option(envvar=variable(name), help=help, **more)
+
+def option(name: str, help: str, *spellings: str, **more: Any) -> Any:
+    return typer.Option(*spellings, envvar=variable(name), help=help, **more)
 
 
 def _option(name: str, help: str, **more: Any) -> Any:
-    return option(name, help, rich_help_panel="The model and its layout", **more)
+    flag = name.replace("_", "-")
+    spellings = [f"--{flag}", *_ALIASES[name]] if name in _ALIASES else []
+    spellings += [f"--{it}/--no-{it}" for it in (flag, _SWITCH_ALIASES[name])] if name in _SWITCH_ALIASES else []
+    return option(name, help, *spellings, rich_help_panel="The model and its layout", **more)
 
 
 def _options(
@@ -36,6 +49,9 @@ def _options(
     chat_template: Annotated[
         str | None, _option("chat_template", "A Jinja file, or the template itself, if not the model's.")
     ] = None,
+    separate_reasoning: Annotated[
+        bool, _option("separate_reasoning", "A chat completion's thought goes in its own field, and not in content.")
+    ] = False,
     tensor_parallel: Annotated[
         int, _option("tensor_parallel", "Ranks that share each layer.")
     ] = Settings.tensor_parallel,
@@ -82,15 +98,38 @@ def _options(
 SHARED = inspect.signature(_options).parameters
 
 
+def _model_option(
+    context: typer.Context,
+    named_model: Annotated[
+        str | None, typer.Option("--model", help="In place of MODEL.", rich_help_panel="The model and its layout")
+    ] = None,
+) -> None:
+    """More of the signature."""
+
+
+def _take_model_option(arguments: dict[str, Any]) -> None:
+    """With --model, what was read as MODEL is the first prompt, for a command that takes any."""
+    source, model = arguments.pop("context").get_parameter_source("model"), arguments.pop("named_model")
+    if model is None:
+        return
+    if source.name == "COMMANDLINE":
+        if "prompts" not in arguments:
+            raise typer.BadParameter("give MODEL or --model, and not both", param_hint="--model")
+        arguments["prompts"] = [arguments["model"], *(arguments["prompts"] or ())]
+    arguments["model"] = model
+
+
 def with_settings(command: Callable[..., None]) -> Callable[..., None]:
     """Puts these options in the place of a command's first parameter, which gets them as `Settings`."""
     (model, *options), (_, *own) = SHARED.values(), inspect.signature(command).parameters.values()
 
     def run(**arguments: Any) -> None:
+        _take_model_option(arguments)
         arguments["chat_template"] = template_text(arguments["chat_template"])
         command(Settings(**{name: arguments.pop(name) for name in SHARED}), **arguments)
 
-    parameters = [model, *own, *options]
+    context, named_model = inspect.signature(_model_option).parameters.values()
+    parameters = [context, model, *own, named_model, *options]
     run.__name__, run.__doc__ = command.__name__, command.__doc__
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     vars(run)["__signature__"] = inspect.Signature(parameters)

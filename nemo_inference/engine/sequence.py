@@ -119,10 +119,15 @@ class TokenSequence:
         """A hash of all that a block's keys and values depend on, and of the tenant that may share it."""
         while (count := len(self._block_hashes)) <= index:
             start, stop = count * BLOCK_TOKENS, (count + 1) * BLOCK_TOKENS
-            before = self._block_hashes[-1] if count else hashlib.sha256(self.query.owner.tenant.encode()).digest()
+            before = self._block_hashes[-1] if count else _root_hash(self.query)
             digest = hashlib.sha256(before + array("i", self.tokens[start:stop]).tobytes())
             for image in self.query.images:
                 if start <= image.start < stop:
                     digest.update(b"%d,%d," % (image.start, len(image.digest)) + image.digest)
             self._block_hashes.append(digest.digest())
         return self._block_hashes[index]
+
+
+def _root_hash(query: Query) -> bytes:
+    tenant, salt = (hashlib.sha256(text.encode()).digest() for text in (query.owner.tenant, query.cache_salt))
+    return hashlib.sha256(tenant + salt).digest()

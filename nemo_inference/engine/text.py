@@ -2,8 +2,9 @@
 
 import codecs
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 
 TokenBytes = Callable[[int], bytes]
 """What a token adds to a text, in UTF-8. It may be part of a character, or nothing."""
@@ -16,6 +17,24 @@ class TextRules:
     min_tokens: int = 0  # a stop string that ends within this many tokens is ordinary text
     silent_ids: Collection[int] = ()
     drops_leading_space: bool = False
+    hidden: Mapping[int, str] = field(default_factory=dict)  # tokens with no text, as stop strings spell them
+    kept_stops: Collection[str] = ()  # stop strings that stay in the text
+
+    @cached_property
+    def stand_ins(self) -> dict[int, str]:
+        """A hidden token is matched as one private-use character, so that no stop string ends inside it."""
+        return {id: chr(0x100000 + n) for n, id in enumerate(self.hidden)}
+
+    @cached_property
+    def stop_forms(self) -> dict[str, str]:
+        """Each stop string, by the texts that match it."""
+        forms = {stop: stop for stop in self.stop_strings}
+        for stop in self.stop_strings if self.hidden else ():
+            form = stop
+            for id, spelling in self.hidden.items():
+                form = form.replace(spelling, self.stand_ins[id])
+            forms[form] = stop
+        return forms
 
 
 class TextStream:
@@ -31,7 +50,7 @@ class TextStream:
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._drops_space = rules.drops_leading_space
         self._tokens = 0
-        self._held: deque[str] = deque()
+        self._held: deque[tuple[str, str]] = deque()  # each token's part, and the stand-in that it ends with
         self._held_length = 0
         self._partial_stop = ""  # the longest end of the text that a stop string begins with
 
@@ -41,14 +60,15 @@ class TextStream:
 
     def add(self, token: int, final: bool) -> list[str]:
         """The parts of the tokens that are now settled, oldest first. At the end, that is all of them."""
-        part = self._decode(token, final)
-        self._held.append(part)
+        stand_in = self._rules.stand_ins.get(token, "")
+        part = self._decode(token, final) + stand_in
+        self._held.append((part, stand_in))
         self._held_length += len(part)
         unsettled = self._match(part)
         settled, parts = self._held_length - (unsettled if self.stopped or not final else 0), []
-        while self._held and (self.stopped or len(self._held[0]) <= settled):
-            part = self._held.popleft()
-            parts.append(part[: max(0, settled)])
+        while self._held and (self.stopped or len(self._held[0][0]) <= settled):
+            part, stand_in = self._held.popleft()
+            parts.append(part[: max(0, settled)].removesuffix(stand_in))
             settled -= len(part)
             self._held_length -= len(part)
         return parts
@@ -67,14 +87,15 @@ class TextStream:
 
     def _match(self, part: str) -> int:
         """How many characters at the end of the text do, or yet may, lie at or past a stop string."""
-        stops, known, text = self._rules.stop_strings, len(self._partial_stop), self._partial_stop + part
+        stops, known, text = self._rules.stop_forms, len(self._partial_stop), self._partial_stop + part
         if not stops:
             return 0
         if self._tokens > self._rules.min_tokens:
             starts = ((text.find(stop, max(0, known - len(stop) + 1)), stop) for stop in stops)
             if found := [(start, stop) for start, stop in starts if start >= 0]:
-                start, self.stop_string = min(found)
-                return len(text) - start
+                start, form = min(found)
+                self.stop_string = stops[form]
+                return len(text) - start - len(form) * (self.stop_string in self._rules.kept_stops)
         while not any(stop.startswith(text) for stop in stops):
             text = text[1:]
         self._partial_stop = text

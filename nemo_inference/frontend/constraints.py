@@ -1,9 +1,11 @@
-"""Structured output: a JSON schema, a regular expression or a list of choices, as a Lark grammar."""
+"""Structured output: a JSON schema, a regular expression, a list of choices or a grammar, as a Lark grammar."""
 
 import json
+import re
 from typing import NamedTuple
 
 from llguidance import LLMatcher
+from llguidance.gbnf_to_lark import any_to_lark
 
 from nemo_inference.errors import InvalidRequestError
 from nemo_inference.frontend.json_schemas import JsonSchema, rewrite
@@ -58,3 +60,16 @@ def regex_constraint(field: str, pattern: str) -> Constraint:
 def choice_constraint(field: str, texts: list[str]) -> Constraint:
     """One terminal, which costs the same for any number of choices."""
     return Constraint(field, "CHOICE", "CHOICE: " + " | ".join(map(literal, texts)))
+
+
+def grammar_constraint(field: str, text: str) -> Constraint:
+    """GBNF or Lark. It is nested, so that its rules' names are its own, and it sets none of llguidance's options."""
+    try:
+        lark = re.sub(r"\A\s*%llguidance\s*{\s*}", "", any_to_lark(text))
+    except Exception as error:  # the converter raises plain exceptions
+        raise InvalidRequestError(
+            field, f"it is neither GBNF nor Lark with a rule named start: {error!s:.200}"
+        ) from None
+    if "%llguidance" in lark:
+        raise InvalidRequestError(field, "%llguidance options are not supported")
+    return Constraint(field, f"%lark {{\n{lark}\n}}")

@@ -27,7 +27,7 @@ class TextEvent(NamedTuple):
 
 
 class ReasoningEvent(NamedTuple):
-    """A piece of the model's thought, without its markers. Only a request with `Reasoning.separate` gets these."""
+    """A piece of the model's thought, without its markers. Where it is not separate, it comes as text."""
 
     text: str
 
@@ -48,6 +48,12 @@ class ScoresEvent(NamedTuple):
     vocabulary_logprobs: list[NDArray[np.float32]]  # each [some positions, vocabulary]
 
 
+class PromptScoresEvent(NamedTuple):
+    """The prompt's tokens, without their texts, for a request with `prompt_logprobs`."""
+
+    tokens: list[Token]
+
+
 class FinishEvent(NamedTuple):
     """A choice's last event."""
 
@@ -58,7 +64,7 @@ class FinishEvent(NamedTuple):
     stop_string: str | None = None  # the one that ended the text
 
 
-Event = TokensEvent | TextEvent | ReasoningEvent | ToolCallEvent | ScoresEvent | FinishEvent
+Event = TokensEvent | TextEvent | ReasoningEvent | ToolCallEvent | ScoresEvent | PromptScoresEvent | FinishEvent
 
 
 class Usage(NamedTuple):

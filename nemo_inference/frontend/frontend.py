@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 from typing import Any
 
 import numpy as np
@@ -12,18 +13,19 @@ import numpy as np
 from nemo_inference.architecture import Architecture
 from nemo_inference.description import Description
 from nemo_inference.engine.call import Caller
-from nemo_inference.engine.grammar import GrammarCompiler
+from nemo_inference.engine.grammar import Grammar, GrammarCompiler
 from nemo_inference.engine.loop import Engine
-from nemo_inference.engine.text import EndStrings, TextRules, TextStream, TokenBytes
+from nemo_inference.engine.text import EndStrings, TextRules, TextStream
 from nemo_inference.errors import InvalidRequestError, UnknownModelError
 from nemo_inference.frontend.constraints import Constraint
 from nemo_inference.frontend.generation import Choice, Generation
 from nemo_inference.frontend.prompts import EncodedPrompt, PromptEncoder
+from nemo_inference.frontend.reasoning import Phase, ReplyReader
+from nemo_inference.frontend.replies import ReplyPlan, plan_reply
 from nemo_inference.frontend.request import MAX_BIASES, NEMO_EOS, GenerationRequest
 from nemo_inference.frontend.sampling_defaults import with_model_defaults
-from nemo_inference.frontend.tool_calls import CallReader, call_ids
-from nemo_inference.frontend.tool_grammars import with_tools
-from nemo_inference.query import LogitBias, Query, Sampling, StopRule
+from nemo_inference.frontend.token_filter import Bans, FilterRules, OutputFilter
+from nemo_inference.query import LogitBias, Query, Sampling, Scoring, StopRule
 from nemo_inference.tokenization.tokenizer import Tokenizer
 
 _NEMO_NAME = "nemo model"  # what NeMo's server called every model
@@ -43,6 +45,11 @@ class Frontend:
     for_nemo_clients: bool  # `/v1` then ignores unknown keys, and its choices have `tokens`
     takes_any_name: bool  # as NeMo's server did, whose clients had no way to learn one
     sampling_defaults: Mapping[str, Any] = field(default_factory=dict)
+    separate_reasoning: bool = False  # for a chat completion that does not say
+
+    def at(self, now: datetime) -> "Frontend":
+        """With the clock stopped for chat templates, so that all of a job's prompts have one date."""
+        return replace(self, prompts=replace(self.prompts, now=now))
 
     def check_name(self, model: str | None) -> None:
         if model not in (None, self.name, _NEMO_NAME) and not self.takes_any_name:
@@ -53,15 +60,19 @@ class Frontend:
         request = with_model_defaults(request, self.sampling_defaults)
         if request.count_field:
             self._check_count(request.count_field, len(request.prompts) * request.candidates, caller, waits_for_room)
+        # The salt also keeps apart the images that the vision tower has cached.
+        salted = replace(caller, tenant=f"{caller.tenant}\0{request.cache_salt}") if request.cache_salt else caller
         prompts = []
         for index in range(len(request.prompts)):
             if error := caller.lapse(time.monotonic()):
                 raise error
-            prompts.append(self.prompts.encode(request, index, caller, self.engine))
-        constraint = with_tools(request.tool_choice, request.constraint, self.tokenizer)
+            prompts.append(self.prompts.encode(request, index, salted, self.engine))
+        plan = ReplyPlan(request.constraint)
+        if phase := prompts[0].phase:  # a chat has one prompt
+            plan = plan_reply(request, self.prompts.chat, self.grammars, phase)
         max_tokens = self.prompts.longest_prompt if request.max_tokens is None else request.max_tokens
-        self._check(request, prompts, max_tokens, constraint)
-        return Generation(self.engine.buffer, caller, request, self._choices(request, prompts, max_tokens, constraint))
+        self._check(request, prompts, max_tokens, plan.constraint)
+        return Generation(self.engine.buffer, caller, request, self._choices(request, prompts, max_tokens, plan))
 
     def _check_count(self, field: str, queries: int, caller: Caller, waits_for_room: bool) -> None:
         buffer = self.engine.buffer
@@ -78,6 +89,13 @@ class Frontend:
         if request.min_tokens > max_tokens:
             raise InvalidRequestError("min_tokens", f"it is more than the most tokens, {max_tokens}")
         self.prompts.check_ids("stop_token_ids", request.stop_token_ids)
+        self.prompts.check_ids("allowed_token_ids", request.allowed_token_ids)
+        if (
+            request.min_tokens
+            and (ids := {*request.allowed_token_ids})
+            and ids <= {*request.stop_token_ids, *self.eos_ids}
+        ):
+            raise InvalidRequestError("allowed_token_ids", "min_tokens bars all of them")
         self.prompts.check_ids("logit_bias", (id for id, _ in request.logit_bias))
         if (count := len(request.logit_bias) * len(prompts) * request.candidates) > MAX_BIASES:
             problem = f"the sequences have {count} entries in all; the limit is {MAX_BIASES}"
@@ -85,39 +103,74 @@ class Frontend:
         for option in "min_tokens", "ignore_eos", "stop_token_ids":  # a grammar alone decides where its text may end
             if constraint and getattr(request, option):
                 raise InvalidRequestError(option, f"it cannot be used together with {constraint.field}")
-        if scoring := request.scoring:
+        if scoring := _scoring(request):
             positions = sum(self.prompts.final_length(prompt.ids, max_tokens) for prompt in prompts)
             positions -= 0 if scoring.prompt else sum(len(prompt.ids) for prompt in prompts)
             if (count := positions * request.candidates * (1 + scoring.top)) > request.max_logprobs:
                 problem = f"the request could need {count} of them; the limit is {request.max_logprobs}"
-                raise InvalidRequestError("logprobs", problem)
+                raise InvalidRequestError("logprobs" if request.scoring else "prompt_logprobs", problem)
 
     def _choices(
-        self, request: GenerationRequest, prompts: list[EncodedPrompt], max_tokens: int, constraint: Constraint | None
+        self, request: GenerationRequest, prompts: list[EncodedPrompt], max_tokens: int, plan: ReplyPlan
     ) -> list[Choice]:
-        compiled = self.grammars.compile(constraint.field, constraint.lark()) if constraint else None
+        compiled = self.grammars.compile(it.field, it.lark()) if (it := plan.constraint) else None
         stop_ids = frozenset(request.stop_token_ids).union(() if request.ignore_eos else self.eos_ids)
+        filtering, scoring = self._filtering(request, plan, stop_ids, compiled), _scoring(request)
         end_ids, end_texts = _split_end_strings(self.tokenizer, request.end_strings)
         end_texts += request.end_texts
-        functions, ids = {it.name for it in request.tool_choice.functions}, call_ids(request.tool_call_seed)
         samplings = iter(_samplings(request, [prompt.ids for prompt in prompts for _ in range(request.candidates)]))
         choices = []
         for prompt in prompts:
-            stops = [stop for stop in (*request.stop, *prompt.answer_ends) if stop]
-            token_bytes = _with_markers(self.tokenizer, prompt.answer_ends)
-            rules = TextRules(token_bytes, stops, request.min_tokens, stop_ids, prompt.drops_leading_space)
-            images, text_rules = prompt.embed_images(), rules if request.detokenize else None
+            rules, images = _text_rules(self.tokenizer, request, prompt, stop_ids), prompt.embed_images()
             for _ in range(request.candidates):
-                grammar = compiled.fork() if compiled else None
-                stop_rules: list[StopRule] = [grammar.is_complete] if grammar else []
-                stop_rules += [TextStream(rules).has_stopped] if stops else []
+                filter = filtering and OutputFilter(filtering, compiled and compiled.fork())
+                stop_rules: list[StopRule] = [filter.is_complete] if filter else []
+                stop_rules += [TextStream(rules).has_stopped] if rules.stop_strings else []
                 if end_ids or end_texts:
                     stop_rules.append(EndStrings(self.tokenizer.token_bytes, end_ids, end_texts))
-                limits = request.min_tokens, stop_ids, stop_rules, grammar.allowed if grammar else None
-                query = Query(prompt.ids, max(1, max_tokens), next(samplings), request.scoring, *limits, images)
-                reader = CallReader(functions, ids) if functions else None
-                choices.append(Choice(query, text_rules, prompt.echo, max_tokens == 0, reader))
+                limits = request.min_tokens, stop_ids, stop_rules, filter.allowed if filter else None
+                query = Query(
+                    prompt.ids, max(1, max_tokens), next(samplings), scoring, *limits, images, request.cache_salt
+                )
+                reader = ReplyReader(plan.thought, plan.calls, request.skip_special_tokens) if plan.thought else None
+                choices.append(Choice(query, request, rules, prompt.echo, reader))
         return choices
+
+    def _filtering(
+        self, request: GenerationRequest, plan: ReplyPlan, stop_ids: frozenset[int], grammar: Grammar | None
+    ) -> FilterRules | None:
+        """None if any token may come, which leaves the query free to have draft tokens."""
+        size, bans = self.architecture.vocab_size, None
+        if request.allowed_token_ids or request.bad_words:
+            bans = Bans(self.tokenizer, size, request.allowed_token_ids, request.bad_words)
+        may_think = plan.thought and plan.thought.phase is not Phase.ANSWER
+        thought = plan.thought if may_think and (grammar or plan.budget is not None) else None
+        is_needed = grammar or bans or thought
+        return FilterRules(self.tokenizer, size, stop_ids, bans, thought, plan.budget) if is_needed else None
+
+
+def _scoring(request: GenerationRequest) -> Scoring | None:
+    if (count := request.prompt_logprobs) is None:
+        return request.scoring
+    return Scoring(prompt=True, top=max(count, request.scoring.top if request.scoring else 0))
+
+
+def _text_rules(
+    tokenizer: Tokenizer, request: GenerationRequest, prompt: EncodedPrompt, stop_ids: frozenset[int]
+) -> TextRules:
+    """A special token that is skipped has no text, but it does match where a stop string spells it out."""
+    stops = [stop for stop in (*request.stop, *prompt.answer_ends) if stop]
+    skips, includes, spelled = request.skip_special_tokens, request.include_stop, tokenizer.special_ids_in(stops)
+    silent = frozenset[int]() if includes else stop_ids
+    return TextRules(
+        tokenizer.token_bytes if skips else tokenizer.visible_bytes,
+        stops,
+        request.min_tokens,
+        silent,
+        prompt.drops_leading_space,
+        hidden={id: tokenizer.spelling(id) for id in sorted(spelled) if skips or id in silent},
+        kept_stops=request.stop if includes else (),
+    )
 
 
 def _samplings(request: GenerationRequest, prompts: Sequence[Sequence[int]]) -> list[Sampling]:
@@ -146,10 +199,3 @@ def _split_end_strings(tokenizer: Tokenizer, end_strings: Sequence[str]) -> tupl
         else:
             strings.append(string)
     return ids, strings
-
-
-def _with_markers(tokenizer: Tokenizer, markers: Sequence[str]) -> TokenBytes:
-    """A special token has no text, but one that is a chat format's marker must match as a stop string."""
-    if shown := {id: marker.encode() for marker in markers if (id := tokenizer.special_id(marker)) is not None}:
-        return lambda id: shown.get(id) or tokenizer.token_bytes(id)
-    return tokenizer.token_bytes

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 
 from nemo_inference.engine.buffer import BatchBuffer
 from nemo_inference.engine.call import Call, Caller
@@ -10,14 +11,15 @@ from nemo_inference.frontend.events import (
     Event,
     FinishEvent,
     GenerationResult,
+    PromptScoresEvent,
     ScoresEvent,
     TextEvent,
     Token,
     TokensEvent,
     Usage,
 )
+from nemo_inference.frontend.reasoning import ReplyReader
 from nemo_inference.frontend.request import GenerationRequest
-from nemo_inference.frontend.tool_calls import CallReader
 from nemo_inference.query import Finish, Output, Query
 
 
@@ -25,26 +27,36 @@ class Choice:
     """Streamed and unstreamed replies both come from here, so they cannot differ."""
 
     def __init__(
-        self, query: Query, rules: TextRules | None, echo: Sequence[str], scores_only: bool, calls: CallReader | None
+        self,
+        query: Query,
+        request: GenerationRequest,
+        rules: TextRules,
+        echo: Sequence[str],
+        reader: ReplyReader | None,
     ) -> None:
-        """Without `rules` no text is made. `echo` has each prompt token's text. `scores_only` drops the new token."""
+        """`echo` has each prompt token's text."""
         self.query = query
         self.token_ids: list[int] = []
+        self._request, self._echo, self._reader = request, echo, reader
         self._finish: Finish | None = None
         self._logprob_sum = 0.0
-        self._text = rules and TextStream(rules)
-        self._echo, self._scores_only, self._calls = echo, scores_only, calls
-        self._scores: deque[tuple[float | None, dict[int, float]]] = deque([(None, {})] if echo else [])
+        self._text = TextStream(rules) if request.detokenize else None
+        self._in_prompt = bool(echo) or request.prompt_logprobs is not None
+        self._scores: deque[tuple[float | None, dict[int, float]]] = deque([(None, {})] if self._in_prompt else [])
         self._unsettled: deque[int] = deque()
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return self._reader.reasoning_tokens if self._reader else 0
 
     @property
     def mean_logprob(self) -> float:
         return self._logprob_sum / max(1, len(self.token_ids))
 
     def add(self, outputs: list[Output]) -> list[Event]:
-        events = self._text_events(self._settled(self._text, outputs)) if self._text else self._score_events(outputs)
+        events = self._text_events(self._text, outputs) if self._text else self._score_events(outputs)
         if self._finish:
-            called = self._finish is Finish.STOP and bool(self._calls and self._calls.has_whole_calls)
+            called = self._finish is Finish.STOP and bool(self._reader and self._reader.has_whole_calls)
             stop_string = self._text.stop_string if self._text else None
             events.append(FinishEvent(self._finish, self.query.prompt, self.token_ids, called, stop_string))
         return events
@@ -55,38 +67,61 @@ class Choice:
         tables = [output.vocabulary_logprobs for output in outputs if output.vocabulary_logprobs is not None]
         return [ScoresEvent([value for output in outputs for value in output.logprobs], tables)]
 
-    def _text_events(self, tokens: list[Token]) -> list[Event]:
-        events: list[Event] = [TokensEvent(tokens)] if tokens else []
-        if self._calls:
-            events += [event for token in tokens for event in self._calls.add(token.text, final=False)]
-            events += self._calls.add("", final=self._finish is not None)
-        elif text := "".join([token.text for token in tokens]):
-            events.append(TextEvent(text))
-        return events
-
-    def _settled(self, text: TextStream, outputs: list[Output]) -> list[Token]:
-        """The tokens whose text can no longer turn out to be part of a stop string."""
+    def _text_events(self, text: TextStream, outputs: list[Output]) -> list[Event]:
         tokens: list[Token] = []
+        events: list[Event] = []
         for output in outputs:
             self._scores += zip(output.logprobs, output.top_logprobs, strict=True)
             if output.token is None:
                 continue
-            if self._echo:
+            if self._in_prompt:
+                events += self._prompt_scores()
                 tokens += map(self._token, self.query.prompt, self._echo)
-                self._echo = ()
-            if self._scores_only:
+            if self._request.max_tokens == 0:  # the query made a token only because it must
                 self._finish = Finish.LENGTH
                 break
-            self.token_ids.append(output.token)
-            self._logprob_sum += sum(output.logprobs[-1:])
-            self._unsettled.append(output.token)
-            parts = text.add(output.token, final=output.is_last)
-            tokens += (self._token(self._unsettled.popleft(), part) for part in parts)
-            self._finish = Finish.STOP if text.stopped else output.finish
-        return tokens
+            tokens += (settled := self._settled(text, output.token, output))
+            events += self._read(self._reader, settled, text.stopped) if self._reader else []
+        if not self._reader and (plain := "".join([token.text for token in tokens])):
+            events.append(TextEvent(plain))
+        return [TokensEvent(tokens), *events] if tokens else events
+
+    def _prompt_scores(self) -> list[Event]:
+        """Leaves the prompt's scores in the queue if they are to be echoed."""
+        self._in_prompt = False
+        if (count := self._request.prompt_logprobs) is None:
+            return []
+        scores = zip(self.query.prompt, self._scores, strict=False)
+        event = PromptScoresEvent([Token(id, "", logprob, _likeliest(top, count)) for id, (logprob, top) in scores])
+        if not self._echo:
+            self._scores = deque([*self._scores][len(self.query.prompt) :])
+        return [event]
+
+    def _settled(self, text: TextStream, token: int, output: Output) -> list[Token]:
+        """The tokens whose text can no longer turn out to be part of a stop string."""
+        self.token_ids.append(token)
+        self._logprob_sum += sum(output.logprobs[-1:])
+        self._unsettled.append(token)
+        parts = text.add(token, final=output.is_last)
+        self._finish = Finish.STOP if text.stopped else output.finish
+        return [self._token(self._unsettled.popleft(), part) for part in parts]
+
+    def _read(self, reader: ReplyReader, tokens: list[Token], is_cut: bool) -> list[Event]:
+        last, events = len(tokens) - 1, list[Event]()
+        kept = max((n for n, token in enumerate(tokens) if token.text), default=-1) if is_cut else last
+        for n, token in enumerate(tokens):  # a marker that a stop string has cut off is not read
+            events += reader.add(token.id if n <= kept else -1, token.text, n == last and self._finish is not None)
+        return events
 
     def _token(self, id: int, text: str) -> Token:
-        return Token(id, text, *(self._scores.popleft() if self.query.scoring else (None, {})))
+        logprob, top = self._scores.popleft() if self.query.scoring else (None, {})
+        scoring = self._request.scoring
+        return Token(id, text, logprob, _likeliest(top, scoring.top)) if scoring else Token(id, text, None, {})
+
+
+def _likeliest(top: dict[int, float], count: int) -> dict[int, float]:
+    """A query has as many alternatives as the prompt or the output needs, whichever is more."""
+    return top if len(top) <= count else dict(islice(top.items(), count))
 
 
 class Generation:
@@ -132,7 +167,8 @@ class Generation:
         groups = self._by_prompt()
         prompt_tokens = sum(len(self.queries[group[0]].prompt) for group in groups)
         hits = sum(min(cached_tokens.get(index, 0) for index in group) for group in groups)
-        return Usage(prompt_tokens, hits, sum(len(choice.token_ids) for choice in self._choices))
+        output_tokens = sum(len(choice.token_ids) for choice in self._choices)
+        return Usage(prompt_tokens, hits, output_tokens, sum(choice.reasoning_tokens for choice in self._choices))
 
     def _by_prompt(self) -> list[range]:
         return [range(first, first + self._candidates) for first in range(0, len(self._choices), self._candidates)]

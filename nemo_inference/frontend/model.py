@@ -111,19 +111,21 @@ class LoadedModel:
     def _build(self, engine: Engine) -> Frontend:
         settings, checkpoint, tokenizer = self.settings, self.checkpoint, self.checkpoint.tokenizer
         chat, nemo_chat = [checkpoint.chat_template] * 2 if settings.chat_template else templates(checkpoint)
+        tools = ToolTemplate(chat, tokenizer)
         images, longest = Images.of(checkpoint, settings), engine.schedulers[0].longest_prompt
         return Frontend(
             name=settings.served_model_name or settings.model,
             architecture=checkpoint.architecture,
             tokenizer=tokenizer,
             eos_ids=checkpoint.eos_ids,
-            prompts=PromptEncoder(checkpoint.architecture, tokenizer, ToolTemplate(chat), nemo_chat, images, longest),
+            prompts=PromptEncoder(checkpoint.architecture, tokenizer, tools, nemo_chat, images, longest),
             grammars=GrammarCompiler(tokenizer.to_json(), checkpoint.eos_ids),
             engine=engine,
             description=describe(settings, self.runner),
             for_nemo_clients=bool(checkpoint.nemo_config),
             takes_any_name=bool(checkpoint.nemo_config) and not settings.served_model_name,
             sampling_defaults=self._sampling_defaults,
+            separate_reasoning=settings.separate_reasoning,
         )
 
 

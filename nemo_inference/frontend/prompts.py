@@ -1,7 +1,8 @@
 """Prompts to token ids, with the checks that they fit the model and the KV cache."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from datetime import datetime
 from typing import NamedTuple
 
 from nemo_inference.architecture import Architecture
@@ -12,7 +13,8 @@ from nemo_inference.errors import InvalidRequestError, PromptTooLongError
 from nemo_inference.frontend.conversations import ToolTemplate, characters
 from nemo_inference.frontend.images import Embed, Images, read_files
 from nemo_inference.frontend.nemo_templates import Template, TurnFormat
-from nemo_inference.frontend.request import ChatPrompt, GenerationRequest, NemoChatPrompt
+from nemo_inference.frontend.reasoning import Phase
+from nemo_inference.frontend.request import ChatPrompt, GenerationRequest, NemoChatPrompt, Reasoning
 from nemo_inference.tokenization.chat import Conversation
 from nemo_inference.tokenization.tokenizer import Tokenizer
 
@@ -26,6 +28,7 @@ class EncodedPrompt(NamedTuple):
     embed_images: Embed = tuple  # slow, so it is called after every check
     drops_leading_space: bool = False  # of the answer
     answer_ends: Sequence[str] = ()  # stop strings that the chat format brings
+    phase: Phase | None = None  # in which a chat's reply begins
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,7 @@ class PromptEncoder:
     nemo_chat: Template  # for a `NemoChatPrompt`
     images: Images | None  # if the model takes them
     longest_prompt: int
+    now: datetime | None = None  # the time that chat templates see, if not the present
 
     @property
     def longest_text(self) -> int:
@@ -55,15 +59,24 @@ class PromptEncoder:
         prefix = [self.tokenizer.bos_id] if request.add_bos and self.tokenizer.bos_id is not None else []
         if request.add_bos and not prefix:
             raise InvalidRequestError("add_BOS", "this model's tokenizer has no BOS token")
-        if isinstance(prompt, str):
+        if isinstance(prompt, str) and request.truncate_prompt:
+            self.check_tokenizable(field, len(prompt))
+        elif isinstance(prompt, str):
             self._check_text(field, prompt)
         ids = self.tokenizer.encode(prompt, request.add_special_tokens) if isinstance(prompt, str) else prompt
-        ids = self._checked(field, prefix + ids)
-        return EncodedPrompt(ids, self._echo(prompt, request.add_special_tokens) if request.echo else ())
+        ids = self._checked(field, (prefix + ids)[kept := self._kept(request)])
+        if not request.echo:
+            return EncodedPrompt(ids)
+        if isinstance(prompt, str):  # exactly as it came, whatever tokenising would normalise
+            return EncodedPrompt(ids, self.tokenizer.split(prompt, request.add_special_tokens)[kept])
+        return EncodedPrompt(ids, self._echo(ids))
 
-    def tokenize(self, field: str, prompt: ChatPrompt, caller: Caller, engine: Engine) -> list[int]:
+    def tokenize(
+        self, field: str, prompt: ChatPrompt, caller: Caller, engine: Engine, reasoning: Reasoning | None = None
+    ) -> list[int]:
         """A conversation's ids, even if they are too many for the model."""
-        files, conversation = read_files(self.images, field, prompt.images), self.chat.adapt(prompt.conversation)
+        files = read_files(self.images, field, prompt.images)
+        conversation = self.chat.adapt(prompt.conversation, reasoning)
         self.check_tokenizable(field, characters(conversation))
         ids = self.chat.encode(conversation)
         return self.images.place(ids, files, caller, engine)[0] if self.images and files else ids
@@ -80,16 +93,29 @@ class PromptEncoder:
     def _encode_chat(
         self, field: str, prompt: ChatPrompt, request: GenerationRequest, caller: Caller, engine: Engine
     ) -> EncodedPrompt:
-        files, conversation = read_files(self.images, field, prompt.images), self.chat.adapt(prompt.conversation)
-        self._check_conversation(field, self.chat.template, conversation)
-        ids = self.chat.encode(conversation)
+        files = read_files(self.images, field, prompt.images)
+        conversation = self.chat.adapt(replace(prompt.conversation, now=self.now), request.reasoning)
+        if not request.truncate_prompt:
+            self._check_conversation(field, self.chat.template, conversation)
+        elif files:
+            raise InvalidRequestError("truncate_prompt_tokens", "it cannot be used together with images")
+        else:
+            self.check_tokenizable(field, characters(conversation))
+        ids = self.chat.encode(conversation)[self._kept(request)]
         ids, embed = self.images.place(ids, files, caller, engine) if self.images and files else (ids, tuple)
         turns = self.chat.template if isinstance(self.chat.template, TurnFormat) else None
         # NeMo decoded a turn together with its prompt, and so kept the space.
         starts_a_text = not (turns or request.constraint or conversation.continue_final_message)
         ends = turns.answer_ends if turns and not request.ignore_eos else ()
         drops_space = self.tokenizer.adds_leading_space and starts_a_text
-        return EncodedPrompt(self._checked(field, ids), (), embed, drops_space, ends)
+        return EncodedPrompt(
+            self._checked(field, ids), (), embed, drops_space, ends, self.chat.phase(conversation, ids)
+        )
+
+    def _kept(self, request: GenerationRequest) -> slice:
+        if (count := request.truncate_prompt) == -1:
+            count = max(1, self.longest_prompt - (request.max_tokens or 0))
+        return slice(-count, None) if count and request.truncation_side == "left" else slice(count)
 
     def _nemo_chat_ids(self, field: str, prompt: NemoChatPrompt) -> list[int]:
         conversation = Conversation(prompt.messages)
@@ -99,9 +125,7 @@ class PromptEncoder:
         except InvalidRequestError as error:
             raise InvalidRequestError(field, str(error).removeprefix(f"{error.field}: ")) from None
 
-    def _echo(self, prompt: str | list[int], add_special_tokens: bool) -> list[str]:
-        if isinstance(prompt, str):  # exactly as it came, whatever tokenising would normalise
-            return self.tokenizer.split(prompt, add_special_tokens)
+    def _echo(self, prompt: list[int]) -> list[str]:
         rules = TextRules(self.tokenizer.visible_bytes, drops_leading_space=self.tokenizer.adds_leading_space)
         text = TextStream(rules)
         return [part for count, id in enumerate(prompt, 1) for part in text.add(id, final=count == len(prompt))]
@@ -143,4 +167,6 @@ class PromptEncoder:
     def _too_long(self, field: str, size: str) -> InvalidRequestError:
         by_model = self.longest_prompt == self.architecture.context_length
         limit = "the model's context" if by_model else "the KV cache (--kv-cache-tokens)"
-        return PromptTooLongError(field, f"the prompt has {size}, but {limit} holds {self.longest_prompt} tokens")
+        problem = f"the prompt has {size}, but {limit} holds {self.longest_prompt} tokens"
+        # Clients such as LiteLLM know an overflow by these words.
+        return PromptTooLongError(field, f"{problem}; this model's maximum context length is {self.longest_prompt}")

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -76,6 +77,12 @@ class Ledger:
 
     def set_note(self, name: str, value: object) -> None:
         self._database.query("REPLACE INTO notes VALUES (?, ?)", name, json.dumps(value))
+
+    def date(self, default: datetime) -> datetime:
+        """The time that the job's chat templates see. The first one that is given is kept."""
+        if not self.note("date"):
+            self.set_note("date", default.astimezone().isoformat())
+        return datetime.fromisoformat(self.note("date"))
 
     def drop_results(self) -> None:
         self._database.query("DELETE FROM results")

@@ -5,6 +5,7 @@ import logging
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from datetime import datetime
 from pathlib import Path
 from typing import IO, Any, NamedTuple, NoReturn
 
@@ -71,6 +72,11 @@ class OutputFile:
                 self.add([])
         return start
 
+    def date(self) -> datetime:
+        """The time that chat templates see, in this run and in those that resume it."""
+        with self._errors():
+            return self.ledger.date(datetime.now())
+
     def add(self, results: Sequence[Result]) -> None:
         assert self._file
         with self._errors():
@@ -102,6 +108,7 @@ class OutputFile:
         if not has_content and (self._end or not self.ledger.totals.lines):  # nothing can be lost
             self.ledger.drop_results()
             self.ledger.set_note("end", None)
+            self.ledger.set_note("date", None)
             self._start = self._end = None
         if self._start:
             old, new = self._start.asked, self._asked

@@ -41,6 +41,7 @@ def lead(settings: Settings, task: Task) -> int:
     else:
         source = Source.of_file(task.input, task.format, task.chat)
     options = {"--chat": task.chat, "--seed": task.seed, "--served-model-name": settings.served_model_name}
+    options["--separate-reasoning"] = settings.separate_reasoning or None  # as files that lack the key have it
     with closing(OutputFile(task.output, {**options, **task.fields, "the input": source.digest})) as output:
         log.info("loading %s", settings.model)
         with quick_start():
@@ -54,7 +55,8 @@ def lead(settings: Settings, task: Task) -> int:
             start = output.begin(model.fingerprint(), frontend.name, seed)
             log.info("%d of %d lines are done already; the seed is %d", output.totals.lines, source.total, start.seed)
             if not output.is_finished:
-                _generate(OfflineJobs(replace(frontend, name=start.name)), source, output, task.fields, start.seed)
+                jobs = OfflineJobs(replace(frontend, name=start.name), output.date())
+                _generate(jobs, source, output, task.fields, start.seed)
             output.finish()
         finally:
             if not model.stop():

@@ -1,5 +1,6 @@
 """Validates request bodies with pydantic, and turns its first error into one that names the field."""
 
+import logging
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, NoReturn, TypeVar
 
@@ -8,6 +9,9 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Fiel
 
 from nemo_inference.errors import InvalidRequestError
 
+log = logging.getLogger(__name__)
+
+UNSUPPORTED = "this field is not supported"
 MAX_PARTS = 1 << 19  # arrays, objects and keys in a body
 _MOST_NESTING = 200  # pydantic's
 
@@ -65,7 +69,14 @@ def parse(schema: type[B], data: bytes) -> B:
     except UnicodeDecodeError as error:
         raise InvalidRequestError("body", f"it is not UTF-8, at byte {error.start}") from None
     except ValidationError as error:
-        raise first_problem(error) from None
+        raise log_refusal(first_problem(error)) from None
+
+
+def log_refusal(error: InvalidRequestError) -> InvalidRequestError:
+    """A client may hide an error's message, so the log names a field that is not supported."""
+    if str(error).endswith(UNSUPPORTED):
+        log.info("refusing the unsupported field %.200r", error.field)
+    return error
 
 
 def check_parts(data: bytes) -> None:
@@ -85,7 +96,7 @@ def first_problem(error: ValidationError, within: str = "", wording: Mapping[str
     first = error.errors(include_url=False, include_input=False)[0]
     parts = (part for part in first["loc"] if not str(part).startswith(("<", "[key]")))
     field = within + "".join(f"[{part}]" if isinstance(part, int) else f".{part:.80}" for part in parts)
-    problem = {**wording, "extra_forbidden": "this field is not supported"}.get(first["type"], first["msg"])
+    problem = {**wording, "extra_forbidden": UNSUPPORTED}.get(first["type"], first["msg"])
     if first["type"] == "literal_error":
         problem = f"only {first['ctx']['expected']} is supported"
     if "recursion limit" in problem:

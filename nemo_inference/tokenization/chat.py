@@ -1,9 +1,11 @@
 """Conversations to prompts, by the model's Jinja template, which transformers renders in a sandbox."""
 
 import inspect
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any
 
 from jinja2 import TemplateSyntaxError
@@ -12,6 +14,18 @@ from nemo_inference.errors import InvalidRequestError, StartupError
 from nemo_inference.tokenization.tokenizer import Tokenizer
 
 Content = str | list[dict[str, str]]
+
+# transformers gives a template only plain data, so a macro takes the place of its function that reads the clock.
+_STOPPED_CLOCK = (
+    "{% macro strftime_now(format) %}{% for part in format.split('%%') %}{% set it = namespace(text=part) %}"
+    "{% for directive, value in stopped_clock.items() %}{% set it.text = it.text.replace(directive, value) %}"
+    "{% endfor %}{{ it.text }}{{ '' if loop.last else '%' }}{% endfor %}{% endmacro %}\n"
+)
+
+
+def _directives(template: str, now: datetime) -> dict[str, str]:
+    """What `strftime` makes of each of its directives that the template may use."""
+    return {it: now.strftime(it) for it in re.findall(r"%[-_0^#]?[a-zA-Z]", template)}
 
 
 def as_parts(content: Content) -> list[dict[str, str]]:
@@ -25,6 +39,8 @@ class Conversation:
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     variables: Mapping[str, Any] = field(default_factory=dict)
+    sanitize_control_tokens: bool = True  # only the template writes them: one spelled out in a message stays text
+    now: datetime | None = None  # for a template that reads the clock, if not the present
 
 
 class ChatTemplate:
@@ -46,12 +62,18 @@ class ChatTemplate:
             with suppress(InvalidRequestError):  # a template may refuse this conversation and suit others
                 self.render(Conversation([{"role": "user", "content": ""}]))
 
+    @property
+    def text(self) -> str:
+        """Its Jinja source, or all of them if the model has several."""
+        return str(self._override or self._source.chat_template or "")
+
     def render(self, conversation: Conversation) -> str:
         return str(self._apply(conversation, tokenize=False))
 
     def encode(self, conversation: Conversation) -> list[int]:
-        """Only the template writes control tokens: one spelled out in a message stays text."""
-        return list(self._apply(conversation, sanitize_control_tokens=True, return_dict=False))
+        return list(
+            self._apply(conversation, sanitize_control_tokens=conversation.sanitize_control_tokens, return_dict=False)
+        )
 
     def _apply(self, conversation: Conversation, **options: bool) -> Any:
         if not (self._override or self._source.chat_template):
@@ -64,14 +86,18 @@ class ChatTemplate:
         if self._wants_parts:
             messages = [message | {"content": as_parts(message["content"])} for message in messages]
         try:
+            template, variables = self._override, conversation.variables
+            if conversation.now and "strftime_now" in self.text:
+                template = _STOPPED_CLOCK + self._source.get_chat_template(template, conversation.tools)
+                variables = {**variables, "stopped_clock": _directives(template, conversation.now)}
             return self._source.apply_chat_template(
                 messages,
                 tools=conversation.tools,
-                chat_template=self._override,
+                chat_template=template,
                 add_generation_prompt=conversation.add_generation_prompt,
                 continue_final_message=conversation.continue_final_message,
                 **options,
-                **conversation.variables,
+                **variables,
             )
         except TemplateSyntaxError as error:
             if self._override:  # found by the trial at start-up

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import accumulate, pairwise
@@ -54,10 +54,18 @@ class Tokenizer:
         self.eos_id: int | None = source.eos_token_id
         roles = ("bos", "eos", "pad", "unk", "cls", "sep", "mask")
         self.named_special_ids = {getattr(source, f"{role}_token_id") for role in roles} - {None}
-        self._special_ids = {id for id, token in self._backend.get_added_tokens_decoder().items() if token.special}
+        added = self._backend.get_added_tokens_decoder()
+        self._added_ids = {token.content: id for id, token in added.items()}
+        self._special_ids = {id for id, token in added.items() if token.special}
         decoder = json.loads(self._backend.decoder.__getstate__()) if self._backend.decoder else {}
         stages = {stage.get("type") for stage in decoder.get("decoders", [decoder])}
         self._byte_level, self._byte_fallback = "ByteLevel" in stages, "ByteFallback" in stages
+        # Added tokens are plain text, but the byte-level decoder takes a letter such as å in one for a single byte.
+        self._literal_ids = {
+            id
+            for text, id in self._added_ids.items()
+            if self._byte_level and not text.isascii() and self._backend.model.token_to_id(text) is None
+        }
         self.pieces_are_text = type(source).__name__ == "GPT2Tokenizer" if pieces_are_text is None else pieces_are_text
         self.token_bytes = cache(self._token_bytes)
         word = self.encode("a")
@@ -78,6 +86,10 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int], special_tokens: bool = False) -> str:
         """The text of a whole sequence."""
+        if self._literal_ids and not self._literal_ids.isdisjoint(ids):
+            return b"".join(map(self.visible_bytes if special_tokens else self.token_bytes, ids)).decode(
+                errors="replace"
+            )
         return str(self._backend.decode(ids, skip_special_tokens=not special_tokens))
 
     def spelling(self, id: int) -> str:
@@ -92,6 +104,15 @@ class Tokenizer:
         id: int | None = self._backend.token_to_id(spelling)
         return id if id in self._special_ids else None
 
+    def added_id(self, spelling: str) -> int | None:
+        """Of a token that is always kept whole, special or not."""
+        return self._added_ids.get(spelling)
+
+    def special_ids_in(self, texts: Iterable[str]) -> set[int]:
+        """The special tokens that these texts spell out."""
+        text = "\0".join(texts)
+        return {id for it, id in self._added_ids.items() if it in text and id in self._special_ids} if text else set()
+
     def to_json(self) -> str:
         return str(self._backend.to_str())
 
@@ -104,6 +125,8 @@ class Tokenizer:
         piece = self._backend.id_to_token(id)
         if piece is None or id in self._special_ids:
             return b""
+        if id in self._literal_ids:
+            return str(piece).encode()
         if self._byte_level and all(character in BYTE_ALPHABET for character in piece):
             return bytes(BYTE_ALPHABET[character] for character in piece)
         if self._byte_fallback and (byte := _BYTE_PIECE.fullmatch(piece)):

@@ -4,12 +4,15 @@ import re
 import signal
 import subprocess
 import sys
+from typing import Annotated
 
 import pytest
+import typer
 
 from nemo_inference import Generator
-from nemo_inference.cli.options import SHARED
+from nemo_inference.cli.options import SHARED, with_settings
 from nemo_inference.offline.generator import _OPTIONS
+from nemo_inference.settings import Settings
 from tests.support.batches import batch_file, bodies, jsonl, live_choices, seeded
 from tests.support.jobs import as_srun, as_torchrun, job
 from tests.support.servers import until
@@ -67,6 +70,22 @@ def test_arguments_are_answered_on_standard_output_under_torchrun(tiny_model, ti
     expected = [tiny.chat(text, n=2, max_tokens=5, seed=3 + n * 2**32) for n, text in enumerate(["fox", "{dog"])]
     assert (codes, choices(parsed(output))) == ([0, 0], [(n, it["choices"]) for n, it in enumerate(expected)])
     assert parsed(output)[0]["text"] == expected[0]["choices"][0]["message"]["content"]
+
+
+def test_vllm_s_spellings_name_the_same_settings():
+    app, seen = typer.Typer(), []
+
+    @app.command()
+    @with_settings
+    def command(settings, prompts: Annotated[list[str] | None, typer.Argument()] = None):
+        seen.append((settings, prompts))
+
+    ours = "m a b --tensor-parallel 2 --pipeline-parallel 3 --max-batch-size 5 --expert-parallel --no-prefix-cache"
+    theirs = "--model m a b --tensor-parallel-size 2 -pp 3 --max-num-seqs 5 --enable-expert-parallel"
+    for arguments in ours, theirs + " --no-enable-prefix-caching":
+        app(arguments.split(), standalone_mode=False)
+    sizes = {"tensor_parallel": 2, "pipeline_parallel": 3, "max_batch_size": 5}
+    assert seen == [(Settings("m", expert_parallel=True, prefix_cache=False, **sizes), ["a", "b"])] * 2
 
 
 def test_a_batch_file_gets_a_batch_s_lines_and_a_failure_sets_the_exit_code(tiny_model, tiny, tmp_path):

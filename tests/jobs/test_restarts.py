@@ -12,7 +12,7 @@ from nemo_inference.errors import StartupError
 from nemo_inference.jobs.folder import StateFolder
 from nemo_inference.server.policy import Policy
 from nemo_inference.settings import DType, KernelChoice
-from tests.support.batches import batch_file, bodies, choices, ended, live_choices, once, seeded, submit
+from tests.support.batches import CHAT, batch_file, bodies, choices, ended, live_choices, once, seeded, submit
 from tests.support.jobs import SMALL, job
 from tests.support.models import load_reference
 from tests.support.runners import Gate
@@ -52,6 +52,17 @@ def test_a_server_killed_again_and_again_ends_with_an_uninterrupted_run_s_choice
         batch = ended(api := server.openai(), batch)
         assert (batch.request_counts.completed, batch.request_counts.failed, batch.warnings) == (200, 0, [])
         assert choices(api, batch) == choices(api, ended(api, submit(api, batch_file(seeded(asked, batch.seed)))))
+
+
+def test_a_batch_keeps_its_date_when_it_resumes(tiny_model, tmp_path):
+    asked, clock = [{"messages": [{"role": "user", "content": "a"}], "max_tokens": 1}] * 9, "{{ strftime_now('%f') }}"
+    with in_process(tiny_model, Gate, state_dir=tmp_path, max_batch_size=2, chat_template=clock) as server:
+        submit(server.openai(), batch_file(asked, CHAT), CHAT)
+        before = server.runner.held()[0].query.prompt
+    server.runner.open()
+    with in_process(tiny_model, Gate, state_dir=tmp_path, chat_template=clock) as server:
+        assert server.runner.held()[0].query.prompt == before
+        server.runner.open()
 
 
 def test_what_a_key_made_stays_its_own_when_the_keys_change_places(tiny_model, tmp_path):

@@ -43,6 +43,17 @@ def test_an_output_cut_at_any_byte_ends_whole_and_in_order(tmp_path, seed):
     assert path.read_bytes() == b"".join(result.line for result in results)
 
 
+def test_a_run_keeps_its_date_until_it_is_begun_afresh(tmp_path):
+    def date(results):
+        with closing(OutputFile(tmp_path / "out", {})) as output:
+            output.begin(MODEL, "name", 1)
+            output.add(results)
+            return output.date()
+
+    abandoned, first, resumed = date([]), date([Result(0, b"a\n", Totals(1))]), date([])
+    assert abandoned < first == resumed
+
+
 @pytest.mark.parametrize("count", [1, 2])
 def test_an_output_that_was_changed_or_has_another_model_is_left_alone(tmp_path, count):
     with closing(OutputFile(path := tmp_path / "out", {"top_p": 1})) as output:

@@ -150,7 +150,7 @@ def test_a_stream_has_the_events_in_order(server):
 )
 def test_a_call_can_be_forced(server, choice):
     tools = [{"type": "function", "name": "clock"}, *TOOLS]
-    [call] = respond(server, tools=tools, tool_choice=choice, seed=0)["output"]
+    [call] = respond(server, tools=tools, tool_choice=choice, seed=0, reasoning={"effort": "none"})["output"]
     assert (call["name"], json.loads(call["arguments"]).keys()) == ("weather", {"city"})
 
 
@@ -159,6 +159,7 @@ def test_the_openai_package_streams_parses_retrieves_and_deletes(server):
         rains: bool
 
     api = server.openai()
+    server.say('<think>Clouds.</think>{"rains": true}')
     with api.responses.stream(model=server.frontend.name, input="Rain?", text_format=Verdict) as events:
         response = events.get_final_response()
     assert isinstance(response.output_parsed, Verdict)

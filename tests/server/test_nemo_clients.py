@@ -183,3 +183,9 @@ def test_a_job_s_completion_line_ignores_a_messages_key_as_the_route_does():
     line = {"custom_id": "a", "url": "/v1/completions", "body": {"prompt": "Hi", "max_tokens": 1, "messages": 1}}
     with Generator(LLAMA, kernels="cpu") as generator:
         assert generator.generate([line])[0]["response"]["status_code"] == 200
+
+
+def test_a_constraint_is_enforced_or_refused_but_never_dropped(llama):
+    assert llama.complete("If", guided_grammar='root ::= "so"')["choices"][0]["text"] == "so"
+    reply = llama.request("POST", "/v1/completions", {"prompt": "If", "structural_tag": "{}"})
+    assert (reply.status, reply.json["error"]["param"]) == (400, "structural_tag")

@@ -5,7 +5,8 @@ import jsonschema
 import pytest
 
 from nemo_inference.frontend.events import ToolCallEvent, text_of
-from nemo_inference.frontend.tool_calls import CallReader, call_ids
+from nemo_inference.frontend.request import FunctionSpec
+from nemo_inference.frontend.tool_calls import CallReader, CallRules, call_ids
 from tests.support.models import byte_level_tokenizer, save_tiny
 from tests.support.runners import Scripted
 from tests.support.servers import in_process
@@ -43,8 +44,8 @@ REPLIES = [
     (f'{{"name":"weather","parameters":{TRICKY}}}', "", [TRICKY]),
     (f'[{CALL[:-1]}, "id": "abc123xyz"}}, {CALL}]', "", [OSLO] * 2),
     (f'{{"type": "function", {CALL[1:]}', "", [OSLO]),
-    (f"<think>{CALL}?</think>{CALL}", f"<think>{CALL}?</think>", [OSLO]),
-    ("<thin", "<thin", []),
+    (f'[{{"arguments": {TRICKY}, "name": "weather"}}, {CALL}] Done.', "Done.", [TRICKY, OSLO]),
+    ("[weather(city='Oslo')]", "", [OSLO]),
     (CALL[:-5], "", [OSLO[:-4]]),
 ]
 
@@ -84,7 +85,7 @@ def test_calls_are_read_the_same_however_the_text_is_cut(text, content, argument
     rng = random.Random(0)
     for _ in range(100):
         cuts = [0, *sorted(rng.sample(range(len(text)), rng.randrange(len(text)))), len(text)]
-        reader = CallReader(["weather"], call_ids())
+        reader = CallReader(CallRules({"weather": FunctionSpec("weather", None, False)}, call_ids()))
         parts = [
             part for n in range(1, len(cuts)) for part in reader.add(text[cuts[n - 1] : cuts[n]], n == len(cuts) - 1)
         ]

@@ -3,12 +3,12 @@
 from functools import partial
 
 from nemo_inference.errors import InvalidRequestError
-from nemo_inference.frontend.events import Event, Token, ToolCallEvent, finish_of, text_of, tokens_of
+from nemo_inference.frontend.events import Event, Token, ToolCallEvent, finish_of, reasoning_of, text_of, tokens_of
 from nemo_inference.frontend.frontend import Frontend
-from nemo_inference.frontend.request import FunctionSpec, GenerationRequest, ToolChoice
+from nemo_inference.frontend.request import FunctionSpec, GenerationRequest, Reasoning, ToolChoice
 from nemo_inference.protocols.openai.generation import Json, ReplyWriter, alternative_text, common_request
 from nemo_inference.protocols.openai.messages import chat_prompt
-from nemo_inference.protocols.openai.schemas import ChatBody, Tool
+from nemo_inference.protocols.openai.schemas import AllowedToolsChoice, ChatBody, Tool
 from nemo_inference.query import Scoring
 from nemo_inference.tokenization.tokenizer import Tokenizer
 
@@ -21,17 +21,33 @@ def translate(frontend: Frontend, body: ChatBody, id_seed: int | None = None) ->
         raise InvalidRequestError("max_tokens", "it differs from max_completion_tokens; give one of them")
     tool_choice = _tool_choice(body)
     request = common_request(body)(
-        prompts=[chat_prompt(body, offer_tools=bool(tool_choice.functions))],
+        prompts=[chat_prompt(body, offer_tools=body.tool_choice != "none")],
         prompt_field=lambda _: "messages",
         count_field="n",
         max_tokens=body.max_completion_tokens or body.max_tokens,
         scoring=Scoring(top=body.top_logprobs) if body.logprobs else None,
         tool_choice=tool_choice,
         tool_call_seed=id_seed,
+        reasoning=_reasoning(frontend, body),
     )
     kind = "chat.completion.chunk" if body.stream else "chat.completion"
-    writer = partial(_MessageWriter, frontend.tokenizer, body.logprobs, bool(tool_choice.functions))
+    writer = partial(
+        _MessageWriter,
+        frontend.tokenizer,
+        body.logprobs,
+        bool(tool_choice.functions),
+        body.include_reasoning is not False,
+    )
     return request, ReplyWriter(frontend, body, "chatcmpl-", kind, writer)
+
+
+def _reasoning(frontend: Frontend, body: ChatBody) -> Reasoning:
+    if body.separate_reasoning is False and body.include_reasoning is False:
+        raise InvalidRequestError("include_reasoning", "only a separate thought can be left out")
+    by_default = frontend.separate_reasoning or body.include_reasoning is not None
+    budget = None if body.thinking_token_budget == -1 else body.thinking_token_budget
+    separate = by_default if body.separate_reasoning is None else body.separate_reasoning
+    return Reasoning(separate, effort=body.reasoning_effort, budget=budget)
 
 
 def _tool_choice(body: ChatBody) -> ToolChoice:
@@ -39,29 +55,35 @@ def _tool_choice(body: ChatBody) -> ToolChoice:
     functions = {it.name: FunctionSpec(it.name, it.parameters, it.strict) for it in listed}
     if len(functions) < len(body.tools):
         raise InvalidRequestError("tools", "two have the same name")
-    if isinstance(body.tool_choice, Tool):
-        if (name := body.tool_choice.function.name) not in functions:
-            raise InvalidRequestError("tool_choice", f"{name} is not in tools")
-        return ToolChoice([functions[name]], required=True, parallel=False)
-    if (required := body.tool_choice == "required") and not functions:
+    choice, names, parallel = body.tool_choice, [*functions], body.parallel_tool_calls
+    if isinstance(choice, Tool):
+        names, parallel, choice = [choice.function.name], False, "required"
+    elif isinstance(choice, AllowedToolsChoice):
+        names, choice = [tool.function.name for tool in choice.allowed_tools.tools], choice.allowed_tools.mode
+    if missing := [name for name in names if name not in functions]:
+        raise InvalidRequestError("tool_choice", f"{missing[0]} is not in tools")
+    if (required := choice == "required") and not names:
         raise InvalidRequestError("tool_choice", "'required' needs tools")
-    return ToolChoice([] if body.tool_choice == "none" else [*functions.values()], required, body.parallel_tool_calls)
+    return ToolChoice(
+        [] if choice == "none" else [*map(functions.__getitem__, dict.fromkeys(names))], required, parallel
+    )
 
 
 class _MessageWriter:
-    def __init__(self, tokenizer: Tokenizer, with_logprobs: bool, may_call: bool) -> None:
+    def __init__(self, tokenizer: Tokenizer, with_logprobs: bool, may_call: bool, with_reasoning: bool) -> None:
         self._tokenizer, self._with_logprobs, self._may_call = tokenizer, with_logprobs, may_call
-        self._started = False
+        self._with_reasoning, self._started = with_reasoning, False
 
     def whole(self, events: list[Event]) -> Json:
         content, calls = text_of(events), _calls(events)
         message: Json = {"role": "assistant", "content": (content or None) if calls else content, "refusal": None}
+        message |= self._reasoning(events)
         if calls:
             message["tool_calls"] = list(calls.values())
         return {"message": message, "logprobs": self._logprobs(events), "finish_reason": _reason(events)}
 
     def chunks(self, events: list[Event]) -> list[Json]:
-        delta: Json = {"content": content} if (content := text_of(events)) else {}
+        delta = self._reasoning(events) | ({"content": content} if (content := text_of(events)) else {})
         if self._may_call and (calls := _calls(events)):
             delta["tool_calls"] = [{"index": index, **call} for index, call in calls.items()]
         chunks = [] if self._started else [_chunk({"role": "assistant", "content": None if self._may_call else ""})]
@@ -69,6 +91,11 @@ class _MessageWriter:
         if delta or (self._with_logprobs and tokens_of(events)):
             chunks.append(_chunk(delta, self._logprobs(events)))
         return [*chunks, _chunk({}, reason=reason)] if (reason := _reason(events)) else chunks
+
+    def _reasoning(self, events: list[Event]) -> Json:
+        """Clients know it by one name or the other."""
+        text = reasoning_of(events) if self._with_reasoning else ""
+        return {"reasoning_content": text, "reasoning": text} if text else {}
 
     def _logprobs(self, events: list[Event]) -> Json | None:
         if not self._with_logprobs:

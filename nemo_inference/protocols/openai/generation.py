@@ -9,17 +9,29 @@ from typing import Any, Protocol
 import orjson
 
 from nemo_inference.errors import InvalidRequestError
-from nemo_inference.frontend.constraints import Constraint, JsonSchema, choice_constraint, json_value, regex_constraint
-from nemo_inference.frontend.events import Event, GenerationResult, Usage, finish_of
+from nemo_inference.frontend.constraints import (
+    Constraint,
+    JsonSchema,
+    choice_constraint,
+    grammar_constraint,
+    json_value,
+    regex_constraint,
+)
+from nemo_inference.frontend.events import Event, GenerationResult, PromptScoresEvent, Usage, finish_of
 from nemo_inference.frontend.frontend import Frontend
 from nemo_inference.frontend.generation import Generation
 from nemo_inference.frontend.request import DEFAULTABLE, GenerationRequest
+from nemo_inference.protocols.openai.leniency import NEVER_IGNORED
 from nemo_inference.protocols.openai.schemas import GenerationBody, ResponseFormat
+from nemo_inference.protocols.validation import UNSUPPORTED, log_refusal
 from nemo_inference.query import Sampling
 
 MAX_LOGPROBS = 1 << 22  # in one reply, alternatives included
 DONE = b"data: [DONE]\n\n"
-_REQUEST_FIELDS = "n", "min_tokens", "seed", "stop_token_ids", "ignore_eos", "end_strings"  # passed on as they are
+_REQUEST_FIELDS = (  # passed on as they are
+    *("n", "min_tokens", "seed", "stop_token_ids", "ignore_eos", "end_strings", "skip_special_tokens", "bad_words"),
+    *("prompt_logprobs", "truncation_side", "cache_salt"),
+)
 _SAMPLING_FIELDS = "repetition_penalty", "frequency_penalty", "presence_penalty", "temperature", "top_p", "min_p"
 
 Json = dict[str, Any]
@@ -29,6 +41,10 @@ def common_request(body: GenerationBody) -> "partial[GenerationRequest]":
     """Call it with the route's own fields."""
     if body.stream_options and not body.stream:
         raise InvalidRequestError("stream_options", "it needs stream to be true")
+    if body.prompt_logprobs is not None and body.stream:
+        raise InvalidRequestError("prompt_logprobs", "it cannot be used together with stream")
+    if dropped := sorted(NEVER_IGNORED.intersection(body.model_extra or ())):
+        raise log_refusal(InvalidRequestError(dropped[0], UNSUPPORTED))
     return partial(
         GenerationRequest,
         **{name: getattr(body, name) for name in _REQUEST_FIELDS},
@@ -37,6 +53,9 @@ def common_request(body: GenerationBody) -> "partial[GenerationRequest]":
         logit_bias=[(int(id), value) for id, value in body.logit_bias.items()],
         max_logprobs=MAX_LOGPROBS,
         stop=[body.stop] if isinstance(body.stop, str) else body.stop,
+        include_stop=body.include_stop_str_in_output,
+        allowed_token_ids=body.allowed_token_ids or (),
+        truncate_prompt=body.truncate_prompt_tokens,
         constraint=output_constraint(body),
     )
 
@@ -51,11 +70,13 @@ def output_constraint(body: GenerationBody) -> Constraint | None:
     }
     patterns = {"structured_outputs.regex": structured.regex, "guided_regex": body.guided_regex}
     choices = {"structured_outputs.choice": structured.choice, "guided_choice": body.guided_choice}
+    grammars = {"structured_outputs.grammar": structured.grammar, "guided_grammar": body.guided_grammar}
     strict = bool((named := body.response_format and body.response_format.json_schema) and named.strict)
     asked = [
         *(Constraint(field, json_value(field, it, strict)) for field, it in schemas.items() if it is not None),
         *(regex_constraint(field, pattern) for field, pattern in patterns.items() if pattern is not None),
         *(choice_constraint(field, texts) for field, texts in choices.items() if texts),
+        *(grammar_constraint(field, text) for field, text in grammars.items() if text is not None),
     ]
     if len(asked) > 1:
         raise InvalidRequestError(asked[1].field, f"it cannot be used together with {asked[0].field}")
@@ -86,12 +107,18 @@ class ReplyWriter:
     ) -> None:
         self._frontend, self._writer = frontend, writer
         self._with_usage = bool(body.stream_options and body.stream_options.include_usage)
+        self._is_continuous = bool(body.stream_options and body.stream_options.continuous_usage_stats)
         id, model = id_prefix + uuid.uuid4().hex, body.model or frontend.name
         self._head = {"id": id, "object": kind, "created": int(time.time()), "model": model}
 
     def whole(self, result: GenerationResult) -> Json:
         choices = [{"index": n, **self._writer().whole(it), **self._pieces(it)} for n, it in enumerate(result.choices)]
-        return self._head | {"choices": choices, "usage": _usage(result.usage)}
+        reply = self._head | {"choices": choices, "usage": _usage(result.usage)}
+        for choice, events in zip(choices, result.choices, strict=True):
+            for scores in (it for it in events if isinstance(it, PromptScoresEvent)):
+                # A chat has one prompt, and vLLM gives its scores once.
+                (reply if "message" in choice else choice)["prompt_logprobs"] = self._prompt_logprobs(scores)
+        return reply
 
     def stream(self, generation: Generation) -> Iterator[bytes]:
         """The server-sent events before `DONE`."""
@@ -99,9 +126,23 @@ class ReplyWriter:
         writers = [self._writer() for _ in generation.queries]
         for index, events in generation.stream():
             if chunks := writers[index].chunks(events):
+                if self._with_usage and self._is_continuous:
+                    head["usage"] = _usage(generation.usage(generation.call.cached_tokens))
                 yield b"".join(sse(head | {"choices": [{"index": index, **chunk}]}) for chunk in chunks)
         if self._with_usage:
             yield sse(head | {"choices": [], "usage": _usage(generation.usage(generation.call.cached_tokens))})
+
+    def _prompt_logprobs(self, scores: PromptScoresEvent) -> list[Json | None]:
+        """Each position's own token comes first. It has a rank only if it is among the alternatives."""
+        positions: list[Json | None] = [None]
+        for token in scores.tokens[1:]:
+            ranks, text = {id: rank for rank, id in enumerate(token.top, 1)}, self._frontend.tokenizer.visible_bytes
+            entries = (
+                (str(id), {"logprob": logprob, "rank": ranks.get(id), "decoded_token": alternative_text(text(id))})
+                for id, logprob in {token.id: token.logprob, **token.top}.items()
+            )
+            positions.append(dict(entries))
+        return positions
 
     def _pieces(self, events: list[Event]) -> Json:
         """NeMo's clients also get the prompt's and the new tokens, spelled as `/generate` spells them."""
@@ -123,9 +164,10 @@ def alternative_text(data: bytes) -> str:
 
 
 def _usage(usage: Usage) -> Json:
+    details = {"completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens}}
     return {
         "prompt_tokens": usage.prompt_tokens,
         "completion_tokens": usage.output_tokens,
         "total_tokens": usage.prompt_tokens + usage.output_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
-    }
+    } | (details if usage.reasoning_tokens else {})

@@ -8,7 +8,7 @@ from nemo_inference.engine.call import Caller
 from nemo_inference.errors import InvalidRequestError
 from nemo_inference.frontend.conversations import joined
 from nemo_inference.frontend.frontend import Frontend
-from nemo_inference.frontend.request import ChatPrompt, ImageInput
+from nemo_inference.frontend.request import ChatPrompt, ImageInput, Reasoning
 from nemo_inference.protocols.openai import schemas
 from nemo_inference.protocols.openai.schemas import ConversationBody, ImagePart, Message, TextPart, Tool, ToolCall
 from nemo_inference.tokenization.chat import Content, Conversation
@@ -23,6 +23,7 @@ def chat_prompt(body: ConversationBody, offer_tools: bool = True) -> ChatPrompt:
         not body.continue_final_message and body.add_generation_prompt is not False,
         body.continue_final_message,
         body.chat_template_kwargs,
+        body.sanitize_control_tokens,
     )
     urls = {
         f"messages[{m}].content[{n}]": part.image_url
@@ -43,7 +44,7 @@ def _message(field: str, message: Message) -> dict[str, Any]:
     content = message.content or message.refusal or ""
     optional = {
         "name": message.name,
-        "reasoning_content": message.reasoning_content,
+        "reasoning_content": message.reasoning_content or message.reasoning,
         "tool_call_id": message.tool_call_id,
         "tool_calls": [_call(call) for call in message.tool_calls],
     }
@@ -81,7 +82,8 @@ def tokenize(frontend: Frontend, body: schemas.TokenizeBody, caller: Caller) -> 
     elif body.add_special_tokens:
         raise InvalidRequestError("add_special_tokens", "with messages, the chat template writes the special tokens")
     else:
-        ids = frontend.prompts.tokenize("messages", chat_prompt(body), caller, frontend.engine)
+        reasoning = Reasoning(effort=body.reasoning_effort)
+        ids = frontend.prompts.tokenize("messages", chat_prompt(body), caller, frontend.engine, reasoning)
     spellings = [frontend.tokenizer.spelling(id) for id in ids] if body.return_token_strs else None
     return {"count": len(ids), "max_model_len": frontend.prompts.longest_prompt, "tokens": ids, "token_strs": spellings}
 

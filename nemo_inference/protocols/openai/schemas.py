@@ -1,14 +1,15 @@
-"""The request bodies. A field that is not here is refused by name, unless NeMo's clients are served."""
+"""The request bodies. A field that is not here is refused by name, but for those that `leniency` lets through."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, ConfigDict, Field, Tag, model_validator
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, Tag, model_validator
 from pydantic_core import from_json
 
 from nemo_inference.frontend.constraints import JsonSchema
+from nemo_inference.frontend.formats import TOOL_NAME
 from nemo_inference.frontend.request import MAX_BIASES
-from nemo_inference.frontend.tool_calls import TOOL_NAME
-from nemo_inference.protocols.validation import Body, Text, Timeout, TokenIds, forms, refusal, text_or_list
+from nemo_inference.protocols.openai import leniency
+from nemo_inference.protocols.validation import UNSUPPORTED, Body, Text, Timeout, TokenIds, forms, refusal, text_or_list
 
 MAX_TOP_LOGPROBS = 20
 
@@ -18,18 +19,26 @@ _SchemaOrText = Annotated[
 
 
 class OpenAIBody(Body):
+    """A null is the same as a field that is left out."""
+
+    ignored: ClassVar[frozenset[str]] = frozenset()  # beside those that any object may have
+
     @model_validator(mode="before")
     @classmethod
-    def _null_is_absent(cls, fields: Any) -> Any:
-        return (
-            {key: value for key, value in fields.items() if value is not None} if isinstance(fields, dict) else fields
-        )
+    def _without_the_idle(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        given = {key: value for key, value in fields.items() if value is not None}
+        for key in ((given.keys() & cls.ignored) | (given.keys() & leniency.IGNORED)) - cls.model_fields.keys():
+            leniency.log_once(key)
+            del given[key]
+        return given
 
 
 class StreamOptions(OpenAIBody):
     include_usage: bool = False
     include_obfuscation: bool = False  # changes no output
-    continuous_usage_stats: Literal[False] = False
+    continuous_usage_stats: bool = False
 
 
 class NamedSchema(OpenAIBody):
@@ -45,6 +54,7 @@ class ResponseFormat(OpenAIBody):
 
 
 Choices = Annotated[list[str], Field(min_length=1, fail_fast=True)]
+_Grammar = Annotated[str, Field(max_length=1 << 16)]  # it is converted in Python, which holds the GIL
 
 
 class StructuredOutputs(OpenAIBody):
@@ -52,6 +62,7 @@ class StructuredOutputs(OpenAIBody):
     json_object: bool = False
     regex: str | None = None
     choice: Choices | None = None
+    grammar: _Grammar | None = None
 
 
 _Stop = Annotated[str, Field(max_length=1024)]
@@ -64,6 +75,12 @@ _Stops = Annotated[
 def _from_whole_float(value: object) -> object:
     """NeMo's clients may send a slider's 5.0."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _not_zero(count: int) -> int:
+    if not count:
+        raise ValueError("Input should be at least 1, or -1")
+    return count
 
 
 def _few_biases(biases: object) -> object:
@@ -82,6 +99,8 @@ _Biases = Annotated[
 class GenerationBody(OpenAIBody):
     """What completions and chat have in common."""
 
+    ignored = leniency.IGNORED_IN_REQUEST
+
     model: str | None = None
     n: int = Field(1, ge=1)
     min_tokens: int = Field(0, ge=0)
@@ -98,6 +117,14 @@ class GenerationBody(OpenAIBody):
     end_strings: list[_Stop] = Field([], max_length=256, fail_fast=True)  # NeMo's, which stay in the text
     stop_token_ids: TokenIds = Field([], max_length=256)
     ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    allowed_token_ids: Annotated[TokenIds, Field(min_length=1, max_length=MAX_BIASES)] | None = None
+    bad_words: list[Annotated[str, Field(pattern=r"\S", max_length=256)]] = Field([], max_length=1024, fail_fast=True)
+    prompt_logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
+    truncate_prompt_tokens: Annotated[int, Field(ge=-1), AfterValidator(_not_zero)] | None = None
+    truncation_side: Literal["left", "right"] = "left"
+    cache_salt: str = Field("", max_length=1024)
     stream: bool = False
     stream_options: StreamOptions | None = None
     response_format: ResponseFormat | None = None
@@ -105,19 +132,10 @@ class GenerationBody(OpenAIBody):
     guided_json: _SchemaOrText | None = None
     guided_regex: str | None = None
     guided_choice: Choices | None = None
+    guided_grammar: _Grammar | None = None
     timeout: Timeout = None
     user: str | None = None  # the client, where there is no API key
-    # These change no output.
-    metadata: dict[str, Any] | None = None
-    store: bool = False
-    service_tier: str | None = None
-    safety_identifier: str | None = None
-    prompt_cache_key: str | None = None
-    prompt_cache_retention: str | None = None
-    request_id: str | None = None
     # vLLM's clients send these at their defaults, which ask for nothing.
-    skip_special_tokens: Literal[True] = True
-    include_stop_str_in_output: Literal[False] = False
     use_beam_search: Literal[False] = False
     length_penalty: float = Field(1, ge=1, le=1)
     priority: Literal[0] = 0
@@ -181,7 +199,6 @@ class ToolCall(OpenAIBody):
 class TextPart(OpenAIBody):
     type: Literal["text"]
     text: str
-    cache_control: Any = None  # changes no output
 
 
 class ImageUrl(OpenAIBody):
@@ -192,7 +209,6 @@ class ImageUrl(OpenAIBody):
 class ImagePart(OpenAIBody):
     type: Literal["image_url"]
     image_url: ImageUrl
-    cache_control: Any = None
 
 
 def _part_form(value: object) -> str | None:
@@ -206,6 +222,8 @@ _Part = Annotated[
 
 
 class Message(OpenAIBody):
+    ignored = leniency.IGNORED_IN_HISTORY
+
     role: Annotated[
         Literal["system", "developer", "user", "assistant", "tool"],
         BeforeValidator(lambda role: role.lower() if isinstance(role, str) else role),  # NeMo took "User" too
@@ -221,6 +239,7 @@ class Message(OpenAIBody):
     tool_calls: list[ToolCall] = Field([], fail_fast=True)
     tool_call_id: str | None = None
     reasoning_content: str | None = None
+    reasoning: str | None = None  # vLLM's name for it
     refusal: str | None = None
     # The openai package adds these to replies that callers send back.
     annotations: list[Any] = []
@@ -233,10 +252,24 @@ class ConversationBody(OpenAIBody):
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
+    sanitize_control_tokens: bool = True
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+
+
+class AllowedTools(OpenAIBody):
+    mode: Literal["auto", "required"]
+    tools: list[Tool] = Field(max_length=512, fail_fast=True)
+
+
+class AllowedToolsChoice(OpenAIBody):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
 
 
 def _tool_choice_form(value: object) -> str | None:
-    return "<text>" if isinstance(value, str) else "<tool>" if isinstance(value, dict) else None
+    if isinstance(value, dict):
+        return "<allowed>" if value.get("type") == "allowed_tools" else "<tool>"
+    return "<text>" if isinstance(value, str) else None
 
 
 class ChatBody(ConversationBody, GenerationBody):
@@ -245,16 +278,21 @@ class ChatBody(ConversationBody, GenerationBody):
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
     tool_choice: Annotated[
-        Annotated[Literal["auto", "none", "required"], Tag("<text>")] | Annotated[Tool, Tag("<tool>")],
-        forms("'auto', 'none', 'required' or a function", _tool_choice_form),
+        Annotated[Literal["auto", "none", "required"], Tag("<text>")]
+        | Annotated[Tool, Tag("<tool>")]
+        | Annotated[AllowedToolsChoice, Tag("<allowed>")],
+        forms("'auto', 'none', 'required', a function or allowed_tools", _tool_choice_form),
     ] = "auto"
     parallel_tool_calls: bool | None = None
+    separate_reasoning: bool | None = None  # SGLang's
+    include_reasoning: bool | None = None  # these two are vLLM's
+    thinking_token_budget: int | None = Field(None, ge=-1)  # -1 is no limit
     modalities: list[Literal["text"]] = Field(["text"], fail_fast=True)
     echo: Literal[False] = False
     add_special_tokens: Literal[False] = False
 
 
-_Unsupported = Annotated[None, refusal("this field is not supported")]
+_Unsupported = Annotated[None, refusal(UNSUPPORTED)]
 
 
 class NemoCompletionBody(CompletionBody):
@@ -282,7 +320,6 @@ class NemoChatBody(ChatBody):
     function_call: _Unsupported = None
     functions: _Unsupported = None
     prediction: _Unsupported = None
-    reasoning_effort: _Unsupported = None
     verbosity: _Unsupported = None
     web_search_options: _Unsupported = None
 

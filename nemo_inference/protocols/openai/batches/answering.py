@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Generator, Iterable
 from contextlib import closing
+from datetime import datetime
 from functools import partial
 
 from nemo_inference.engine.call import Caller
@@ -36,13 +37,15 @@ def answers(frontend: Frontend, caller: Caller, quota: JobQuota, requests: Itera
 class OfflineJobs:
     """For a model that has no server. The queries are live and not background ones, so they get full steps."""
 
-    def __init__(self, frontend: Frontend) -> None:
+    def __init__(self, frontend: Frontend, now: datetime | None = None) -> None:
+        """Chat templates see `now`, or else the time at which a call of `answers` began."""
+        self._now = now
         self._frontend, buffer = frontend, frontend.engine.buffer
         self._quota = JobQuota(min(buffer.capacity, buffer.background_capacity))
 
     def answers(self, requests: Iterable[JobRequest], seed: int) -> Answers:
         try:
-            yield from answers(self._frontend, Caller(), self._quota, requests, seed)
+            yield from answers(self._frontend.at(self._now or datetime.now()), Caller(), self._quota, requests, seed)
         except EngineStoppedError:
             self._frontend.engine.raise_if_failed()
             raise

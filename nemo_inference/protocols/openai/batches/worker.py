@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing
+from datetime import datetime
 from itertools import islice
 from typing import TypeVar
 
@@ -85,7 +86,8 @@ class BatchWorker:
             self._change(["validating"], {"status": "in_progress", **_counts(total, Totals())})
 
     def _generate(self, ledger: Ledger, caller: Caller, quota: JobQuota) -> None:
-        with closing(answers(self._frontend, caller, quota, self._unanswered(ledger), self._batch["seed"])) as turns:
+        frontend = self._frontend.at(ledger.date(datetime.fromtimestamp(self._batch["created_at"])))
+        with closing(answers(frontend, caller, quota, self._unanswered(ledger), self._batch["seed"])) as turns:
             for ended in turns:
                 if ended:
                     ledger.add([result(request, it, batch_line(request, it)) for request, it in ended])
