@@ -46,7 +46,7 @@ class TextStream:
 
     def __init__(self, rules: TextRules) -> None:
         self.stop_string: str | None = None  # the one that ended the text
-        self._rules = rules
+        self._rules, self._stops = rules, rules.stop_forms
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._drops_space = rules.drops_leading_space
         self._tokens = 0
@@ -87,7 +87,7 @@ class TextStream:
 
     def _match(self, part: str) -> int:
         """How many characters at the end of the text do, or yet may, lie at or past a stop string."""
-        stops, known, text = self._rules.stop_forms, len(self._partial_stop), self._partial_stop + part
+        stops, known, text = self._stops, len(self._partial_stop), self._partial_stop + part
         if not stops:
             return 0
         if self._tokens > self._rules.min_tokens:

@@ -155,5 +155,7 @@ def any_of(declarations: tuple[str, ...]) -> str:
 
 
 def earliest(expression: "regex.Pattern[str]", text: str, final: bool) -> "regex.Match[str] | None":
-    """Its first match, or else the end of a text that may yet become one."""
-    return expression.search(text) or (None if final else expression.search(text, partial=True))
+    """Its first match, or else the end of a text that may yet become one.
+    The GIL is kept, because getting it back would take far longer than the search."""
+    found = expression.search(text, concurrent=False)
+    return found or (None if final else expression.search(text, partial=True, concurrent=False))

@@ -145,8 +145,8 @@ class Frontend:
             bans = Bans(self.tokenizer, size, request.allowed_token_ids, request.bad_words)
         may_think = plan.thought and plan.thought.phase is not Phase.ANSWER
         thought = plan.thought if may_think and (grammar or plan.budget is not None) else None
-        is_needed = grammar or bans or thought
-        return FilterRules(self.tokenizer, size, stop_ids, bans, thought, plan.budget) if is_needed else None
+        rules = FilterRules(self.tokenizer, size, stop_ids, request.min_tokens, bans, thought, plan.budget)
+        return rules if grammar or bans or thought else None
 
 
 def _scoring(request: GenerationRequest) -> Scoring | None:

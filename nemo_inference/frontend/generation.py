@@ -109,8 +109,9 @@ class Choice:
     def _read(self, reader: ReplyReader, tokens: list[Token], is_cut: bool) -> list[Event]:
         last, events = len(tokens) - 1, list[Event]()
         kept = max((n for n, token in enumerate(tokens) if token.text), default=-1) if is_cut else last
-        for n, token in enumerate(tokens):  # a marker that a stop string has cut off is not read
-            events += reader.add(token.id if n <= kept else -1, token.text, n == last and self._finish is not None)
+        for n, token in enumerate(tokens):
+            is_shown = n <= kept and token.id not in self.query.stop_ids  # or else it is not read as a marker
+            events += reader.add(token.id if is_shown else -1, token.text, n == last and self._finish is not None)
         return events
 
     def _token(self, id: int, text: str) -> Token:

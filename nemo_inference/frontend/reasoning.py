@@ -15,6 +15,7 @@ from nemo_inference.frontend.formats import GAP, ThoughtFormat, pattern
 from nemo_inference.frontend.tool_calls import CallReader, CallRules
 
 _NEWLINES = rf"\n{{0,{MOST_WHITESPACE}}}"
+_MARKER_STARTS = frozenset("\n<[")
 
 
 class Phase(Enum):
@@ -69,6 +70,10 @@ class ThoughtReader:
 
     def add(self, token: int, text: str, final: bool = False) -> list[Span]:
         was, spans = self.phase, list[Span]()
+        is_plain = token not in self._rules.symbols and _MARKER_STARTS.isdisjoint(text)
+        if is_plain and text and not self.held and was is not Phase.START:  # nearly every token
+            self._trims, self.tokens = False, self.tokens + (was is Phase.THOUGHT)
+            return [Span(text, was is Phase.THOUGHT)]
         self.held += self._rules.symbols.get(token, text)
         while self.held:
             before = len(self.held), self.phase
@@ -86,7 +91,7 @@ class ThoughtReader:
             self.held = self.held.lstrip("\n")
             self._trims = not self.held
         if self.phase is Phase.START:
-            found = _start(rules.format).match(self.held, partial=not final)
+            found = _start(rules.format).match(self.held, partial=not final, concurrent=False)
             self.phase = self.phase if found else Phase.ANSWER
             return self._turn(found.end(), Phase.THOUGHT) if found and not found.partial else []
         with_wrappers = rules.separate and (not rules.is_constrained or bool(rules.format.answer))

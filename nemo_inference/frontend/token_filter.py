@@ -43,6 +43,7 @@ class FilterRules:
     tokenizer: Tokenizer
     size: int  # of the model's vocabulary
     stop_ids: Collection[int]
+    min_tokens: int
     bans: Bans | None
     thought: ThoughtRules | None
     budget: int | None
@@ -55,6 +56,8 @@ class OutputFilter:
         self._rules, self._grammar = rules, grammar
         self._thought = rules.thought and ThoughtReader(rules.thought)
         self._close = _ids(rules.tokenizer, rules.thought.format.close) if rules.thought else []
+        if max(self._close, default=0) >= rules.size:
+            raise InvalidRequestError(None, "the token that closes a thought is outside the model's vocabulary")
         self._forced: list[int] = []  # what is left of the closing marker
         self._output: list[int] = []
         self._spent = 0  # of the budget
@@ -82,6 +85,8 @@ class OutputFilter:
             mask[[id for id in overshoots.get(self._thought.held.lstrip(), []) if id < rules.size]] = False
         if rules.bans:
             mask &= rules.bans.allowed(self._output)
+            if len(self._output) < rules.min_tokens:
+                mask[list(rules.stop_ids)] = False
             if not mask.any():
                 raise InvalidRequestError(rules.bans.field, "it leaves no token that may come next")
         return mask

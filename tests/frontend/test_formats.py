@@ -210,6 +210,11 @@ def test_a_marker_that_opens_no_call_is_skipped_like_any_special_token(chats):
     assert chats("mistral").reply(text, tools=[RING], skip_special_tokens=False)[1] == text
 
 
+def test_a_marker_that_ends_the_reply_is_never_shown(chats):
+    end = chats("harmony").tokenizer.special_id("<|end|>")
+    assert chats("harmony").reply("Yes.<|end|>", stop_token_ids=[end], skip_special_tokens=False)[1] == "Yes."
+
+
 def test_harmony_s_channels_never_reach_the_content(chats):
     chat, turn = chats("harmony"), "<|end|><|start|>assistant"
     thought = f"<|channel|>analysis<|message|>Hm.{turn}"

@@ -16,7 +16,10 @@ IGNORED = frozenset(
 )
 
 IGNORED_IN_REQUEST = frozenset(
-    "metadata store service_tier safety_identifier prompt_cache_key prompt_cache_retention request_id".split()  # noqa: SIM905
+    """
+    metadata store service_tier safety_identifier prompt_cache_key prompt_cache_retention request_id
+    priority prediction spaces_between_special_tokens
+    """.split()  # noqa: SIM905
 )
 
 # What providers add to a reply, and clients then send back in the history.

@@ -138,7 +138,6 @@ class GenerationBody(OpenAIBody):
     # vLLM's clients send these at their defaults, which ask for nothing.
     use_beam_search: Literal[False] = False
     length_penalty: float = Field(1, ge=1, le=1)
-    priority: Literal[0] = 0
 
 
 def _prompts_form(value: object) -> str | None:
@@ -319,7 +318,6 @@ class NemoChatBody(ChatBody):
     audio: _Unsupported = None
     function_call: _Unsupported = None
     functions: _Unsupported = None
-    prediction: _Unsupported = None
     verbosity: _Unsupported = None
     web_search_options: _Unsupported = None
 
