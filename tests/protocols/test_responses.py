@@ -129,6 +129,25 @@ def test_a_reply_is_the_same_items_streamed_or_not(server, script, fields, items
     assert output(server, tools=TOOLS, **fields) == items
 
 
+def test_a_thought_is_an_item_of_its_own_and_goes_back_to_the_template(server):
+    server.say(f"<think>Maybe {CALLS}?</think>Wait.{CALLS}")
+    items = output(server, **ASKED)
+    assert items[:2] == [("reasoning", "completed", f"Maybe {CALLS}?"), ("message", "completed", "Wait.")]
+    assert len(items) == 4
+    first = respond(server, **ASKED)
+    assert 0 < first["usage"]["output_tokens_details"]["reasoning_tokens"] < first["usage"]["output_tokens"]
+    ids, outputs = results(first)
+    server.say("fox")
+    second = respond(server, outputs, previous_response_id=first["id"], max_output_tokens=12, **ASKED, **SAMPLED)
+    history = chat_history(*ids, reasoning_content=f"Maybe {CALLS}?")
+    assert_as_chat(server, text(second["output"][0]), history, tools=CHAT_TOOLS)
+
+
+def test_an_effort_of_none_turns_thinking_off(server):
+    response = respond(server, reasoning={"effort": "none", "summary": "auto"}, max_output_tokens=12, **SAMPLED)
+    assert_as_chat(server, text(response["output"][0]), ["Rain?"], chat_template_kwargs={"enable_thinking": False})
+
+
 def test_a_stream_has_the_events_in_order(server):
     server.say("Wait." + CALLS)
     call = ["output_item.added", "function_call_arguments.delta", "function_call_arguments.done", "output_item.done"]
@@ -234,6 +253,7 @@ def test_a_full_store_drops_the_least_recently_used_response_of_the_largest_tena
 
 
 def test_a_batch_answers_each_line_as_the_route_does(server):
+    server.say("<think>")
     api, bodies = server.openai(), [{"input": "Rain?", "max_output_tokens": 8, "ignore_eos": True}] * 2
     refused = {"input": "a", "previous_response_id": respond(server, max_output_tokens=1)["id"]}
     batch = batches.ended(api, batches.submit(api, batches.batch_file([*bodies, refused], PATH), PATH))
@@ -242,5 +262,6 @@ def test_a_batch_answers_each_line_as_the_route_does(server):
     assert [text(it["output"][0]) for it in answers] == [text(it["output"][0]) for it in live]
     assert (batch.usage.input_tokens, batch.usage.output_tokens) == (2 * len(server.runner.prompt), 16)
     assert [Response.model_validate(it).store for it in answers] == [False, False]
+    assert batch.usage.output_tokens_details.reasoning_tokens == 2 * live[0]["usage"]["output_tokens_details"]["reasoning_tokens"] > 0
     [error] = batches.lines(api, batch.error_file_id)
     assert error["response"]["body"]["error"]["param"] == "previous_response_id"

@@ -14,7 +14,7 @@ from nemo_inference.protocols.turns import (
     by_type,
     only_tools_of,
 )
-from nemo_inference.protocols.validation import Text, forms, text_or_list
+from nemo_inference.protocols.validation import Text, forms, refusal, text_or_list
 
 _TEXT_OR_BLOCKS = forms("a string or a list of blocks", text_or_list)
 
@@ -148,6 +148,7 @@ class MessagesBody(CountTokensBody, SamplingOptions):
     max_tokens: int = Field(ge=0)  # 0 only fills the prefix cache
     stop_sequences: StopStrings = []
     metadata: RequestMetadata = RequestMetadata()
+    thread: Annotated[None, refusal("this server keeps no threads; send the whole conversation")] = None
     # These change no output.
     service_tier: str | None = None
     inference_geo: str | None = None

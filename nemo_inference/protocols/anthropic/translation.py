@@ -45,8 +45,8 @@ def translate(frontend: Frontend, body: MessagesBody) -> tuple[GenerationRequest
 
 def count_tokens(frontend: Frontend, body: CountTokensBody, caller: Caller) -> dict[str, int]:
     frontend.check_name(body.model)
-    ids = frontend.prompts.tokenize("messages", _prompt(body, _tool_choice(body)), caller, frontend.engine)
-    return {"input_tokens": len(ids)}
+    prompt = _prompt(body, _tool_choice(body))
+    return {"input_tokens": len(frontend.prompts.tokenize("messages", prompt, caller, frontend.engine, _reasoning(body)))}
 
 
 def _prompt(body: CountTokensBody, tool_choice: ToolChoice) -> ChatPrompt:

@@ -122,4 +122,7 @@ def _usage(usage: Usage) -> Json:
 def anthropic_error(status: int, body: Json) -> Json:
     """From the body that the other routes give, whose `param` and `code` it keeps."""
     kind = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
-    return {"type": "error", "error": body["error"] | {"type": kind}}
+    error = body["error"] | {"type": kind}
+    if error["param"] == "thread":  # on this code, the anthropic package's tool runner goes on without a thread
+        error["details"] = {"error_code": "thread_unsupported_request"}
+    return {"type": "error", "error": error}

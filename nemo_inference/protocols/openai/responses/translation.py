@@ -35,7 +35,7 @@ def translate(
         turns.add_message("system", [body.instructions])
     for field, item in items:
         _add(turns, field, item)
-    tools = [listed_tool(it.name, it.description, it.parameters) for it in body.tools if tool_choice.functions]
+    tools = [listed_tool(it.name, it.description, it.parameters) for it in body.tools if body.tool_choice != "none"]
     request = body.request("input", body.max_output_tokens)(
         prompts=[turns.prompt("input", tools, body)],
         stop=[body.stop] if isinstance(body.stop, str) else body.stop,
