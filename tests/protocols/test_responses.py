@@ -262,6 +262,10 @@ def test_a_batch_answers_each_line_as_the_route_does(server):
     assert [text(it["output"][0]) for it in answers] == [text(it["output"][0]) for it in live]
     assert (batch.usage.input_tokens, batch.usage.output_tokens) == (2 * len(server.runner.prompt), 16)
     assert [Response.model_validate(it).store for it in answers] == [False, False]
-    assert batch.usage.output_tokens_details.reasoning_tokens == 2 * live[0]["usage"]["output_tokens_details"]["reasoning_tokens"] > 0
+    assert (
+        batch.usage.output_tokens_details.reasoning_tokens
+        == 2 * live[0]["usage"]["output_tokens_details"]["reasoning_tokens"]
+        > 0
+    )
     [error] = batches.lines(api, batch.error_file_id)
     assert error["response"]["body"]["error"]["param"] == "previous_response_id"

@@ -46,7 +46,9 @@ def translate(frontend: Frontend, body: MessagesBody) -> tuple[GenerationRequest
 def count_tokens(frontend: Frontend, body: CountTokensBody, caller: Caller) -> dict[str, int]:
     frontend.check_name(body.model)
     prompt = _prompt(body, _tool_choice(body))
-    return {"input_tokens": len(frontend.prompts.tokenize("messages", prompt, caller, frontend.engine, _reasoning(body)))}
+    return {
+        "input_tokens": len(frontend.prompts.tokenize("messages", prompt, caller, frontend.engine, _reasoning(body)))
+    }
 
 
 def _prompt(body: CountTokensBody, tool_choice: ToolChoice) -> ChatPrompt:
