@@ -1,6 +1,7 @@
-"""Run by scripts/check_clients, which installs the clients. Each is told only the server's address and the model's name.
+"""Run by scripts/check_clients, which installs the clients.
 
-The agent loops also set temperature 0, so that a small model calls its tool in every run.
+Each is told only the server's address and the model's name. The agent loops also set temperature 0, so that a small
+model calls its tool in every run, and a short context ends a reply that rambles.
 """
 
 import asyncio
@@ -30,7 +31,10 @@ class Capital(BaseModel):
 
 @pytest.fixture(scope="module", autouse=True)
 def server():
-    with command(MODEL, "--quantize", "int8") as server, pytest.MonkeyPatch.context() as patch:
+    with (
+        command(MODEL, "--quantize", "int8", "--max-model-len", "768") as server,
+        pytest.MonkeyPatch.context() as patch,
+    ):
         for name, value in {"OPENAI": f"{server.url}/v1", "ANTHROPIC": server.url}.items():
             patch.setenv(f"{name}_BASE_URL", value)
             patch.setenv(f"{name}_API_KEY", "unused")
