@@ -83,7 +83,7 @@ setup(
         "safetensors>=0.5,<1",
         "sentencepiece>=0.2,<1",
         "tokenizers>=0.22,<1",
-        "torch>=2.8,<3",
+        "torch>=2.8.0a0,<3",  # NVIDIA's containers have pre-releases
         "tqdm>=4.66,<5",
         "transformers>=5.27,<6",
         "typer>=0.16,<1",

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -45,6 +45,14 @@ StopRule = Callable[[Sequence[int]], bool]
 """Called once after each new token, with all the tokens so far. Returns whether the query has ended."""
 
 
+class TokenFilter(Protocol):
+    """Says which ids may come next, as a grammar does."""
+
+    @classmethod
+    def masks(cls, filters: Sequence[Self]) -> tuple[NDArray[np.uint8], list[QueryError | None]]:
+        """For all of a step's at once: a row with a bit for each id, lowest bit first, and each one's error."""
+
+
 class Owner(NamedTuple):
     """Whose query it is, for fair scheduling and for the prefix cache."""
 
@@ -74,7 +82,7 @@ class Query:
     min_tokens: int = 0
     stop_ids: frozenset[int] = frozenset()  # end the query, and are barred before `min_tokens`
     stop_rules: Sequence[StopRule] = ()
-    allowed: Callable[[], NDArray[np.bool_]] | None = None  # the ids that may come next; may raise a QueryError
+    grammar: TokenFilter | None = None
     images: Sequence[PromptImage] = ()  # in order
     cache_salt: str = ""  # only queries with the same one share cached blocks
     owner: Owner = field(default=_NOBODY, compare=False)  # the buffer fills it in

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from nemo_inference.history import TokenHistory
 from nemo_inference.query import Output, Query, Ticket
 
 BLOCK_TOKENS = 32
@@ -27,6 +28,7 @@ class Row:
     logits: int  # how many of the positions before `stop` need logits
     samples: bool  # `stop` is the end of the sequence
     drafts: int = 0  # this many of the last tokens are draft tokens, and a token is sampled after each of them too
+    history: TokenHistory | None = None  # its sequence's, for penalties
 
     @property
     def awaits_token(self) -> bool:
@@ -37,8 +39,10 @@ class Row:
         """One row for each position that is sampled, as if the draft tokens were known."""
         if not self.drafts:
             return [self]
-        stops = range(self.start + 1, self.stop + 1)
-        return [Row(self.ticket, self.query, self.tokens[:at], at - 1, at, self.blocks, 1, True) for at in stops]
+        return [
+            Row(self.ticket, self.query, self.tokens[:at], at - 1, at, self.blocks, 1, True, history=self.history)
+            for at in range(self.start + 1, self.stop + 1)
+        ]
 
 
 Step = Sequence[Row]

@@ -18,7 +18,7 @@ class LauncherEnvironment:
 
 def assigned(nodes: int = 1) -> LauncherEnvironment | None:
     """None if this process has to start its node's other ranks itself. Ranks that Lightning started need `nodes`."""
-    if "LOCAL_RANK" in os.environ:  # first, because srun may have started torchrun
+    if "LOCAL_RANK" in os.environ and not _copied_from_slurm():  # first, because srun may have started torchrun
         size, local, node = _number("WORLD_SIZE", 1), _number("LOCAL_RANK"), node_rank()
         if "RANK" not in os.environ:
             return LauncherEnvironment(node * (size // nodes) + local, local, node, size, nodes == 1, "WORLD_SIZE")
@@ -69,6 +69,19 @@ def meeting_point(one_host: bool) -> tuple[str, int]:
             "the ranks cannot meet: set MASTER_ADDR and MASTER_PORT, or start them with torchrun or srun"
         )
     return host, port
+
+
+def _copied_from_slurm() -> bool:
+    """As by enroot's hook for PyTorch's containers, or a site's wrapper script. SLURM's own variables say more."""
+    copies = {"RANK": "SLURM_PROCID", "LOCAL_RANK": "SLURM_LOCALID", "WORLD_SIZE": "SLURM_NTASKS"}
+    are_equal = all(copy in os.environ and os.environ[copy] == os.environ.get(name) for copy, name in copies.items())
+    return are_equal and "GROUP_RANK" not in os.environ  # which torchrun sets
+
+
+def forget_rank() -> None:
+    """Before this process starts ranks. A container may have set these, and Lightning would take them for its own."""
+    for name in "RANK", "LOCAL_RANK", "GROUP_RANK":
+        os.environ.pop(name, None)
 
 
 def _number(name: str, default: int = 0) -> int:

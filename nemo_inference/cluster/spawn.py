@@ -8,7 +8,7 @@ from lightning_fabric import Fabric
 from lightning_fabric.plugins.environments import LightningEnvironment
 from lightning_fabric.strategies import DDPStrategy
 
-from nemo_inference.cluster import parent_watchdog
+from nemo_inference.cluster import launcher, parent_watchdog
 
 
 class _StartOnly(DDPStrategy):
@@ -19,8 +19,7 @@ class _StartOnly(DDPStrategy):
 def start_others(ranks: int, nodes: int) -> list[subprocess.Popen[bytes]]:
     logging.getLogger("lightning_fabric").setLevel(logging.WARNING)
     parent_watchdog.announce_parent()
-    for name in "RANK", "GROUP_RANK":  # a container may have set them, and every new rank would inherit the same
-        os.environ.pop(name, None)
+    launcher.forget_rank()
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"  # for the new ranks, which find the files in the cache
     strategy, plugins = _StartOnly(), LightningEnvironment()
     fabric = Fabric(accelerator="cpu", strategy=strategy, devices=ranks // nodes, num_nodes=nodes, plugins=plugins)

@@ -7,13 +7,15 @@ import subprocess
 import sys
 import threading
 from collections.abc import Collection, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
+from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask_par
 from numpy.typing import NDArray
 
-from nemo_inference.errors import InvalidRequestError
+from nemo_inference.errors import InvalidRequestError, QueryError
+from nemo_inference.host import usable_cores
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +26,7 @@ _OPTIONS = '%llguidance {"no_forcing": true}\n'
 
 COMPILE_SECONDS = 10
 _TRIAL_ABOVE_CHARACTERS = 4096
+_MASK_THREADS = 8  # at most; other ranks may share the cores
 _TRIALS = threading.Semaphore(2)  # trial compilations at once; each takes a core
 # The trial has half the stack of the server's threads, so a grammar that passes it is safe in them.
 _TRIAL = """
@@ -37,17 +40,24 @@ threading.Thread(target=llguidance.LLMatcher.validate_grammar, args=[sys.stdin.r
 class Grammar:
     """One query's state in a grammar. `field` is the request's field that asked for it, for errors."""
 
-    def __init__(self, field: str, matcher: LLMatcher) -> None:
-        self._field, self._matcher = field, matcher
+    def __init__(self, field: str, matcher: LLMatcher, vocab_size: int) -> None:
+        self._field, self._matcher, self._vocab_size = field, matcher, vocab_size
 
     def fork(self) -> "Grammar":
-        return Grammar(self._field, self._matcher.deep_copy())
+        return Grammar(self._field, self._matcher.deep_copy(), self._vocab_size)
 
-    def allowed(self) -> NDArray[np.bool_]:
-        bias = self._matcher.compute_logit_bias()
-        if self._matcher.is_error():  # its mask would let the query end as if all were well
-            raise InvalidRequestError(self._field, f"it cannot be enforced: {_cause(self._matcher.get_error())}")
-        return np.frombuffer(bias, np.uint8).astype(np.bool_)
+    @classmethod
+    def masks(cls, filters: Sequence["Grammar"]) -> tuple[NDArray[np.uint8], list[QueryError | None]]:
+        """The engine's `TokenFilter`. llguidance fills the rows in parallel."""
+        words = allocate_token_bitmask(len(filters), filters[0]._vocab_size)
+        fill_next_token_bitmask_par(_executor(), [(it._matcher, row) for row, it in enumerate(filters)], words)
+        return words.view(np.uint8), [it.error() for it in filters]
+
+    def error(self) -> QueryError | None:
+        """After an error, its mask would let the query end as if all were well."""
+        if not self._matcher.is_error():
+            return None
+        return InvalidRequestError(self._field, f"it cannot be enforced: {_cause(self._matcher.get_error())}")
 
     def is_complete(self, tokens: Sequence[int]) -> bool:
         """The engine's `StopRule`, which also moves the grammar on."""
@@ -74,9 +84,17 @@ class GrammarCompiler:
                 raise InvalidRequestError(field, "it is nested too deeply to compile")
         except subprocess.TimeoutExpired:
             raise InvalidRequestError(field, f"it takes more than {COMPILE_SECONDS} seconds to compile") from None
-        grammar = Grammar(field, LLMatcher(self._tokenizer, source, log_level=0, limits=_LIMITS))
-        grammar.allowed()  # finds a bad grammar now, and does the costly first step here
+        matcher = LLMatcher(self._tokenizer, source, log_level=0, limits=_LIMITS)
+        matcher.compute_bitmask()  # finds a bad grammar now, and does the costly first step here
+        grammar = Grammar(field, matcher, self._tokenizer.vocab_size)
+        if error := grammar.error():
+            raise error
         return grammar
+
+
+@cache
+def _executor() -> LLExecutor:
+    return LLExecutor(min(_MASK_THREADS, usable_cores()))
 
 
 @lru_cache(32)

@@ -15,17 +15,28 @@ class NgramProposer:
         self._backoff = self._resumes_at = 0
         self._last_draft: tuple[int, int] | None = None  # the position and token that began the last draft
 
+    def finds_match(self, tokens: Sequence[int]) -> bool:
+        """Whether it would propose now, so that it is likely to after one more token."""
+        return self._match(tokens) is not None
+
     def propose(self, tokens: Sequence[int], most: int) -> list[int]:
+        if most < 1 or not (match := self._match(tokens)):
+            return []
+        start, count = match
+        following = tokens[start : start + count]  # shorter if the text is a loop
+        self._last_draft = len(tokens), following[0]
+        return [following[n % len(following)] for n in range(min(count, most))]
+
+    def _match(self, tokens: Sequence[int]) -> tuple[int, int] | None:
+        """Where the draft tokens begin in `tokens`, and how many the match earns."""
         if self._last_draft and self._last_draft[0] < len(tokens):
             (position, token), self._last_draft = self._last_draft, None
             self._backoff = 0 if tokens[position] == token else min(2 * self._backoff or 1, _LONGEST_BACKOFF)
             self._resumes_at = position + self._backoff
-        if most < 1 or len(tokens) < self._resumes_at:
-            return []
+        if len(tokens) < self._resumes_at:
+            return None
         self._text += "".join([chr(token % _CODE_POINTS) for token in tokens[len(self._text) :]])
         for length, count in _MATCHES:
             if (found := self._text.rfind(self._text[-length:], 0, -1)) >= 0:
-                following = tokens[found + length : found + length + count]  # shorter if the text is a loop
-                self._last_draft = len(tokens), following[0]
-                return [following[n % len(following)] for n in range(min(count, most))]
-        return []
+                return found + length, count
+        return None

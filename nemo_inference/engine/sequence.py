@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from nemo_inference.engine.blocks import BlockPool
 from nemo_inference.engine.ngram import NgramProposer
+from nemo_inference.history import TokenHistory
 from nemo_inference.query import Finish, Query, Ticket
 from nemo_inference.step import BLOCK_TOKENS, Row, blocks_for
 
@@ -24,6 +25,7 @@ class TokenSequence:
     reads_cache: bool = True  # False in a NaN retry
     drafts: list[int] = field(default_factory=list)  # the draft tokens that the step in flight verifies
     proposer: NgramProposer = field(default_factory=NgramProposer)
+    history: TokenHistory = field(default_factory=TokenHistory)
     _first_hits: int | None = None  # prefix hits before its first preemption; later ones may be its own blocks
     _block_hashes: list[bytes] = field(default_factory=list)
 
@@ -56,8 +58,8 @@ class TokenSequence:
         logits = max(0, stop - self.next_logit)
         self.next_logit += logits
         tokens, drafts = self.tokens + self.drafts if self.drafts else self.tokens, len(self.drafts)
-        samples = stop == length
-        return Row(self.ticket, self.query, tokens, start, stop + drafts, self.blocks, logits + drafts, samples, drafts)
+        samples, stop, logits = stop == length, stop + drafts, logits + drafts
+        return Row(self.ticket, self.query, tokens, start, stop, self.blocks, logits, samples, drafts, self.history)
 
     def rewind(self, row: Row) -> None:
         self.computed = min(self.computed, row.start)
@@ -67,12 +69,19 @@ class TokenSequence:
 
     def propose_drafts(self, pool: BlockPool, most: int) -> None:
         """Add draft tokens to its next decode row. Not under a grammar, whose state cannot run ahead."""
-        if self.query.allowed or self.length > len(self.tokens):
+        if self.query.grammar or self.length > len(self.tokens):
             return
         room = (len(self.blocks) + bool(pool.free)) * BLOCK_TOKENS
         self.drafts = self.proposer.propose(self.tokens, min(most, min(room, self.max_length - 1) - self.length))
         if blocks_for(self.length + len(self.drafts)) > len(self.blocks):
             self.blocks = self.blocks + pool.allocate(1)
+
+    def awaits_drafts(self) -> bool:
+        """Whether its next row depends on a step in flight: one that verifies drafts, or may lead to some."""
+        if self.drafts:
+            return True
+        is_sampling = self.needs_step and self.length > len(self.tokens)
+        return is_sampling and not self.query.grammar and self.proposer.finds_match(self.tokens)
 
     def accept(self, token: int) -> bool:
         """Returns whether it is the next draft token, so that the step's next output is valid too."""

@@ -123,12 +123,12 @@ class Frontend:
         for prompt in prompts:
             rules, images = _text_rules(self.tokenizer, request, prompt, stop_ids), prompt.embed_images()
             for _ in range(request.candidates):
-                filter = filtering and OutputFilter(filtering, compiled and compiled.fork())
+                filter = OutputFilter(filtering, compiled and compiled.fork()) if filtering else None
                 stop_rules: list[StopRule] = [filter.is_complete] if filter else []
                 stop_rules += [TextStream(rules).has_stopped] if rules.stop_strings else []
                 if end_ids or end_texts:
                     stop_rules.append(EndStrings(self.tokenizer.token_bytes, end_ids, end_texts))
-                limits = request.min_tokens, stop_ids, stop_rules, filter.allowed if filter else None
+                limits = request.min_tokens, stop_ids, stop_rules, filter
                 query = Query(
                     prompt.ids, max(1, max_tokens), next(samplings), scoring, *limits, images, request.cache_salt
                 )

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nemo_inference.engine.grammar import Grammar
-from nemo_inference.errors import InvalidRequestError
+from nemo_inference.errors import InvalidRequestError, QueryError
 from nemo_inference.frontend import formats
 from nemo_inference.frontend.reasoning import Phase, ThoughtReader, ThoughtRules
 from nemo_inference.tokenization.tokenizer import Tokenizer
@@ -71,16 +71,32 @@ class OutputFilter:
     def _is_thinking(self) -> bool:
         return self._thought is not None and self._thought.phase is Phase.THOUGHT
 
-    def allowed(self) -> NDArray[np.bool_]:
+    @classmethod
+    def masks(cls, filters: Sequence["OutputFilter"]) -> tuple[NDArray[np.uint8], list[QueryError | None]]:
+        """The engine's `TokenFilter`. The grammars fill their rows together, and most rows need no more than that."""
+        size = filters[0]._rules.size
+        bits = np.full((len(filters), (size + 7) // 8), 0xFF, np.uint8)
+        errors: list[QueryError | None] = [None] * len(filters)
+        if grammars := {row: it._grammar for row, it in enumerate(filters) if it._grammar and not it._is_thinking}:
+            filled, found = Grammar.masks([*grammars.values()])
+            bits[[*grammars]] = filled[:, : bits.shape[1]]
+            for row, error in zip(grammars, found, strict=True):
+                errors[row] = error
+        for row, it in enumerate(filters):
+            if it._rules.bans or (it._thought and it._thought.phase is not Phase.ANSWER):
+                mask = np.unpackbits(bits[row], count=size, bitorder="little").view(np.bool_)
+                errors[row] = errors[row] or it._narrow(mask)
+                bits[row] = 0xFF if errors[row] else np.packbits(mask, bitorder="little")
+        return bits, errors
+
+    def _narrow(self, mask: NDArray[np.bool_]) -> QueryError | None:
         rules = self._rules
-        mask = np.full(rules.size, not self._forced)
         if self._forced:
+            mask[:] = False
             mask[self._forced[0]] = True
-            return mask
+            return None
         if self._grammar and self._is_thinking:
             mask[list(rules.stop_ids)] = False  # the answer is still to come
-        elif self._grammar:
-            mask = self._grammar.allowed()[: rules.size]
         if self._thought and (overshoots := self._overshoots.get(self._thought.phase)):
             mask[[id for id in overshoots.get(self._thought.held.lstrip(), []) if id < rules.size]] = False
         if rules.bans:
@@ -88,8 +104,8 @@ class OutputFilter:
             if len(self._output) < rules.min_tokens:
                 mask[list(rules.stop_ids)] = False
             if not mask.any():
-                raise InvalidRequestError(rules.bans.field, "it leaves no token that may come next")
-        return mask
+                return InvalidRequestError(rules.bans.field, "it leaves no token that may come next")
+        return None
 
     def is_complete(self, tokens: Sequence[int]) -> bool:
         """The engine's `StopRule`, which also moves the filter on."""

@@ -78,3 +78,8 @@ class Kernels(ABC):
     @abstractmethod
     def sample(self, logits: Tensor, draws: Tensor) -> Tensor:
         """An int32 token for each row. `draws` has the fields of each row's `Draw`, as float64."""
+
+    def top(self, logprobs: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """Each row's greatest values and their ids, in any order. On a CPU, a row alone decides how its ties fall."""
+        values, ids = logprobs.topk(count)
+        return values, ids

@@ -1,6 +1,9 @@
 """Builds megatron-core's `GPTModel` around our layers, and runs a batch through it."""
 
+import os
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, Literal
 
@@ -26,6 +29,8 @@ with warnings.catch_warnings():
     from megatron.core.transformer.spec_utils import ModuleSpec
     from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
     from megatron.core.transformer.transformer_config import TransformerConfig
+
+_ATTENTION_VARIABLES = "NVTE_FLASH_ATTN", "NVTE_FUSED_ATTN", "NVTE_UNFUSED_ATTN"
 
 
 class Model:
@@ -98,7 +103,7 @@ def _skeleton(model: Model) -> Any:
         cuda_graph_scope=[],  # its default draws a deprecation warning
     )
     layers = TransformerBlockSubmodules(layer_specs=[ModuleSpec(module=Layers)])
-    with torch.device("meta"):
+    with torch.device("meta"), _attention_variables_hidden():
         return GPTModel(
             config,
             layers,
@@ -109,3 +114,16 @@ def _skeleton(model: Model) -> Any:
             post_process=model.is_last,
             pg_collection=ProcessGroupCollection(tp=model.tp_group.group, pp=None, cp=None, embd=None),
         )
+
+
+@contextmanager
+def _attention_variables_hidden() -> Iterator[None]:
+    """They choose among Transformer Engine's kernels, which we do not use. `GPTModel` asserts that they have its
+    own values, and sets them. NeMo's recipes set others."""
+    saved = {name: os.environ.pop(name) for name in _ATTENTION_VARIABLES if name in os.environ}
+    try:
+        yield
+    finally:
+        for name in _ATTENTION_VARIABLES:
+            os.environ.pop(name, None)
+        os.environ.update(saved)

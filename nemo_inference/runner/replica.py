@@ -14,7 +14,7 @@ from nemo_inference.runner.stage import Stage
 from nemo_inference.runner.transfer import Arrays, Download
 from nemo_inference.step import Step
 
-SAMPLE = "sample"  # marks a message that wants a `SamplerOutput` back, even if inputs sampling metadata is empty
+SAMPLE = "sample"  # marks a message that wants a `SamplerOutput` back, even if its sampling metadata is empty
 DELTA = "delta"
 _MARK = np.zeros(0, np.uint8)
 
@@ -41,6 +41,8 @@ class Replica:
         self._in_flight: deque[_InFlightStep] = deque()
 
     def submit(self, step: Step) -> None:
+        if self._stage.graph_runner:  # on a GPU, only a row of one token has its keys shared among many programs
+            step = [part for row in step for part in row.expand_drafts()]
         pending = _InFlightStep(step)
         previous = self._in_flight[-1] if self._in_flight else None
         self._send(step, previous if self._stage.async_scheduling else pending)

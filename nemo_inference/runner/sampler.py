@@ -16,7 +16,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from nemo_inference.errors import NotFiniteError, QueryError
+from nemo_inference.errors import NotFiniteError
 from nemo_inference.kernels.interface import NO_TOKEN, Draw, Kernels
 from nemo_inference.query import Output, Sampling, Scoring, Ticket
 from nemo_inference.runner.logits_processors import LogitsProcessorBuilder, process_logits
@@ -73,18 +73,14 @@ class Sampler:
         self.metadata: SamplingMetadata[NDArray[Any]] = SamplingMetadata()
         self.token_indices: dict[Ticket, int] = {}  # into the sampled tokens
         self._rows = [part for row in step for part in row.expand_drafts()]
-        self._errors: dict[int, QueryError] = {}  # these two by index into `_rows`
-        self._slices: dict[int, _LogprobSlices] = {}
+        self._slices: dict[int, _LogprobSlices] = {}  # by index into `_rows`
         processors, draws, sampled = LogitsProcessorBuilder(vocab_size), array("d"), array("q")
         scored, end = [], 0
         for index, row in enumerate(self._rows):
             end += row.logits
             if row.samples:
                 self.token_indices[row.ticket] = len(sampled)
-                try:
-                    processors.add(row, len(sampled))
-                except QueryError as error:
-                    self._errors[index] = error
+                processors.add(row, len(sampled))
                 sampled.append(end - 1)
                 sampling = row.query.sampling
                 top_k, number = min(sampling.top_k, vocab_size), uniform(sampling, row.stop)
@@ -94,9 +90,7 @@ class Sampler:
         if sampled:
             self.metadata.draws = np.ndarray((len(sampled), len(Draw._fields)), np.float64, draws)
             self.metadata.sampled_rows = np.asarray(sampled) if len(sampled) < end else None
-        for processor, indices in processors.indices.items():
-            self.metadata.processor_indices[processor] = np.concatenate(indices)
-            self.metadata.processor_values[processor] = np.concatenate(processors.values[processor])
+        self.metadata.processor_indices, self.metadata.processor_values, self._errors = processors.build()
         if scored:
             self._request_logprobs(scored, vocab_size)
 
@@ -107,7 +101,7 @@ class Sampler:
             output = Output(row.ticket, next(tokens) if row.samples else None)
             if slices := self._slices.get(index):
                 _fill_logprobs(output, slices, result)
-            if error := self._errors.get(index):
+            if self._errors and row.samples and (error := self._errors.get(self.token_indices[row.ticket])):
                 output = Output(row.ticket, error=error)
             elif output.token == NO_TOKEN or (slices and not all(map(math.isfinite, output.logprobs))):
                 output = Output(row.ticket, error=NotFiniteError("the model's logits for this prompt are not finite"))
@@ -149,7 +143,7 @@ def sample(kernels: Kernels, logits: Tensor, metadata: SamplingMetadata[Tensor])
             targets[pairs[:, 0]] = result.tokens[pairs[:, 1]].clamp(min=0).long()
         result.logprobs = logprobs.gather(1, targets[:, None])[:, 0]
         for count, rows in metadata.top_rows.items():  # one `topk` for each count, which may decide how ties fall
-            result.top_logprobs[count], ids = _select(logprobs, rows).topk(count)
+            result.top_logprobs[count], ids = kernels.top(_select(logprobs, rows), count)
             result.top_ids[count] = ids.to(torch.int32)
         if metadata.vocabulary_rows is not None:
             result.vocabulary_logprobs = _select(logprobs, metadata.vocabulary_rows)

@@ -23,9 +23,16 @@ CHECKPOINT = random_checkpoint("tiny")
 if not HAS_GPU:
     CHECKPOINT = replace(CHECKPOINT, architecture=replace(CHECKPOINT.architecture, vocab_size=64))
 VOCAB_SIZE = CHECKPOINT.architecture.vocab_size
-_ODD = np.arange(VOCAB_SIZE) % 2 == 1
 _BIAS = LogitBias(np.array([7, 9]), np.array([6, 5.5], np.float32))
 _EMBEDDINGS = np.random.default_rng(0).standard_normal((3, CHECKPOINT.architecture.hidden_size), np.float32)
+
+
+class OddIds:
+    @classmethod
+    def masks(cls, filters):
+        return np.full((len(filters), VOCAB_SIZE // 8), 0b10101010, np.uint8), [None] * len(filters)
+
+
 QUERIES = [
     Query(
         [5, 6, 7, 8, 9],
@@ -36,7 +43,7 @@ QUERIES = [
     ),
     Query([11], 4, Sampling(_BIAS, 1.5, 0.5, 0.5, temperature=0.7, top_k=20, top_p=0.9, seed=3), Scoring()),
     Query([12, 13], 9, Sampling(_BIAS, temperature=0), Scoring(), min_tokens=1, stop_ids=frozenset({7, 9})),
-    Query([14], 2, Sampling(min_p=0.1, seed=1), Scoring(), allowed=lambda: _ODD),
+    Query([14], 2, Sampling(min_p=0.1, seed=1), Scoring(), grammar=OddIds()),
 ]
 
 

@@ -110,7 +110,11 @@ class Chat:
 
 
 def allowed(query, size):
-    return query.allowed() if query.allowed else np.ones(size, bool)
+    if not query.grammar:
+        return np.ones(size, bool)
+    [bits], [error] = query.grammar.masks([query.grammar])
+    assert error is None
+    return np.unpackbits(bits, count=size, bitorder="little").view(bool)
 
 
 def calling(arguments, **fields):

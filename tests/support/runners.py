@@ -128,6 +128,6 @@ class Scripted(Wrapper):
             self.prompt, done = row.query.prompt, row.tokens[len(row.query.prompt) :]
             if output.token is not None and done == self.script[: len(done)]:
                 wanted = [*self.script, 2][len(done)]
-                if not row.query.allowed or row.query.allowed()[wanted]:
+                if not (it := row.query.grammar) or it.masks([it])[0][0, wanted // 8] >> wanted % 8 & 1:
                     output.token = wanted
         return outputs

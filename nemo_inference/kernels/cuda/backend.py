@@ -22,6 +22,7 @@ from nemo_inference.step import BLOCK_TOKENS
 class TritonKernels(EagerKernels):
     name = "triton"
     supports_graphs = True
+    draft_budget = 16  # the rows of the smallest matrix tile
 
     def __init__(self, dtype: torch.dtype, device: torch.device, gpu: Gpu) -> None:
         super().__init__(dtype, device)
@@ -46,6 +47,9 @@ class TritonKernels(EagerKernels):
 
     def sample(self, logits: Tensor, draws: Tensor) -> Tensor:
         return sampling.sample(self.gpu, logits, draws)
+
+    def top(self, logprobs: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        return sampling.top(logprobs, count)
 
     def _norm(self, op: Norm, weights: WeightStore, dtype: torch.dtype) -> Launch:
         norm = weights.norm(op.weight, op.spec, self.device)

@@ -27,6 +27,15 @@ def sample(gpu: Gpu, logits: Tensor, draws: Tensor) -> Tensor:
     return tokens
 
 
+def top(logprobs: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Ties for the last place go to the lowest ids. CUDA's `topk` promises no order among equal values, and
+    chooses its algorithm by the number of rows, so it is asked again about priorities that do not tie there."""
+    size, last = logprobs.shape[1], logprobs.topk(count).values[:, -1:]
+    priorities = torch.arange(size, 0, -1, dtype=torch.int32, device=logprobs.device) * (logprobs == last)
+    ids = priorities.masked_fill_(logprobs > last, size + 1).topk(count).indices
+    return logprobs.gather(1, ids), ids
+
+
 def _launch(gpu: Gpu, kernel: Any, logits: Tensor, *arguments: Tensor) -> None:
     rows, size = logits.shape
     tile = min(VOCABULARY_TILE, triton.next_power_of_2(size))
