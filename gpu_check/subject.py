@@ -149,6 +149,5 @@ def serving(scale: Scale, kind: Any = None, unpaged: bool = False, **options: An
     finally:
         model.stop(patience=30)
         listener.stop()
-        runner.stage.close()
         gc.unfreeze()
-        gc.collect()
+        runner.close()

@@ -7,6 +7,7 @@ import secrets
 import signal
 import socket
 import subprocess
+import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -27,6 +28,7 @@ log = logging.getLogger(__name__)
 
 _EXIT_GRACE_SECONDS = 10
 _LIVENESS_SECONDS = 10
+_DESTROY_SECONDS = 5
 
 _job: "Job | None" = None
 
@@ -79,15 +81,17 @@ class Job:
             self.exchange(None)  # so that nobody waits inside torch, whose errors do not say which rank is lost
             backend, store = "nccl" if device.type == "cuda" else "gloo", dist.PrefixStore("world", self._store)
             dist.init_process_group(backend, store=store, rank=self.env.rank, world_size=self.env.size)
+            if backend == "nccl":
+                self.at_exit(_group_destroyer())
 
     def at_exit(self, hook: Callable[[], None]) -> None:
-        """Run `hook` at exit. The ranks that this process started then have a while to finish their programs."""
+        """Run `hook` at exit, before earlier ones. The ranks that this process started then have a while to finish."""
         if not self._exit_hooks:
             atexit.register(self._run_exit_hooks)
         self._exit_hooks.append(hook)
 
     def _run_exit_hooks(self) -> None:
-        for hook in self._exit_hooks:
+        for hook in reversed(self._exit_hooks):
             hook()
         me, deadline = self.env.rank, time.monotonic() + _EXIT_GRACE_SECONDS
         for rank, child in self._children.items():
@@ -178,6 +182,24 @@ def _rendezvous(size: int, nodes: int, timeout: float) -> Job:
             signal.signal(signal.SIGINT, signal.SIG_IGN)
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
     return job
+
+
+def _group_destroyer() -> Callable[[], None]:
+    """NCCL wants its groups destroyed before exit, but may then wait for ever for a rank that has gone. So a
+    thread does it, with a time limit. It starts now, because Python 3.12 starts no thread at exit."""
+    is_exiting = threading.Event()
+
+    def destroy() -> None:
+        is_exiting.wait()
+        if dist.is_initialized():
+            dist.destroy_process_group()
+
+    def hook() -> None:
+        is_exiting.set()
+        thread.join(_DESTROY_SECONDS)
+
+    (thread := threading.Thread(target=destroy, name="group-destroyer", daemon=True)).start()
+    return hook
 
 
 def _rank_details(env: LauncherEnvironment) -> dict[str, object]:

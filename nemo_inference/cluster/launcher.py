@@ -73,9 +73,10 @@ def meeting_point(one_host: bool) -> tuple[str, int]:
 
 def _copied_from_slurm() -> bool:
     """As by enroot's hook for PyTorch's containers, or a site's wrapper script. SLURM's own variables say more."""
-    copies = {"RANK": "SLURM_PROCID", "LOCAL_RANK": "SLURM_LOCALID", "WORLD_SIZE": "SLURM_NTASKS"}
-    are_equal = all(copy in os.environ and os.environ[copy] == os.environ.get(name) for copy, name in copies.items())
-    return are_equal and "GROUP_RANK" not in os.environ  # which torchrun sets
+    if "SLURM_PROCID" not in os.environ or "GROUP_RANK" in os.environ:  # torchrun sets the latter
+        return False
+    slurm = _number("SLURM_PROCID"), _number("SLURM_LOCALID"), _number("SLURM_STEP_NUM_TASKS", 1)
+    return slurm == (_number("RANK", -1), _number("LOCAL_RANK"), _number("WORLD_SIZE", 1))
 
 
 def forget_rank() -> None:

@@ -51,6 +51,8 @@ class NLPDDPStrategy(DDPStrategy):
 
     def _configure_launcher(self) -> None:
         if self.world_size > 1:  # a launcher would leave its variables in the environment, and refuse a notebook
+            if not launcher.assigned():
+                launcher.forget_rank()
             super()._configure_launcher()
 
     def setup_distributed(self) -> None:

@@ -82,13 +82,13 @@ class Scheduler:
 
     def plan(self, only: Container[Ticket] | None = None) -> Step:
         """The next step, which is empty if it must wait for those in flight. `only` is for a retry."""
+        if self._awaits_drafts():
+            return []
         self._grow()
         self._admit()
         ready = [sequence for sequence in self._queue.running if self._is_ready(sequence)]
         if only is not None:
             return self._rows([it for it in ready if it.ticket in only], self.step_tokens, is_retry=True)
-        if self._awaits_drafts():
-            return []
         rows = self._rows([it for it in ready if not it.query.owner.background], self.step_tokens)
         if background := [it for it in ready if it.query.owner.background]:
             is_alone = all(it.query.owner.background for it in self._queue.running)
@@ -147,16 +147,18 @@ class Scheduler:
         return self._pool.accounts_for([block for sequence in self._sequences.values() for block in sequence.blocks])
 
     def _is_ready(self, sequence: TokenSequence) -> bool:
-        may_await = self._stages == 1 and not sequence.drafts
-        return sequence.needs_step and (may_await or sequence.length == len(sequence.tokens))
+        return sequence.needs_step and (self._stages == 1 or sequence.length == len(sequence.tokens))
 
     def _awaits_drafts(self) -> bool:
-        """Whether to collect the step in flight before planning another. Drafts need a sequence's last token on the
-        host, and a row after drafts needs to know how many were right. A step without that row would cost as much."""
-        if self._stages > 1 or self.running >= self._draft_budget:
-            return False
+        """Whether to collect the step in flight before planning another. A row after draft tokens needs to know how
+        many were right, and new ones need its last token on the host. A step without that row would cost as much."""
         running = self._queue.running
-        return all(it.uncomputed <= 1 for it in running) and any(it.awaits_drafts() for it in running)
+        if self._stages > 1 or not self._draft_budget:
+            return False
+        if any(it.drafts for it in running):
+            return True
+        has_room = self.running < self._draft_budget and all(it.uncomputed <= 1 for it in running)
+        return has_room and any(it.may_draft_soon() for it in running)
 
     def _rows(self, ready: list[TokenSequence], budget: int, is_retry: bool = False) -> list[Row]:
         decoding = [sequence for sequence in ready if sequence.uncomputed == 1]

@@ -76,10 +76,8 @@ class TokenSequence:
         if blocks_for(self.length + len(self.drafts)) > len(self.blocks):
             self.blocks = self.blocks + pool.allocate(1)
 
-    def awaits_drafts(self) -> bool:
-        """Whether its next row depends on a step in flight: one that verifies drafts, or may lead to some."""
-        if self.drafts:
-            return True
+    def may_draft_soon(self) -> bool:
+        """Whether it is likely to have draft tokens, once the step in flight has given its token."""
         is_sampling = self.needs_step and self.length > len(self.tokens)
         return is_sampling and not self.query.grammar and self.proposer.finds_match(self.tokens)
 

@@ -103,6 +103,8 @@ class LoadedModel:
             "longest prompt": self.frontend.prompts.longest_prompt,
             "version": __version__,
         }
+        if compiler := self.runner.stage.model.kernels.compiler:
+            arithmetic["compiler"] = compiler
         if self.checkpoint.vision:  # whose norms, activations and convolution are torch's
             arithmetic["vision tower"] = f"torch {torch.__version__} on {processor_name()}"
         model = model_fingerprint(self.checkpoint, self.settings.chat_template)

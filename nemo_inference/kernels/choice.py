@@ -10,6 +10,7 @@ from nemo_inference.cluster.launcher import assigned
 from nemo_inference.errors import StartupError
 from nemo_inference.kernels.cpu.backend import CpuKernels
 from nemo_inference.kernels.cpu.built import native_module, runnable_paths
+from nemo_inference.kernels.cuda.requirements import prepare_triton, unusable_gpu
 from nemo_inference.kernels.interface import Kernels
 from nemo_inference.kernels.reference import TorchKernels
 from nemo_inference.settings import DType, KernelChoice, Quantize, Settings
@@ -29,6 +30,11 @@ class Backend:
         self.on_gpu = settings.kernels in _GPU_CHOICES and torch.cuda.is_available()
         self._obstacle = "" if settings.kernels is KernelChoice.TORCH else _obstacle(settings.kernels, self.on_gpu)
         self.triton = self.on_gpu and settings.kernels is not KernelChoice.TORCH and not self._obstacle
+        self.warning = ""  # for a user who may believe that the model is on a GPU
+        if settings.kernels in _GPU_CHOICES and (cause := unusable_gpu()):
+            self.warning = f"running on the CPU, although this machine has an NVIDIA GPU: {cause}"
+        if self.triton:
+            prepare_triton()
         # A step's token budget: enough to keep the arithmetic busy, and little enough not to hold up the streams.
         self.step_tokens = 2048 if self.on_gpu else 512
         if settings.gpu_memory_fraction and not self.on_gpu:
@@ -67,7 +73,7 @@ def _obstacle(choice: KernelChoice, on_gpu: bool) -> str:
     if not on_gpu and choice is not KernelChoice.TRITON:
         return "" if native_module() else _NOT_BUILT
     if not on_gpu:
-        obstacle = "torch finds no CUDA device"
+        obstacle = "torch finds no CUDA device" + (f": {cause}" if (cause := unusable_gpu()) else "")
     elif torch.cuda.get_device_capability(0) < (8, 0):
         obstacle = "the Triton kernels need a GPU of compute capability 8.0 or later"
     else:

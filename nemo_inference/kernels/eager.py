@@ -4,12 +4,12 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable, Hashable
 from itertools import accumulate
-from typing import Any, TypeVar, cast
+from typing import Any, Protocol, TypeVar, cast
 
 import torch
 from torch import Tensor
 
-from nemo_inference.kernels.interface import Batch, Compiled, Kernels, Reducer
+from nemo_inference.kernels.interface import Batch, Kernels, Reducer
 from nemo_inference.kernels.ops import (
     Add,
     AllReduce,
@@ -55,13 +55,20 @@ class ForwardContext:
 Launch = Callable[[ForwardContext], Tensor]
 """Runs one op, and returns its output buffer."""
 
+Observer = Callable[[Op, dict[str, Tensor]], object]
+"""Sees the buffers after each op."""
+
+
+class EagerProgram(Protocol):
+    def __call__(self, input: Tensor, batch: Batch | None, observer: Observer | None = None) -> Tensor: ...
+
 
 class EagerKernels(Kernels):
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__(dtype, device)
         self._token_shapes: list[tuple[int, ...]] = []  # of a token's keys and values, in each layer of the cache
 
-    def compile(self, program: Program, weights: WeightStore, all_reduce: Reducer) -> Compiled:
+    def compile(self, program: Program, weights: WeightStore, all_reduce: Reducer) -> EagerProgram:
         steps = []
         for index, op in enumerate(program.ops):
             readers = program.readers(index, op.output)
@@ -70,15 +77,21 @@ class EagerKernels(Kernels):
             spent = [buffer for buffer in op.reads if buffer != op.output and not program.readers(index, buffer)]
             steps.append((op, launch, spent))
 
-        def run(input: Tensor, batch: Batch | None) -> Tensor:
+        def run(input: Tensor, batch: Batch | None, observer: Observer | None = None) -> Tensor:
             context = ForwardContext(buffers := {program.input: input}, batch)
             for op, launch, spent in steps:
                 buffers[op.output] = launch(context)
+                if observer:
+                    observer(op, buffers)
                 for buffer in spent:
                     del buffers[buffer]
             return buffers[program.output]
 
         return run
+
+    def use_one_tile_shape(self) -> None:
+        """Give up speed for batch invariance, on a device where tiles round differently. Call it before `compile`."""
+        raise NotImplementedError
 
     def embedding(self, name: str, weights: WeightStore) -> Callable[[Tensor], Tensor]:
         table = weights.table(name, self.device, self.dtype).data

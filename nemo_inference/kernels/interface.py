@@ -50,11 +50,17 @@ class Kernels(ABC):
 
     name: str
     supports_graphs = False  # it takes a padded batch and reads no tensor on the host, so a CUDA graph can hold it
+    needs_check = False  # it is compiled on the user's machine, so it is tested there at start-up
     draft_budget = 0  # a step of so many tokens costs little more than a step of one; 0 turns speculation off
 
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         self.dtype = dtype
         self.device = device
+
+    @property
+    def compiler(self) -> str:
+        """What decides its bits on the user's machine, beside its name and the device."""
+        return ""
 
     @abstractmethod
     def compile(self, program: Program, weights: WeightStore, all_reduce: Reducer) -> Compiled:

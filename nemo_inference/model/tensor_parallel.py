@@ -1,5 +1,6 @@
 """How the ranks that share a layer put their parts together."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -24,24 +25,28 @@ class TensorParallelGroup:
             dist.broadcast(tensor, group=self.group, group_src=0)
 
     def all_reduce(self, partial: Tensor) -> None:
-        """Replace each rank's tensor by the sum of all, in rank order.
+        """Replace each rank's tensor by the sum of all, in rank order."""
+        if self.size > 1 and len(partial):
+            partial.copy_(_add_in_order(self.exchange(partial, _add_in_order)))
+
+    def exchange(self, partial: Tensor, add: Callable[[Tensor], Tensor]) -> Tensor:
+        """The terms of the ranks' sum, along a new first axis: every rank's `partial`, or if that is large, their sum.
+        `add` sums such terms in order, for this rank's share of a large one.
 
         Collectives only move data here. NCCL chooses an all-reduce's algorithm, and cuts its ring's
         chunks, by the size of the message, so the order of its sums would change with the batch.
         """
-        if self.size == 1 or not len(partial):
-            return
-        flat = partial.view(-1)
-        if self.size > 2 and flat.nbytes >= _SCATTER_BYTES and len(flat) % self.size == 0:
-            parts = torch.empty_like(flat)
-            dist.all_to_all_single(parts, flat, group=self.group)
-            first, *others = parts.chunk(self.size)
-            _all_gather(flat, _add_in_order(first, others, first), self.group)
-        else:
-            parts = flat.new_empty(self.size * len(flat))
-            _all_gather(parts, flat, self.group)
-            first, *others = parts.chunk(self.size)
-            _add_in_order(first, others, flat)
+        if self.size > 2 and partial.nbytes >= _SCATTER_BYTES and partial.numel() % self.size == 0:
+            terms = partial.new_empty(self.size, partial.numel() // self.size)
+            dist.all_to_all_single(terms, partial.view_as(terms), group=self.group)
+            return self.all_gather(add(terms)).view(1, *partial.shape)
+        return self.all_gather(partial)
+
+    def all_gather(self, tensor: Tensor) -> Tensor:
+        """Every rank's, along a new first axis."""
+        everyone = tensor.new_empty(self.size, *tensor.shape)
+        _all_gather(everyone.view(-1), tensor.view(-1), self.group)
+        return everyone
 
     def gather(self, logits: Tensor, vocab_size: int) -> Tensor:
         """The first rank gets the whole vocabulary's; the others keep their own."""
@@ -68,7 +73,8 @@ class ShmTensorParallelGroup(TensorParallelGroup):
         return whole
 
 
-def _add_in_order(first: Tensor, others: list[Tensor], out: Tensor) -> Tensor:
-    for part in others:
-        first = torch.add(first, part, out=out)
-    return out
+def _add_in_order(terms: Tensor) -> Tensor:
+    total = terms[0]
+    for term in terms[1:]:
+        total += term
+    return total

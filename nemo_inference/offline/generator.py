@@ -66,8 +66,10 @@ class Generator:
         """Stop the engine and the other ranks, and let the model's memory go."""
         opened, self._open = self._open, None
         atexit.unregister(self.close)
-        if opened:
-            opened[0].stop(patience=opened[0].settings.step_timeout)
+        if opened and opened[0].stop(patience=opened[0].settings.step_timeout):
+            runner = opened[0].runner
+            del opened  # a vision tower goes with it
+            runner.close()
 
     def __enter__(self) -> Self:
         return self

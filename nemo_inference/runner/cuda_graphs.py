@@ -1,6 +1,7 @@
 """Steps padded to a few sizes, in fixed buffers, so that a CUDA graph can replay each size."""
 
 import atexit
+import weakref
 from functools import partial
 
 import torch
@@ -8,6 +9,8 @@ from torch import Tensor
 
 from nemo_inference.kernels.interface import Batch
 from nemo_inference.model.gpt import Model
+
+_capturing: "weakref.WeakSet[CudaGraphRunner]" = weakref.WeakSet()  # weak, so that it keeps no model in memory
 
 
 def padded_sizes(step_tokens: int) -> list[int]:
@@ -32,7 +35,9 @@ class CudaGraphRunner:
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
 
     def capture(self) -> None:
-        atexit.register(self.release)
+        _capturing.add(self)
+        atexit.unregister(_release_all)
+        atexit.register(_release_all)  # last, so that it runs before the process groups are destroyed
         pool = torch.cuda.graph_pool_handle()
         for size in reversed(self.sizes):  # the others then fit in the memory of the largest
             self._run(size)  # compiles the kernels for this size
@@ -44,7 +49,6 @@ class CudaGraphRunner:
     def release(self) -> None:
         """NCCL cannot shut down while a graph holds its kernels."""
         self._graphs.clear()
-        atexit.unregister(self.release)
 
     def __call__(self, batch: Batch, hidden: Tensor | None = None, size: int | None = None) -> Tensor:
         tokens, (rows, width), wanted = len(batch.tokens), batch.blocks.shape, len(batch.wanted)
@@ -74,3 +78,8 @@ class CudaGraphRunner:
     def _run(self, size: int) -> None:
         out = self._forward(size)
         self._out[: len(out)] = out
+
+
+def _release_all() -> None:
+    for runner in _capturing:
+        runner.release()

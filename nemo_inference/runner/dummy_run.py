@@ -8,6 +8,8 @@ from nemo_inference.kernels.interface import Batch
 from nemo_inference.query import Query, Scoring, Ticket
 from nemo_inference.step import Row, Step, blocks_for
 
+PROBE_TOKENS = 300  # in a prompt that a check runs: more than a span of keys
+
 
 def fullest_step(shape: Architecture, tokens: int, rows: int, scored: bool) -> Step:
     """As many rows and tokens as a step can hold, which need the most memory if all are scored.

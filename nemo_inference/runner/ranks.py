@@ -15,6 +15,7 @@ from nemo_inference.cluster.job import Job, join
 from nemo_inference.cluster.links import Arrays, GlooLink, Link, SharedLink
 from nemo_inference.errors import FatalError, StartupError
 from nemo_inference.host import usable_cores
+from nemo_inference.parallel import Layout
 from nemo_inference.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -51,7 +52,7 @@ class Ranks:
         job.start_group(self.device)
         self.has_nccl = self.device.type == "cuda" and "nccl" in dist.get_backend()
         if self.has_nccl:
-            _check_gpus(job, self.device)
+            _check_gpus(job, self.device, self.layout)
         self._link(job)
 
     def bind_thread(self) -> None:
@@ -63,7 +64,11 @@ class Ranks:
         self.minimum(0)
 
     def minimum(self, value: int) -> int:
-        return min(self._job.exchange(value)) if self._job else value
+        return int(min(self.exchange(value)))
+
+    def exchange(self, value: object) -> list[Any]:
+        """Every rank's JSON value."""
+        return self._job.exchange(value) if self._job else [value]
 
     def waiting(self) -> AbstractContextManager[None]:
         """Watch the ranks while they load or run their own code, which may keep them silent for long."""
@@ -153,9 +158,14 @@ def _gpu(job: Job | None) -> torch.device:
     return torch.device("cuda", int(os.environ.get("LOCAL_RANK", dist.get_rank())) if dist.is_initialized() else 0)
 
 
-def _check_gpus(job: Job, device: torch.device) -> None:
+def _check_gpus(job: Job, device: torch.device, layout: Layout) -> None:
     properties: Any = torch.cuda.get_device_properties(device)
     gpus = job.exchange(str(properties.uuid))
     for rank, gpu in enumerate(gpus):
         if (first := gpus.index(gpu)) != rank:
             raise StartupError(f"{job.name(first)} and {job.name(rank)} have the same GPU; each needs its own")
+    if layout.data < layout.size and torch.cuda.device_count() < len(job.local_ranks):
+        log.warning(
+            "this rank cannot see its neighbours' GPUs, as under srun --gpus-per-task or --gpu-bind, so NCCL may be "
+            "slow or fail with 'invalid device ordinal'; ask for --gpus-per-node instead"
+        )

@@ -1,5 +1,6 @@
 """A model, loaded on every rank."""
 
+import gc
 import logging
 
 import torch
@@ -8,6 +9,7 @@ from nemo_inference import __version__
 from nemo_inference.checkpoints.checkpoint import Checkpoint
 from nemo_inference.checkpoints.fingerprint import weights_fingerprint
 from nemo_inference.kernels.choice import Backend
+from nemo_inference.kernels.interface import Kernels
 from nemo_inference.runner.batch import DeltaCodec
 from nemo_inference.runner.ranks import Ranks
 from nemo_inference.runner.replica import DELTA, SAMPLE, Replica
@@ -24,13 +26,15 @@ class ModelRunner:
         whole, layout = checkpoint.architecture, settings.layout
         whole.shard(layout.tensor), whole.stages(layout.pipeline)  # they refuse a layout before any rank starts
         backend = backend or Backend(settings, checkpoint.dtype)
+        self.warning = backend.warning
+        if self.warning:
+            log.warning(self.warning)
         self.ranks = ranks = Ranks(settings, backend.on_gpu)
         step_tokens = max(backend.step_tokens, settings.max_batch_size)
         with ranks.waiting():
             kernels = backend.kernels(ranks.device, ranks.threads)
             if ranks.size > 1:
-                device = torch.cuda.get_device_name(ranks.device) if backend.on_gpu else "CPU"
-                ranks.connect(_facts(checkpoint, settings, f"{kernels.name} on {device}", backend.dtype))
+                ranks.connect(_facts(checkpoint, settings, kernels))
             # Imported once the ranks are up, so that they all spend the seconds of Megatron's import at once.
             from nemo_inference.runner.loading import load_stage
 
@@ -61,17 +65,26 @@ class ModelRunner:
                     if download := self.stage.run(step, message, samples=message.pop(SAMPLE, None) is not None):
                         ranks.to_rank[0].send(download.wait())
 
+    def close(self) -> None:
+        """Give the device's memory back, even if something still refers to this runner. No step may be in flight."""
+        self.stage.close()
+        gc.collect()  # Megatron's modules refer to each other
+        if self.ranks.device.type == "cuda":
+            torch.cuda.empty_cache()
 
-def _facts(checkpoint: Checkpoint, settings: Settings, kernels: str, dtype: torch.dtype) -> dict[str, object]:
+
+def _facts(checkpoint: Checkpoint, settings: Settings, kernels: Kernels) -> dict[str, object]:
     """What every rank must have alike. A model's path is not among them, since nodes may mount it differently."""
+    device = torch.cuda.get_device_name(kernels.device) if kernels.device.type == "cuda" else "CPU"
     return {
         "the version of nemo-inference": __version__,
         "the layout": str(settings.layout),
         **{f"the model's {name}": value for name, value in weights_fingerprint(checkpoint).items()},
-        "the dtype": str(dtype).removeprefix("torch."),
+        "the dtype": str(kernels.dtype).removeprefix("torch."),
         "--expert-parallel": settings.expert_parallel,
         "--quantize": str(settings.quantize),
-        "the kernels (--kernels can choose a path that all have)": kernels,
+        "the kernels (--kernels can choose a path that all have)": f"{kernels.name} on {device}",
+        "the kernels' compiler": kernels.compiler,
         "--max-batch-size": settings.max_batch_size,
         "--kv-cache-tokens": settings.kv_cache_tokens,
         "--rank-timeout": settings.rank_timeout,

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from nemo_inference.kernels.interface import Batch
+from nemo_inference.model.tensor_parallel import TensorParallelGroup
 from nemo_inference.runner.batch import AWAITED, EMBEDDED_AT, EMBEDDINGS, RowInputs, pack, unpack
 from nemo_inference.runner.ranks import Ranks
 from nemo_inference.runner.sampler import SamplingMetadata, sample
@@ -19,33 +20,44 @@ if TYPE_CHECKING:  # they bring Megatron
 
 
 class Pipe:
-    """Carries hidden states between pipeline stages: over NCCL's `group` if there is one, else through host memory."""
+    """Carries hidden states between pipeline stages: over NCCL's `group` if there is one, else through host memory.
 
-    def __init__(self, ranks: Ranks, group: dist.ProcessGroup | None) -> None:
-        self._ranks, self._group = ranks, group
+    A stage's ranks all hold the same hidden state. Over NCCL each sends only its share, since the next stage is
+    usually on another node, and that stage's ranks gather the shares over their faster links.
+    """
+
+    def __init__(self, ranks: Ranks, group: dist.ProcessGroup | None, tp_group: TensorParallelGroup) -> None:
+        self._ranks, self._group, self._tp_group = ranks, group, tp_group
 
     def open(self) -> None:
         """Send a dummy message. NCCL connects two ranks at their first one, which takes memory and may fail."""
-        ranks = self._ranks
+        ranks, size = self._ranks, (1, self._tp_group.size)
         with ranks.step():
-            hidden = self.receive(1, 1) if ranks.coordinates.stage else torch.zeros(1, 1, device=ranks.device)
+            hidden = self.receive(*size) if ranks.coordinates.stage else torch.zeros(size, device=ranks.device)
+            self._tp_group.all_reduce(hidden)
             if ranks.coordinates.stage < ranks.layout.pipeline - 1:
                 self.send(hidden)
-            hidden.item()  # waits for the device
+            hidden.sum().item()  # waits for the device
 
     def receive(self, tokens: int, width: int) -> Tensor:
         ranks = self._ranks
         if not self._group:
             return upload(ranks.from_stage.receive(), ranks.device)["hidden"]
-        hidden = torch.empty(tokens, width, device=ranks.device)
-        dist.recv(hidden, group=self._group, group_src=ranks.coordinates.stage - 1)
-        return hidden
+        shares = self._shares(width)
+        share = torch.empty(tokens * width // shares, device=ranks.device)
+        dist.recv(share, group=self._group, group_src=ranks.coordinates.stage - 1)
+        return (self._tp_group.all_gather(share) if shares > 1 else share).view(tokens, width)
 
     def send(self, hidden: Tensor) -> None:
         if self._group:
-            dist.send(hidden, group=self._group, group_dst=self._ranks.coordinates.stage + 1)
+            shares = self._shares(hidden.shape[1])
+            share = hidden.view(shares, -1)[self._tp_group.rank % shares]
+            dist.send(share, group=self._group, group_dst=self._ranks.coordinates.stage + 1)
         else:
             self._ranks.to_stage.send({"hidden": hidden.cpu().numpy()})
+
+    def _shares(self, width: int) -> int:
+        return 1 if width % self._tp_group.size else self._tp_group.size
 
 
 class Stage:
@@ -90,7 +102,7 @@ class Stage:
         return out
 
     def close(self) -> None:
-        """Free the graphs and the KV cache, to make room for another model."""
+        """Let go of the graphs, the weights and the KV cache."""
         if self.graph_runner:
             self.graph_runner.release()
-        self.model.kernels.allocate_cache(1)
+        del self.model, self.graph_runner, self._logits

@@ -40,8 +40,12 @@ class ArrayRecord:
         return record
 
 
+def is_gpu(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
 def upload(arrays: Arrays, device: torch.device) -> dict[str, Tensor]:
-    if device.type == "cpu" or not arrays:
+    if not is_gpu(device) or not arrays:
         return {name: torch.from_numpy(array) for name, array in arrays.items()}
     *starts, end = accumulate((-(-array.nbytes // _ALIGNMENT) * _ALIGNMENT for array in arrays.values()), initial=0)
     staged = torch.empty(end, dtype=torch.uint8, pin_memory=True)
@@ -60,7 +64,7 @@ class Download:
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
         self._tensors, self._arrived = tensors, None
-        if any(tensor.is_cuda for tensor in tensors.values()):
+        if any(is_gpu(tensor.device) for tensor in tensors.values()):
             words = torch.cat([tensor.reshape(-1).view(torch.int32) for tensor in tensors.values()])
             parts = words.to("cpu", non_blocking=True).split([tensor.numel() for tensor in tensors.values()])
             self._tensors = {

@@ -37,6 +37,8 @@ def serve(app: WSGIApplication, model: LoadedModel, policy: Policy, listener: Li
     if threading.current_thread() is threading.main_thread():
         _stop_on_signals(engine)
     listener.start(app, engine.buffer.capacity, lambda header: uploads and has_key(policy, header))
+    if warning := model.runner.warning:
+        log.warning(warning)  # again, since the load's lines may have pushed it out of sight
     log.info("ready at %s", listener.url)
     throughput = Throughput(engine)
     while not engine.wait(_REPORT_SECONDS):

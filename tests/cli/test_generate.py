@@ -4,6 +4,7 @@ import re
 import signal
 import subprocess
 import sys
+import weakref
 from typing import Annotated
 
 import pytest
@@ -189,3 +190,12 @@ assert not sys.modules.keys() & {{"flask", "werkzeug", "waitress"}}
 """
     as_a_user = {name: value for name, value in os.environ.items() if name != "TORCHDYNAMO_DISABLE"}
     subprocess.run([sys.executable, "-c", program], check=True, env=as_a_user)
+
+
+def test_closing_the_class_frees_its_model_at_once(tiny_model):
+    generator = Generator(tiny_model, kernels="torch")
+    model = generator._open[0].runner.stage.model
+    references = [weakref.ref(it) for it in (model.gpt, model.kernels._cache)]
+    del model
+    generator.close()
+    assert [reference() for reference in references] == [None, None]

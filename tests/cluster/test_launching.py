@@ -5,16 +5,30 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 from contextlib import suppress
 from pathlib import Path
 
 import pytest
 from transformers import AutoTokenizer
 
+from nemo_inference.cluster import job as cluster_job
 from nemo_inference.cluster import launcher
 from nemo_inference.parallel import Layout
 from tests.compat.recordings import FIXTURES, recorded
-from tests.support.jobs import AS_MODULE, HURRIED, SCRIPT, SMALL, as_srun, as_torchrun, job, listening_addresses, until
+from tests.support.jobs import (
+    AS_MODULE,
+    HURRIED,
+    ONE_TASK_IN_ENROOT,
+    SCRIPT,
+    SMALL,
+    as_srun,
+    as_torchrun,
+    in_enroot,
+    job,
+    listening_addresses,
+    until,
+)
 from tests.support.models import DISTILGPT2, load_reference, reference_greedy, save_tiny
 from tests.support.servers import PATIENCE, command
 
@@ -30,7 +44,7 @@ def is_rank_1(pid):
 def test_the_command_alone_starts_its_ranks_on_loopback_and_none_outlives_it():
     prompts = ["The capital of France is", "Once upon a time, there"]
     reference, tokenizer = load_reference(DISTILGPT2), AutoTokenizer.from_pretrained(DISTILGPT2)
-    with command(DISTILGPT2, "--tensor-parallel", 2, "--kernels", "cpu") as server:
+    with command(DISTILGPT2, "--tensor-parallel", 2, "--kernels", "cpu", env=os.environ | ONE_TASK_IN_ENROOT) as server:
         reply = server.generate(*prompts, greedy=True, tokens_to_generate=24)
         assert reply["token_ids"] == [reference_greedy(reference, tokenizer.encode(prompt), 24) for prompt in prompts]
         leader = server.process.pid
@@ -191,3 +205,27 @@ def test_a_rank_that_cannot_load_ends_the_job(tmp_path, model):
         assert ranks.codes() == [1, 1]
         assert "ending the job: rank 1 on " in ranks.log()
         assert "absent" in ranks.log(1)
+
+
+def test_enroot_s_copies_of_slurm_s_variables_hide_neither_the_node_nor_that_there_is_one_host(monkeypatch):
+    def assigned(variables):
+        monkeypatch.setattr(os, "environ", {name: str(value) for name, value in variables.items()})
+        return launcher.assigned()
+
+    ninth = assigned(in_enroot(as_srun(16, nodes=2)[8]) | {"SLURM_STEP_NUM_NODES": 2})
+    assert (ninth.rank, ninth.local_rank, ninth.node, ninth.one_host) == (8, 0, 1, False)
+    assert launcher.meeting_point(assigned(in_enroot(as_srun(8)[3])).one_host)[0] == "127.0.0.1"
+    assert assigned(ONE_TASK_IN_ENROOT) is None
+    assert assigned(ONE_TASK_IN_ENROOT | as_torchrun(8)[0]).size == 8
+
+
+def test_nccl_s_groups_are_destroyed_at_exit_without_waiting_for_ever(monkeypatch):
+    calls, stuck = [], threading.Event()
+    monkeypatch.setattr(cluster_job, "_DESTROY_SECONDS", 0.2)
+    monkeypatch.setattr(cluster_job.dist, "is_initialized", lambda: True)
+    monkeypatch.setattr(cluster_job.dist, "destroy_process_group", lambda: (calls.append(1), stuck.wait(PATIENCE)))
+    hook = cluster_job._group_destroyer()
+    assert not calls
+    hook()
+    until(lambda: calls)
+    stuck.set()

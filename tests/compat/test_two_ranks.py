@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 from tests.compat.recordings import FIXTURES, LLAMA, ROOT, close_to, recorded
+from tests.support.jobs import ONE_TASK_IN_ENROOT
 from tests.support.servers import PATIENCE, ServerClient, command, together
 
 
@@ -25,7 +26,8 @@ def assert_stops_every_rank(server, number):
 def test_a_nemo_script_generates_and_predicts_on_every_rank_and_then_serves(tmp_path):
     (lone, lone_reply), (request, expected), *_ = recorded(LLAMA)
     program = [sys.executable, Path(__file__).with_name("nemo_script.py")]
-    with command(LLAMA, tmp_path, *request["sentences"], program=program, port=()) as server:
+    environment = os.environ | ONE_TASK_IN_ENROOT
+    with command(LLAMA, tmp_path, *request["sentences"], program=program, port=(), env=environment) as server:
         assert together(lambda _: server.ok("PUT", "/generate", lone).json, range(4)) == [lone_reply] * 4
         assert_stops_every_rank(server, signal.SIGINT)
     got, on_rank_1 = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2))

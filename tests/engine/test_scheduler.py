@@ -49,7 +49,7 @@ def simulate(seed, depth, stages):
         # The oldest soon moves again, so nobody starves.
         is_moving = live[0] in [output.ticket for outputs in runner.in_flight for output in outputs]
         waited = 0 if is_moving else waited + 1
-        assert waited < (stages if step_tokens > batch_size else 60 * batch_size)
+        assert waited < (depth if step_tokens > batch_size else 60 * batch_size)
         outputs = scheduler.apply(runner.collect()) if len(runner.in_flight) == depth or not step else []
         assert stages == 1 or not any(row.awaits_token for row in step)  # the first stage never sees the last's
         assert len(step) <= batch_size

@@ -252,3 +252,17 @@ def test_a_preempted_prompt_s_own_blocks_are_not_reported_as_cached(monkeypatch)
     while len(world.buffer):
         world.turn()
     assert (world.schedulers[0].preemptions, job.cached_tokens) == (1, {0: 0})
+
+
+@pytest.mark.parametrize("callers", [1, 3])
+def test_two_steps_in_flight_speculate_as_well_as_one_and_leave_no_row_out(monkeypatch, callers):
+    counts = []
+    for depth, draft_budget in (1, 0), (1, 12), (2, 12):
+        world = World(monkeypatch, random.Random(0), batch=4, depth=depth, draft_budget=draft_budget)
+        world.put("a", callers, prompt=8, tokens=200)
+        while len(world.buffer):
+            world.turn()
+        counts.append(len(world.steps))
+        assert (rows := list(map(len, world.steps))) == sorted(rows, reverse=True)
+    plain, one, two = counts
+    assert max(one, two) < 0.9 * plain

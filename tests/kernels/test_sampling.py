@@ -99,3 +99,13 @@ def test_logits_at_the_ends_of_float32_are_sampled(kernels):
 @pytest.mark.parametrize("logits", [[0, math.nan], [0, math.inf], [-math.inf, -math.inf]])
 def test_logits_that_are_no_distribution_give_no_token(kernels, logits):
     assert both(kernels, logits, Draw(0, 0, 1, 0, 0.5), Draw(1, 1, 0.5, 0, 0.5)) == [NO_TOKEN] * 2
+
+
+@pytest.mark.parametrize("kernels", ON_TRITON, indirect=True)
+def test_ties_among_the_top_tokens_go_to_the_lowest_ids_on_a_gpu(kernels):
+    logprobs = random_logits(9, 5000).round().to(kernels.device)
+    expected = logprobs.sort(descending=True, stable=True)
+    for count in 1, 20:
+        values, ids = kernels.top(logprobs, count)
+        assert torch.equal(ids.sort().values, expected.indices[:, :count].sort().values)
+        assert torch.equal(values, logprobs.gather(1, ids))

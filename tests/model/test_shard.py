@@ -1,3 +1,4 @@
+import os
 import socket
 
 import pytest
@@ -10,10 +11,12 @@ from nemo_inference.checkpoints.huggingface.weights import StoredMatrix
 from nemo_inference.checkpoints.layout import slots
 from nemo_inference.checkpoints.names import QKV, layer_prefix
 from nemo_inference.errors import StartupError
+from nemo_inference.kernels.reference import TorchKernels
 from nemo_inference.model.shard import Shard
 from nemo_inference.model.tensor_parallel import TensorParallelGroup
 from tests.support.models import DISTILGPT2
 from tests.support.servers import together
+from tests.support.shapes import build, random_architecture
 
 
 def test_each_rank_reads_only_its_own_shard(tiny_model, monkeypatch):
@@ -63,3 +66,10 @@ def test_a_sum_across_ranks_is_in_rank_order_whatever_its_size(rows, monkeypatch
     expected = parts[0] + parts[1] + parts[2] + parts[3]
     assert not torch.equal(expected, parts[3] + parts[2] + parts[1] + parts[0])
     assert all(torch.equal(total, expected) for total in together(all_reduce, range(4)))
+
+
+def test_transformer_engine_s_variables_neither_stop_a_load_nor_change(monkeypatch):
+    monkeypatch.setenv("NVTE_FUSED_ATTN", "0")  # as in NeMo's recipes
+    monkeypatch.delenv("NVTE_FLASH_ATTN", raising=False)
+    build(TorchKernels(torch.float32, torch.device("cpu")), random_architecture(0))
+    assert (os.environ["NVTE_FUSED_ATTN"], os.environ.get("NVTE_FLASH_ATTN")) == ("0", None)

@@ -1,23 +1,29 @@
-"""Generation through the Triton kernels, in padded steps with two in flight. On a GPU, they run as graphs."""
+"""Generation through the Triton kernels, in padded steps with two in flight. They run as graphs, or stand-ins."""
 
 import json
 import re
 import subprocess
 import sys
+import weakref
+from contextlib import nullcontext
 from dataclasses import replace
+from unittest.mock import patch
 
+import numpy as np
 import pytest
 import torch
 
 from nemo_inference.errors import StartupError, StepError
-from nemo_inference.query import Query, Sampling
+from nemo_inference.frontend.model import LoadedModel
+from nemo_inference.query import LogitBias, Query, Sampling, Scoring
 from nemo_inference.runner.loading import differing_sizes
-from nemo_inference.runner.runner import ModelRunner
+from nemo_inference.runner.runner import ModelRunner, _facts
 from nemo_inference.settings import KernelChoice, Settings
 from tests.checkpoints.recordings import assert_gives_recordings, fixture
 from tests.runner.triton_engine import CHECKPOINT, QUERIES, VOCAB_SIZE, asking, make_runner
-from tests.support.backends import HAS_GPU, TRITON_MARKS
+from tests.support.backends import HAS_GPU, TRITON_MARKS, triton_kernels
 from tests.support.crowds import replies_alone, replies_together, varied_requests
+from tests.support.graphs import StandInGraph, capturing, stand_in_gpu
 from tests.support.servers import PATIENCE, command, in_process
 
 pytestmark = [*TRITON_MARKS, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
@@ -30,8 +36,9 @@ def expected():
 
 
 @pytest.fixture(scope="module")
-def loaded():
-    return make_runner(triton=True)
+def loaded(expected):
+    with nullcontext() if HAS_GPU else stand_in_gpu():
+        yield make_runner(triton=True)
 
 
 def assert_close(answers, expected):
@@ -46,6 +53,40 @@ def test_triton_generates_what_torch_does_and_the_same_bits_alone(loaded, expect
     with asking(*loaded) as ask:
         assert_close(together := ask(QUERIES), expected)
         assert [ask([query])[0] for query in QUERIES[:2]] == together[:2]
+    assert HAS_GPU or all(graph.replays > 1 for graph in loaded[1].stage.graph_runner._graphs.values())
+
+
+def test_speculation_on_triton_changes_no_bit(loaded):
+    settings, runner = loaded
+    looping = Sampling(LogitBias(np.array([7]), np.array([30], np.float32)), 1.1, 0.5, temperature=0)
+    query, steps = Query([7, 7, 7, 7], 5, looping, Scoring()), []
+    with patch.object(runner.replicas[0], "submit", wraps=runner.replicas[0].submit) as submit:
+        for speculation in True, False:
+            with asking(replace(settings, speculation=speculation), runner) as ask:
+                steps.append((ask([query]), [row.drafts for call in submit.call_args_list for row in call.args[0]]))
+            submit.reset_mock()
+    (answer, drafts), (plain_answer, no_drafts) = steps
+    assert (answer, drafts, no_drafts) == (plain_answer, [0, 2, 0], [0] * 5)
+
+
+@pytest.mark.parametrize(
+    "read", [torch.Tensor.item, torch.Tensor.tolist, bool, lambda x: x[x > 0], lambda x: x + torch.tensor([1.0])]
+)
+def test_the_stand_in_graph_refuses_what_needs_the_host(read):
+    x = torch.ones(1)
+    with pytest.raises(RuntimeError), torch.inference_mode(), capturing(StandInGraph()):
+        read(x)
+
+
+@torch.inference_mode()
+def test_the_stand_in_graph_runs_nothing_until_it_is_replayed_on_the_same_storage():
+    x, out = torch.ones(2), torch.zeros(2)
+    with capturing(graph := StandInGraph()):
+        out += x.double().float() * 2
+    assert out.tolist() == [0, 0]
+    x[1] = 5
+    graph.replay()
+    assert out.tolist() == [2, 10]
 
 
 def test_a_triton_row_with_no_token_fails_alone_while_its_next_step_is_in_flight(loaded, expected):
@@ -65,6 +106,27 @@ def test_the_probe_at_start_up_passes_triton_and_notices_a_size_that_rounds_othe
 
     skewed.sizes = graph_runner.sizes
     assert differing_sizes(model, skewed, 3) == [4]
+
+
+def test_a_closed_runner_holds_no_memory_and_no_graph():
+    with nullcontext() if HAS_GPU else stand_in_gpu(), patch.object(type(triton_kernels(None)), "needs_check", False):
+        _, runner = make_runner(triton=True)
+    model, graphs = runner.stage.model, runner.stage.graph_runner
+    references = list(map(weakref.ref, [model.gpt, model.kernels._cache, graphs, *graphs._graphs.values()]))
+    del model, graphs
+    runner.close()
+    assert [reference() for reference in references] == [None] * len(references)
+
+
+def test_ranks_and_stored_jobs_know_triton_s_version(loaded):
+    settings, runner = loaded
+    version = f"Triton {sys.modules['triton'].__version__}"
+    assert version in _facts(CHECKPOINT, settings, runner.stage.model.kernels).values()
+    with patch("nemo_inference.frontend.model.ModelRunner", lambda *_: runner):
+        model = LoadedModel(settings, CHECKPOINT)
+    model.start()
+    assert model.stop()
+    assert model.fingerprint().arithmetic["compiler"] == version
 
 
 @pytest.mark.slow

@@ -86,5 +86,5 @@ if __name__ == "__main__":
             with asking(settings, runner) as ask:
                 print(json.dumps([ask(QUERIES), ask(QUERIES[1:2])]))
             runner.ranks.send_stop()
-        runner.stage.close()
+        runner.close()
     dist.destroy_process_group()

@@ -44,6 +44,17 @@ def as_srun(size, nodes=1):
     return [{f"SLURM_{name}": value for name, value in place.items()} | {"MASTER_PORT": port} for place in places]
 
 
+def in_enroot(variables):
+    """With the copies that enroot's hook for PyTorch's containers makes."""
+    copies = {"RANK": "SLURM_PROCID", "LOCAL_RANK": "SLURM_LOCALID", "WORLD_SIZE": "SLURM_NTASKS"}
+    return variables | {copy: variables[name] for copy, name in copies.items()}
+
+
+ONE_TASK_IN_ENROOT = in_enroot(
+    {"SLURM_PROCID": "0", "SLURM_LOCALID": "0", "SLURM_NTASKS": "1", "SLURM_STEP_NUM_TASKS": "1"}
+)
+
+
 class LaunchedJob:
     def __init__(self, folder):
         self._folder = folder

@@ -1,8 +1,10 @@
 """The Triton kernels behind the common interface. No call waits for the GPU, so a graph can capture a step."""
 
+from dataclasses import replace
 from functools import partial
 
 import torch
+import triton
 from torch import Tensor
 
 from nemo_inference.architecture import RotarySpec
@@ -11,9 +13,9 @@ from nemo_inference.kernels.cuda.attention import AttentionKernel
 from nemo_inference.kernels.cuda.gpu import Gpu
 from nemo_inference.kernels.cuda.matmul import Matrix, multiply
 from nemo_inference.kernels.cuda.work import Work, cut
-from nemo_inference.kernels.eager import EagerKernels, ForwardContext, Launch
+from nemo_inference.kernels.eager import EagerKernels, EagerProgram, ForwardContext, Launch
 from nemo_inference.kernels.fusion import fuse_residuals
-from nemo_inference.kernels.interface import Batch, Compiled, Reducer
+from nemo_inference.kernels.interface import Batch, Reducer
 from nemo_inference.kernels.ops import Attention, Combine, GroupedLinear, Linear, Norm, Program, Route, Scale
 from nemo_inference.kernels.weights import Parameters, Weight, WeightStore, dense
 from nemo_inference.step import BLOCK_TOKENS
@@ -22,6 +24,7 @@ from nemo_inference.step import BLOCK_TOKENS
 class TritonKernels(EagerKernels):
     name = "triton"
     supports_graphs = True
+    needs_check = True
     draft_budget = 16  # the rows of the smallest matrix tile
 
     def __init__(self, dtype: torch.dtype, device: torch.device, gpu: Gpu) -> None:
@@ -30,7 +33,14 @@ class TritonKernels(EagerKernels):
         # By spec and context length: cosines and sines, [positions, 2, pairs]. They are made with the cache.
         self._rotary_tables: dict[tuple[RotarySpec, int], Tensor] = {}
 
-    def compile(self, program: Program, weights: WeightStore, all_reduce: Reducer) -> Compiled:
+    @property
+    def compiler(self) -> str:
+        return f"Triton {triton.__version__}" + " with one tile shape" * self.gpu.one_tile_shape
+
+    def use_one_tile_shape(self) -> None:
+        self.gpu = replace(self.gpu, one_tile_shape=True)
+
+    def compile(self, program: Program, weights: WeightStore, all_reduce: Reducer) -> EagerProgram:
         return super().compile(fuse_residuals(program), weights, all_reduce)
 
     def allocate_cache(self, blocks: int) -> None:

@@ -15,6 +15,7 @@ class Gpu:
     processors: int
     shared_bytes: int  # the most that one program may have
     chains: bool  # a kernel may be launched while the one before it still runs
+    one_tile_shape: bool = False  # its tensor-core instructions do not round alike, so every step uses the same
 
     @classmethod
     def of(cls, device: torch.device) -> "Gpu":
@@ -28,7 +29,12 @@ class Gpu:
 
     def launch(self, kernel: Any, programs: int, *arguments: object, **options: object) -> None:
         # Where the compiler fuses a product with a sum differs from tile to tile, and so would the bits.
-        kernel[(programs,)](*arguments, CHAINED=self.chains, launch_pdl=self.chains, enable_fp_fusion=False, **options)
+        options |= {"CHAINED": self.chains, "launch_pdl": self.chains, "enable_fp_fusion": False}
+        try:
+            kernel[(programs,)](*arguments, **options)
+        except Exception as error:
+            error.add_note(f"in {kernel.fn.__name__}")
+            raise
 
 
 @triton.jit

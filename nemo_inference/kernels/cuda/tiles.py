@@ -35,6 +35,7 @@ _SIXTEEN_BIT = {
         Tile(128, 256, 64, 8, 4, True),
     ],
 }
+_ONE_SHAPE = _SIXTEEN_BIT[0][1]  # narrow enough for one caller to fill half the GPU
 _FLOAT32 = {16: [Tile(16, 32, 32, 4, 3)], 0: [Tile(64, 64, 16, 4, 3)]}
 
 
@@ -45,6 +46,8 @@ def choose_tile(gpu: Gpu, dtype: torch.dtype, rows: int, outputs: int) -> Tile:
         waves = cdiv(cdiv(rows, tile.rows) * cdiv(outputs, tile.outputs), gpu.processors)
         return int(waves * (tile.rows + tile.outputs))
 
+    if gpu.one_tile_shape:
+        return _FLOAT32[0][0] if dtype == torch.float32 else _ONE_SHAPE
     table = _FLOAT32 if dtype == torch.float32 else _SIXTEEN_BIT
     return min(next(tiles for most, tiles in table.items() if rows <= most or not most), key=loads)
 

@@ -1,0 +1,74 @@
+"""The start-up check, with faults planted in the Triton kernels."""
+
+import pytest
+import torch
+
+from nemo_inference.errors import StartupError
+from nemo_inference.model.tensor_parallel import TensorParallelGroup
+from nemo_inference.runner.kernel_check import KernelCheck
+from tests.support.backends import HAS_GPU, TRITON_MARKS, triton_gpu, triton_kernels
+from tests.support.shapes import changed, random_architecture, random_checkpoint
+
+pytestmark = [*TRITON_MARKS, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
+triton_gpu()
+
+from nemo_inference.kernels.cuda import backend, matmul, pointwise, sampling, tiles  # noqa: E402
+
+SMALL = changed(random_architecture(0), 1, {"num_heads": 2, "num_kv_heads": 1}, {"intermediate_size": 16})
+SMALL = changed(SMALL, hidden_size=32, vocab_size=50)
+
+
+def check(shape=SMALL, sizes=(1, 2), dtype=torch.float16, exchange=lambda found: [found]):
+    kernels = triton_kernels(dtype)
+    with torch.inference_mode():
+        layers = range(shape.num_layers)
+        KernelCheck(random_checkpoint(shape), kernels, TensorParallelGroup(), layers, sizes).require(exchange)
+    return kernels
+
+
+def skew_products(monkeypatch, factor):
+    def multiply(gpu, matrix, x, out):
+        matmul.multiply(gpu, matrix, x, out)
+        out *= factor(gpu, matrix, len(x))
+
+    monkeypatch.setattr(backend, "multiply", multiply)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(12))
+def test_correct_kernels_pass_whatever_ops_a_layer_has(seed):
+    kernels = check(random_architecture(seed), (1, 4, 20), torch.bfloat16 if HAS_GPU else torch.float16)
+    assert not kernels.gpu.one_tile_shape
+
+
+def test_a_wrong_op_stops_the_start_and_names_itself_and_the_way_round(monkeypatch):
+    skew_products(monkeypatch, lambda gpu, matrix, rows: 1 if matrix.activation == "none" else 1.1)
+    with pytest.raises(StartupError, match=r"Linear op from 'normed' to 'intermediate' differs .* --kernels torch"):
+        check(sizes=[1])
+
+
+def test_wrong_sampling_stops_the_start(monkeypatch):
+    sample = sampling.sample
+    monkeypatch.setattr(sampling, "sample", lambda gpu, logits, draws: sample(gpu, logits, draws * 0))
+    with pytest.raises(StartupError, match="sampling draws other tokens"):
+        check(sizes=[1])
+
+
+def test_a_kernel_that_does_not_compile_names_itself(monkeypatch):
+    monkeypatch.setattr(pointwise.triton, "next_power_of_2", lambda size: size + 1)
+    with pytest.raises(StartupError, match=r"failed in _normalize: .*power of 2.* --kernels torch"):
+        check()
+
+
+def test_tiles_that_round_differently_give_way_to_one_shape(monkeypatch, caplog):
+    skew_products(monkeypatch, lambda gpu, matrix, rows: 1.002 if rows == 1 and not gpu.one_tile_shape else 1)
+    kernels = check()
+    assert "'qkv' gives a token other bits in a step of 1 than in a prompt of 2" in caplog.text
+    assert kernels.compiler.endswith("with one tile shape")
+    assert len({tiles.choose_tile(kernels.gpu, torch.bfloat16, rows, 4096) for rows in (1, 64, 2048)}) == 1
+
+
+def test_a_difference_that_one_shape_does_not_cure_on_any_rank_stops_the_start():
+    others = iter(["", "rank 1's op varies"] * 2)
+    with pytest.raises(StartupError, match="rank 1's op varies; --kernels torch"):
+        check(sizes=[1], exchange=lambda found: [found, next(others)])
