@@ -28,9 +28,9 @@ class Report:
         self.line(f"- {text}: {ratio:.3f} (target {least}, {'met' if ratio >= least else 'missed'})")
 
     @contextmanager
-    def section(self, title: str) -> Iterator[None]:
+    def section(self, title: str, level: int = 2) -> Iterator[None]:
         """An error fails this section, and the next still runs."""
-        self.line(f"\n## {title}\n")
+        self.line(f"\n{'#' * level} {title}\n")
         start = time.monotonic()
         try:
             yield

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from gpu_check import load
-from gpu_check.subject import Scale
+from gpu_check.server import Scale
 from nemo_inference.bench.workloads import Request
 from nemo_inference.checkpoints.random_weights import ROTARY_BASE, SHAPES
 

@@ -4,8 +4,13 @@ import sys
 from pathlib import Path
 
 import pytest
+import typer
 
+from gpu_check import __main__ as command
 from gpu_check.report import Report
+from gpu_check.server import layouts
+from nemo_inference.checkpoints.random_weights import SHAPES
+from nemo_inference.parallel import Layout
 
 SCRIPT = Path(__file__).parents[1] / "scripts/gpu_check"
 
@@ -18,7 +23,29 @@ def test_the_gpu_check_runs_on_a_cpu_and_says_that_no_gpu_code_ran(tmp_path):
     report = (tmp_path / "report.md").read_text()
     assert report.startswith("# tiny in bfloat16 on a CPU: no GPU code ran")
     assert "passed: 0 of 4 replies over HTTP change in a crowd" in report
-    assert (report.count("- passed: "), report.count("(target ")) == (4, 3)
+    assert (report.count("- passed: "), report.count("(target "), report.count("### tensor")) == (12, 3, 3)
+    assert report.index("round 1 over HTTP: one caller") < report.index("- passed")
+
+
+@pytest.mark.parametrize(
+    ("gpus", "expected"),
+    [
+        (1, []),
+        (2, [(2, 1, 1), (1, 2, 1), (1, 1, 2)]),
+        (3, [(1, 1, 3), (1, 3, 1)]),
+        (8, [(8, 1, 1), (4, 2, 1), (4, 1, 2), (1, 1, 8)]),
+    ],
+)
+def test_each_layout_uses_every_gpu(gpus, expected):
+    assert layouts(SHAPES["llama-3-8b"], gpus) == [Layout(*sizes) for sizes in expected]
+
+
+def test_the_gpu_check_fails_on_a_gpu_that_torch_cannot_use(tmp_path, monkeypatch):
+    monkeypatch.setattr(command, "unusable_gpu", lambda: "the driver is old")
+    with pytest.raises(typer.Exit) as caught:
+        command.main(report=tmp_path / "report.md")
+    assert caught.value.exit_code == 1
+    assert (tmp_path / "report.md").read_text().endswith("torch cannot use: the driver is old\n")
 
 
 def test_an_error_fails_its_section_of_the_report_and_a_missed_speed_does_not(tmp_path):
