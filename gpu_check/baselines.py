@@ -42,8 +42,8 @@ class CublasAndFlash(Cublas):
     name = "cuBLAS and FlashAttention"
     longest = 512
 
-    def _cut(self, batch: Batch, window: int, tile_tokens: int) -> Any:
-        work, starts = super()._cut(batch, window, tile_tokens), batch.starts
+    def _cut(self, batch: Batch, window: int, tile_tokens: int, most_spans: int) -> Any:
+        work, starts = super()._cut(batch, window, tile_tokens, most_spans), batch.starts
         lengths = (batch.positions[(starts[1:] - 1).clamp(min=0)] + 1) * (starts[1:] > starts[:-1])
         first_keys = torch.nn.functional.pad(batch.blocks[:, 0] * BLOCK_TOKENS, [0, 1])
         return _Sequences(work.positions, work.slots, starts, first_keys, lengths)

@@ -9,10 +9,11 @@ from typing import Any, Protocol, TypeVar, cast
 import torch
 from torch import Tensor
 
-from nemo_inference.kernels.interface import Batch, Kernels, Reducer
+from nemo_inference.kernels.interface import Batch, Collectives, Kernels
 from nemo_inference.kernels.ops import (
     Add,
     AllReduce,
+    AllReduceAdd,
     Attention,
     Combine,
     Concat,
@@ -68,12 +69,12 @@ class EagerKernels(Kernels):
         super().__init__(dtype, device)
         self._token_shapes: list[tuple[int, ...]] = []  # of a token's keys and values, in each layer of the cache
 
-    def compile(self, program: Program, weights: WeightStore, all_reduce: Reducer) -> EagerProgram:
+    def compile(self, program: Program, weights: WeightStore, tp_group: Collectives) -> EagerProgram:
         steps = []
         for index, op in enumerate(program.ops):
             readers = program.readers(index, op.output)
-            only_multiplied = all(_multiplies(reader, op.output) for reader in readers)
-            launch = self._launch(op, weights, all_reduce, self.dtype if only_multiplied else torch.float32)
+            is_rounded = all(_rounds(reader, op.output) for reader in readers)
+            launch = self._launch(op, weights, tp_group, self.dtype if is_rounded else torch.float32)
             spent = [buffer for buffer in op.reads if buffer != op.output and not program.readers(index, buffer)]
             steps.append((op, launch, spent))
 
@@ -109,7 +110,7 @@ class EagerKernels(Kernels):
 
     @abstractmethod
     def _norm(self, op: Norm, weights: WeightStore, dtype: torch.dtype) -> Launch:
-        """`dtype` is the narrowest that the output may have: the model's, if only matrix products read it."""
+        """`dtype` is the narrowest that the output may have: the model's, if all that read it would round to that."""
 
     @abstractmethod
     def _linear(self, op: Linear, weights: WeightStore, dtype: torch.dtype) -> Launch:
@@ -145,9 +146,9 @@ class EagerKernels(Kernels):
 
         return launch
 
-    def _launch(self, op: Op, weights: WeightStore, all_reduce: Reducer, dtype: torch.dtype) -> Launch:
+    def _launch(self, op: Op, weights: WeightStore, tp_group: Collectives, dtype: torch.dtype) -> Launch:
         def reduce(context: ForwardContext) -> Tensor:
-            all_reduce(partial_sums := context.buffers[op.input])
+            tp_group.all_reduce(partial_sums := context.buffers[op.input])
             return partial_sums
 
         match op:
@@ -177,5 +178,7 @@ class EagerKernels(Kernels):
         raise NotImplementedError(f"the {self.name} back end has no {type(op).__name__} op")
 
 
-def _multiplies(op: Op | None, buffer: str) -> bool:
+def _rounds(op: Op | None, buffer: str) -> bool:
+    if isinstance(op, AllReduce | AllReduceAdd):
+        return op.input == buffer
     return isinstance(op, Linear | GroupedLinear) and op.input == buffer != op.output

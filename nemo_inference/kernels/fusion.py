@@ -1,9 +1,9 @@
-"""Rewrites a program so that a linear op does its neighbour's work too, with no buffer between them."""
+"""Rewrites a program so that an op does its neighbours' work too, with no buffer between them."""
 
 from collections.abc import Callable
 from dataclasses import replace
 
-from nemo_inference.kernels.ops import Add, Linear, Norm, Op, Program
+from nemo_inference.kernels.ops import Add, AllReduce, AllReduceAdd, Linear, Norm, Op, Program
 
 
 def fuse_residuals(program: Program) -> Program:
@@ -26,6 +26,20 @@ def fuse_norms(program: Program) -> Program:
         return None
 
     return _fuse_pairs(program, fuse)
+
+
+def fuse_all_reduces(program: Program) -> Program:
+    """An all-reduce, the add after it, and the norm after that if there is one."""
+    ops: list[Op] = []
+    for index, op in enumerate(program.ops):
+        match ops[-1] if ops else None, op:
+            case AllReduce(input=sums), Add() if op.input == sums != op.output and not program.readers(index, sums):
+                ops[-1] = AllReduceAdd(sums, op.output, op.output)
+            case AllReduceAdd(norm=None) as first, Norm() as norm if op.input == first.residual != op.output:
+                ops[-1] = replace(first, output=op.output, norm=norm)
+            case _:
+                ops.append(op)
+    return program._replace(ops=tuple(ops))
 
 
 def _fuse_pairs(program: Program, fuse: Callable[[Op, Op], Op | None]) -> Program:

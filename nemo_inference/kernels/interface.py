@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -41,8 +41,18 @@ NO_TOKEN = -1
 Compiled = Callable[[Tensor, Batch | None], Tensor]
 """A program's input buffer to its output buffer. Only the attention and select ops need the batch."""
 
-Reducer = Callable[[Tensor], None]
-"""Replaces a tensor by its sum over the tensor-parallel ranks."""
+
+class Collectives(Protocol):
+    """The tensor-parallel ranks. Their sums are in rank order."""
+
+    size: int
+
+    def all_reduce(self, partial: Tensor) -> None:
+        """Replace each rank's tensor by the sum of all."""
+
+    def exchange(self, partial: Tensor, add: Callable[[Tensor], Tensor]) -> Tensor:
+        """The terms of that sum, along a new first axis, for a back end that does the arithmetic: every rank's
+        `partial`, or if that is large, only the sum. `add` then sums the terms of this rank's share of it."""
 
 
 class Kernels(ABC):
@@ -63,7 +73,7 @@ class Kernels(ABC):
         return ""
 
     @abstractmethod
-    def compile(self, program: Program, weights: WeightStore, all_reduce: Reducer) -> Compiled:
+    def compile(self, program: Program, weights: WeightStore, tp_group: Collectives) -> Compiled:
         """Load the weights that the program names, and add a layer to the KV cache for each attention op."""
 
     @abstractmethod

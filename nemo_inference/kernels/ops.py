@@ -121,6 +121,19 @@ class AllReduce(Op):
 
 
 @dataclass(frozen=True)
+class AllReduceAdd(Op):
+    """An all-reduce, the add of its sum to `residual`, and perhaps the norm of that. `output` is the last one's.
+    Only `fusion.py` makes it."""
+
+    residual: str
+    norm: Norm | None = None
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return self.input, self.residual
+
+
+@dataclass(frozen=True)
 class Add(Op):
     """output += input."""
 

@@ -53,7 +53,7 @@ class Model:
         # Megatron's own embedding and output layer need unpacked weights, which would hold a tied matrix twice.
         self.gpt.embedding = Embedding(shard, kernels, weights, tp_group) if self.is_first else None
         program = lower_layers(shard.architecture, layers, tp_group.size, tp_group.rank)
-        self.gpt.decoder.layers[0].program = kernels.compile(program, weights, tp_group.all_reduce)
+        self.gpt.decoder.layers[0].program = kernels.compile(program, weights, tp_group)
         if self.is_last:
             self.gpt.output_layer = OutputLayer(shard, kernels, weights, tp_group)
         self.gpt.eval()

@@ -54,9 +54,11 @@ class Embedding(nn.Module):
 class OutputLayer(nn.Module):
     """The final norm and the logits."""
 
+    gather_output = True  # newer releases of Megatron ask
+
     def __init__(self, shard: Shard, kernels: Kernels, weights: WeightStore, tp_group: TensorParallelGroup) -> None:
         super().__init__()
-        self._program = kernels.compile(lower_output_layer(shard.architecture), weights, tp_group.all_reduce)
+        self._program = kernels.compile(lower_output_layer(shard.architecture), weights, tp_group)
         self._gather = partial(tp_group.gather, vocab_size=shard.whole.vocab_size)
 
     def forward(self, hidden_states: Tensor, **_: object) -> tuple[Tensor, None]:

@@ -13,7 +13,7 @@ _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_t
 
 
 class TensorParallelGroup:
-    """Over Megatron's tensor-parallel group. With no group, a rank that has the whole layer."""
+    """The kernels' `Collectives`, over Megatron's tensor-parallel group. With none, a rank on its own."""
 
     def __init__(self, group: dist.ProcessGroup | None = None) -> None:
         self.group = group
@@ -25,17 +25,12 @@ class TensorParallelGroup:
             dist.broadcast(tensor, group=self.group, group_src=0)
 
     def all_reduce(self, partial: Tensor) -> None:
-        """Replace each rank's tensor by the sum of all, in rank order."""
         if self.size > 1 and len(partial):
             partial.copy_(_add_in_order(self.exchange(partial, _add_in_order)))
 
     def exchange(self, partial: Tensor, add: Callable[[Tensor], Tensor]) -> Tensor:
-        """The terms of the ranks' sum, along a new first axis: every rank's `partial`, or if that is large, their sum.
-        `add` sums such terms in order, for this rank's share of a large one.
-
-        Collectives only move data here. NCCL chooses an all-reduce's algorithm, and cuts its ring's
-        chunks, by the size of the message, so the order of its sums would change with the batch.
-        """
+        """Collectives only move data here. NCCL chooses an all-reduce's algorithm, and cuts its ring's
+        chunks, by the size of the message, so the order of its sums would change with the batch."""
         if self.size > 2 and partial.nbytes >= _SCATTER_BYTES and partial.numel() % self.size == 0:
             terms = partial.new_empty(self.size, partial.numel() // self.size)
             dist.all_to_all_single(terms, partial.view_as(terms), group=self.group)
@@ -45,7 +40,8 @@ class TensorParallelGroup:
     def all_gather(self, tensor: Tensor) -> Tensor:
         """Every rank's, along a new first axis."""
         everyone = tensor.new_empty(self.size, *tensor.shape)
-        _all_gather(everyone.view(-1), tensor.view(-1), self.group)
+        if tensor.numel():
+            _all_gather(everyone.view(-1), tensor.view(-1), self.group)
         return everyone
 
     def gather(self, logits: Tensor, vocab_size: int) -> Tensor:

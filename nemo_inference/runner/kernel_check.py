@@ -21,7 +21,7 @@ from nemo_inference.errors import StartupError
 from nemo_inference.kernels.cuda.requirements import WITHOUT_TRITON, one_line
 from nemo_inference.kernels.eager import EagerKernels, Observer
 from nemo_inference.kernels.interface import Draw, Kernels
-from nemo_inference.kernels.ops import Op, Program
+from nemo_inference.kernels.ops import GroupedLinear, Op, Program, Route
 from nemo_inference.kernels.reference import TorchKernels
 from nemo_inference.kernels.weights import Parameters, WeightStore
 from nemo_inference.model.lowering import lower_layers, lower_output_layer
@@ -51,7 +51,8 @@ class KernelCheck:
         self._shape = shape = checkpoint.architecture
         self._shard = shard = Shard(replace(checkpoint, tensors=random_tensors(shape)), tp_group.rank, tp_group.size)
         firsts = sorted({shape.layers[index]: index for index in reversed(layers)}.values())
-        self._programs = [lower_layers(shard.architecture, range(n, n + 1), tp_group.size) for n in firsts]
+        place = tp_group.size, tp_group.rank
+        self._programs = [lower_layers(shard.architecture, range(n, n + 1), *place) for n in firsts]
         self._samples = layers.stop == shape.num_layers
         self._programs += [lower_output_layer(shard.architecture)] * self._samples
 
@@ -107,9 +108,7 @@ class _Subject:
         shape: Architecture,
     ) -> None:
         self._ours, self._reference = deepcopy(kernels), TorchKernels(kernels.dtype, kernels.device)
-        self._compiled = {
-            it: it.compile(program, WeightStore(read), tp_group.all_reduce) for it in (self._ours, self._reference)
-        }
+        self._compiled = {it: it.compile(program, WeightStore(read), tp_group) for it in (self._ours, self._reference)}
         self._shape = shape
 
     def wrong_ops(self, most_tokens: int) -> list[str]:
@@ -121,7 +120,7 @@ class _Subject:
         def compare(op: Op, buffers: dict[str, Tensor]) -> None:
             while (written := expected.popleft())[0] != op.output:
                 pass  # an op that ours has fused into this one
-            if not (error := _relative_error(buffers[op.output], written[1])) <= tolerance:
+            if not (error := _error(op, _defined(op, buffers), written[1])) <= tolerance:
                 problems.append(f"{_name(op)} differs from the torch back end's by {error:.2g} of its size")
             buffers[op.output].copy_(written[1])
 
@@ -148,7 +147,7 @@ class _Subject:
 
     def _last_rows(self, step: Step) -> list[tuple[Op, Tensor]]:
         rows: list[tuple[Op, Tensor]] = []
-        self._run(self._ours, step, lambda op, buffers: rows.append((op, buffers[op.output][-1].clone())))
+        self._run(self._ours, step, lambda op, buffers: rows.append((op, _defined(op, buffers)[-1].clone())))
         return rows
 
     def _run(self, kernels: EagerKernels, step: Step, observer: Observer) -> None:
@@ -166,10 +165,23 @@ def _wrong_sampling(kernels: Kernels, vocab_size: int) -> Iterator[str]:
         yield "sampling draws other tokens than the torch back end"
 
 
-def _relative_error(found: Tensor, expected: Tensor) -> float:
+def _defined(op: Op, buffers: dict[str, Tensor]) -> Tensor:
+    """An op's output, with zeros in the slots of another rank's experts, which may hold anything."""
+    if isinstance(op, GroupedLinear) and op.routes:
+        is_local = buffers[op.routes][:, : op.slots, None] >= 0
+        return torch.where(is_local, buffers[op.output].unflatten(1, (op.slots, -1)), 0).flatten(1)
+    return buffers[op.output]
+
+
+def _error(op: Op, found: Tensor, expected: Tensor) -> float:
     """Of the worst row, beside that row's size or the mean row's, whichever is greater."""
+    if isinstance(op, Route):  # an expert's number is no quantity
+        numbers = torch.arange(2 * op.spec.top_k, device=found.device) < op.spec.top_k
+        found, expected = torch.where(numbers, found != expected, found), torch.where(numbers, 0, expected)
     sizes = expected.norm(dim=1)
-    return float(((found - expected).norm(dim=1) / sizes.maximum(sizes.mean()).clamp(min=1e-6)).max())
+    errors = (found - expected).norm(dim=1) / sizes.maximum(sizes.mean()).clamp(min=1e-6)
+    ties = len(errors) // 100 if isinstance(op, Route) else 0  # a rounding may decide between two experts
+    return float(errors.kthvalue(len(errors) - ties).values)
 
 
 def _name(op: Op) -> str:

@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import nullcontext
+from dataclasses import replace
 
 import torch
 
@@ -26,6 +27,8 @@ from nemo_inference.settings import Settings
 from nemo_inference.step import BLOCK_TOKENS, Step, blocks_for
 
 log = logging.getLogger(__name__)
+
+_PROFILED_LENGTH = 1 << 17  # attention sets memory aside by the longest block table, up to a limit
 
 
 @torch.inference_mode()
@@ -69,9 +72,10 @@ def _connect(settings: Settings, ranks: Ranks) -> tuple[TensorParallelGroup, Pip
 def _profile(model: Model, memory: GpuMemory, settings: Settings, step_tokens: int) -> int:
     """The memory that steps need: that of the graphs, and beside it that of a step that no graph replays."""
     kernels, whole = model.kernels, model.shard.whole
+    longest = [0] * blocks_for(max(step_tokens, min(whole.context_length, _PROFILED_LENGTH)))
 
     def run(step: Step) -> None:
-        batch = to_batch(step, kernels.device)
+        batch = to_batch([replace(step[0], blocks=longest), *step[1:]], kernels.device)
         logits = model(batch, None if model.is_first else stream_for(batch, whole.hidden_size))
         if model.is_last and model.tp_group.rank == 0:
             metadata = transfer.upload(Sampler(step, whole.vocab_size).metadata.arrays(), kernels.device)

@@ -5,8 +5,8 @@ import torch
 
 from nemo_inference.architecture import NormSpec
 from nemo_inference.kernels.cpu import backend
-from nemo_inference.kernels.fusion import fuse_norms, fuse_residuals
-from nemo_inference.kernels.ops import Add, Linear, Norm, Program
+from nemo_inference.kernels.fusion import fuse_all_reduces, fuse_norms, fuse_residuals
+from nemo_inference.kernels.ops import Add, AllReduce, Linear, Norm, Program
 from nemo_inference.model.lowering import lower_layers
 from tests.support.shapes import all_logits, build, random_architecture, random_prompts
 
@@ -21,6 +21,14 @@ def test_one_rank_fuses_the_residual_and_several_add_it_after_their_all_reduce()
     alone, shared = (fuse_norms(fuse_residuals(lower_layers(random_architecture(0), range(1), n))) for n in (1, 2))
     assert kinds(alone) == "Linear Attention Linear Linear Linear"
     assert kinds(shared) == "Linear Attention Linear AllReduce Add Linear Linear AllReduce Add"
+
+
+def test_a_gpu_fuses_an_all_reduce_with_the_add_and_the_norm_after_it():
+    program = fuse_all_reduces(lower_layers(random_architecture(0), range(1), 2))
+    assert kinds(program) == "Norm Linear Attention Linear AllReduceAdd Linear Linear AllReduceAdd"
+    assert [op.output for op in program.ops[4::3]] == ["normed", "hidden"]
+    read_again = Program((AllReduce("x", "x"), Add("x", "y"), NORM), "x", "normed")
+    assert fuse_all_reduces(read_again) == read_again
 
 
 @pytest.mark.parametrize(

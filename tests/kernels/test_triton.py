@@ -2,6 +2,7 @@
 
 import math
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -69,17 +70,17 @@ def test_triton_lets_a_row_read_a_block_that_another_fills_in_the_same_step():
         assert torch.equal(*model(to_batch(rows, DEVICE)))
 
 
-def attend(spec, dtype, spans, cache, queries):
+def attend(spec, dtype, spans, cache, queries, room, gpu=GPU):
     """Attention alone, for rows that are `spans` of one sequence, whose blocks lie in reverse."""
 
     def ints(values):
         return torch.tensor(values, dtype=torch.int32, device=DEVICE)
 
-    kernel, positions = AttentionKernel(GPU, spec, dtype), ints([position for span in spans for position in span])
+    kernel, positions = AttentionKernel(gpu, spec, dtype), ints([position for span in spans for position in span])
     starts = ints([sum(map(len, spans[:n])) for n in range(len(spans) + 1)])
     blocks = ints([list(reversed(range(len(cache) // 32)))] * len(spans))
     paged = cache.unflatten(0, (-1, 32)).flip(0).flatten(0, 1)
-    plan = work.cut(GPU, Batch(positions, positions, starts, blocks, positions), spec.window, kernel.tile_tokens)
+    plan = work.cut(gpu, Batch(positions, positions, starts, blocks, positions), spec.window, kernel.tile_tokens, room)
     return kernel(plan, queries[positions].flatten(1), paged).view(len(positions), spec.num_heads, -1)
 
 
@@ -90,15 +91,15 @@ def attend(spec, dtype, spans, cache, queries):
         *[(4, 1, 128, 0, 4), (8, 2, 96, 513, 4)],
     ],
 )
-def test_triton_attention_over_several_spans_is_right_and_the_same_tiled_or_spread(
-    heads, groups, size, window, room, monkeypatch
-):
-    monkeypatch.setattr(work, "MOST_SPANS", room)
+def test_triton_attention_over_several_spans_is_right_and_the_same_tiled_or_spread(heads, groups, size, window, room):
     spec = AttentionSpec(heads, groups, size, window=window)
     cache, queries = random_tensor(1312, groups, 2, size, dtype=HALF), random_tensor(1312, heads, size, dtype=HALF)
     positions = [255, 256, 1281]
-    spread = attend(spec, HALF, [[position] for position in positions], cache, queries)
-    assert torch.equal(attend(spec, HALF, [[254, 255, 256], [1280, 1281]], cache, queries)[[1, 2, 4]], spread)
+    spread = attend(spec, HALF, [[position] for position in positions], cache, queries, room)
+    assert torch.equal(attend(spec, HALF, [[254, 255, 256], [1280, 1281]], cache, queries, room)[[1, 2, 4]], spread)
+    if size == 16:
+        one_shape = replace(GPU, one_tile_shape=True)
+        assert torch.equal(attend(spec, HALF, [[255], [256]], cache, queries, room, one_shape), spread[:2])
     for position, found in zip(positions, spread, strict=True):
         seen = cache[max(0, position + 1 - window) if window else 0 : position + 1].double()
         keys, values = seen.repeat_interleave(heads // groups, 1).unbind(2)

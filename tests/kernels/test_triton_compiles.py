@@ -7,15 +7,32 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
+A100, H100, B200 = (80, 108, 166_912), (90, 132, 232_448), (100, 148, 232_448)
+EVERY_SIZE = "llama-3-8b:1:all llama-3-70b:8:all llama-3-70b:4:all nemotron-4-340b:8:all deepseek-v3:8:all"
+RARER = "rare-layers:8:all llama-3-70b:8:one-tile"
+
+
+def slow(*values, id):
+    return pytest.param(*values, id=id, marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize(
-    "gpu", [pytest.param((80, 108, 166_912), marks=pytest.mark.slow), (90, 132, 232_448)], ids=["sm_80", "sm_90"]
+    ("gpu", "models", "most_spilled"),
+    [
+        pytest.param(H100, "llama-3-70b:8:all nemotron-4-340b:8:16 rare-layers:8:16", 0, id="sm_90"),
+        slow(H100, f"{EVERY_SIZE} {RARER}", 0, id="sm_90, every size"),
+        slow(A100, f"{EVERY_SIZE} {RARER}", 32, id="sm_80"),
+        slow(B200, f"{EVERY_SIZE} {RARER}", 32, id="sm_100"),
+    ],
 )
-def test_every_triton_kernel_compiles_at_llama_3_8b_s_shapes_within_shared_memory(gpu):
+def test_every_triton_kernel_compiles_at_large_models_shapes_within_shared_memory_and_registers(
+    gpu, models, most_spilled
+):
     pytest.importorskip("triton", reason="Triton has wheels for Linux only")
-    command = [sys.executable, "-m", "tests.kernels.compile_triton", *map(str, gpu)]
+    command = [sys.executable, "-m", "tests.kernels.compile_triton", *map(str, gpu), *models.split()]
     compiled = json.loads(subprocess.check_output(command, cwd=ROOT, env=os.environ | {"TRITON_INTERPRET": "0"}))
-    launches = sum(path.read_text().count("take_turn(CHAINED)") for path in ROOT.glob("nemo_inference/*/cuda/*.py"))
-    assert len({name for name, _ in compiled}) == launches
-    assert max(shared for _, shared in compiled) <= gpu[-1]
+    source = "".join(path.read_text() for path in ROOT.glob("nemo_inference/*/cuda/*.py"))
+    kernels = {function.partition("(")[0] for function in source.split("\ndef ") if "take_turn(CHAINED)" in function}
+    assert {name for name, *_ in compiled} == kernels
+    assert max(shared for _, shared, _ in compiled) <= gpu[-1]
+    assert [(name, spilled) for name, _, spilled in compiled if spilled > most_spilled] == []

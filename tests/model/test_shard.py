@@ -1,5 +1,6 @@
 import os
 import socket
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,6 +15,8 @@ from nemo_inference.errors import StartupError
 from nemo_inference.kernels.reference import TorchKernels
 from nemo_inference.model.shard import Shard
 from nemo_inference.model.tensor_parallel import TensorParallelGroup
+from nemo_inference.parallel import Layout
+from nemo_inference.runner.stage import Pipe
 from tests.support.models import DISTILGPT2
 from tests.support.servers import together
 from tests.support.shapes import build, random_architecture
@@ -51,6 +54,27 @@ def test_four_ranks_share_out_the_queries_of_two_groups_and_copy_their_keys_and_
         assert torch.equal(weight, torch.cat([query[rank], key[rank // 2], value[rank // 2]]))
 
 
+def thread_group(store, rank, size):
+    group, gloo = dist.ProcessGroup(store, rank, size), dist.ProcessGroupGloo(store, rank, size)
+    group._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, gloo)
+    return group
+
+
+@pytest.mark.parametrize("width", [6, 5], ids=["in shares", "whole"])
+def test_every_rank_of_a_stage_gets_the_whole_hidden_state(width, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))
+    store, hidden = dist.HashStore(), torch.arange(3.0 * width).view(3, width)
+
+    def take_part(rank):
+        _, stage, tp_rank = place = Layout(2, 2).coordinates(rank)
+        tp_group = TensorParallelGroup(thread_group(dist.PrefixStore(f"tp {stage}", store), tp_rank, 2))
+        group = thread_group(dist.PrefixStore(f"pp {tp_rank}", store), stage, 2)
+        pipe = Pipe(SimpleNamespace(coordinates=place, device=hidden.device), group, tp_group)
+        return pipe.receive(3, width).tolist() if stage else pipe.send(hidden)
+
+    assert together(take_part, range(4))[2:] == [hidden.tolist()] * 2
+
+
 @pytest.mark.parametrize("rows", [1, 3000], ids=["gathered", "scattered"])
 def test_a_sum_across_ranks_is_in_rank_order_whatever_its_size(rows, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))
@@ -58,9 +82,7 @@ def test_a_sum_across_ranks_is_in_rank_order_whatever_its_size(rows, monkeypatch
     parts = torch.randn(4, rows, 48, generator=torch.Generator().manual_seed(0))
 
     def all_reduce(rank):
-        group, gloo = dist.ProcessGroup(store, rank, 4), dist.ProcessGroupGloo(store, rank, 4)
-        group._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, gloo)
-        TensorParallelGroup(group).all_reduce(mine := parts[rank].clone())
+        TensorParallelGroup(thread_group(store, rank, 4)).all_reduce(mine := parts[rank].clone())
         return mine
 
     expected = parts[0] + parts[1] + parts[2] + parts[3]

@@ -6,6 +6,7 @@ from collections import deque
 import pytest
 
 from tests.support.jobs import job
+from tests.support.large_shapes import LARGE_SHAPES
 
 pytest.importorskip("triton", reason="Triton has wheels for Linux only")
 
@@ -38,6 +39,8 @@ def slow(*values):
     [
         ("llama-3-70b", 2, 8, 1, 1),
         ("nemotron-4-340b", 2, 8, 2, 1),
+        ("deepseek-v3", 2, 8, 1, 1),
+        slow("deepseek-v3", 4, 8, 2, 1),
         slow("llama-3-70b", 0, 8, 1, 1),
         slow("llama-3-70b", 4, 2, 2, 2),
         slow("llama-3-70b", 2, 16, 1, 1),
@@ -52,10 +55,10 @@ def test_every_rank_s_collectives_match_from_loading_to_each_kind_of_step(shape,
         assert stuck_calls([rank[phase] for rank in ranks]) == [], phase
     assert stuck_calls([ranks[0]["one caller"][1:], *(rank["one caller"] for rank in ranks[1:])])
 
-    full, stream = ranks[0]["a full step"], 2048 * {"llama-3-70b": 8192, "nemotron-4-340b": 18_432}[shape]
+    full, stream = ranks[0]["a full step"], 2048 * LARGE_SHAPES[shape].hidden_size
     assert not [call for rank in ranks for calls in rank.values() for call in calls if "reduce" in call[0]]
     assert [size for name, *_, size in full if name == "send"] == [4 * stream // tensor] * (pipeline > 1)
     if tensor > 2:
         assert "alltoall_base" not in [name for name, *_ in ranks[0]["one caller"]]
         embedding, *sums = [size for name, *_, size in full if name == "alltoall_base"]
-        assert (embedding, max(sums)) == (4 * stream, 4 * stream)
+        assert (embedding, max(sums)) == (4 * stream, 2 * stream)

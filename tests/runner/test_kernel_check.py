@@ -1,8 +1,11 @@
 """The start-up check, with faults planted in the Triton kernels."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
+from nemo_inference.architecture import ExpertsSpec, RouterSpec
 from nemo_inference.errors import StartupError
 from nemo_inference.model.tensor_parallel import TensorParallelGroup
 from nemo_inference.runner.kernel_check import KernelCheck
@@ -12,17 +15,17 @@ from tests.support.shapes import changed, random_architecture, random_checkpoint
 pytestmark = [*TRITON_MARKS, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 triton_gpu()
 
-from nemo_inference.kernels.cuda import backend, matmul, pointwise, sampling, tiles  # noqa: E402
+from nemo_inference.kernels.cuda import backend, matmul, norms, sampling, tiles  # noqa: E402
 
 SMALL = changed(random_architecture(0), 1, {"num_heads": 2, "num_kv_heads": 1}, {"intermediate_size": 16})
 SMALL = changed(SMALL, hidden_size=32, vocab_size=50)
 
 
-def check(shape=SMALL, sizes=(1, 2), dtype=torch.float16, exchange=lambda found: [found]):
+def check(shape=SMALL, sizes=(1, 2), dtype=torch.float16, exchange=lambda found: [found], group=None):
     kernels = triton_kernels(dtype)
     with torch.inference_mode():
         layers = range(shape.num_layers)
-        KernelCheck(random_checkpoint(shape), kernels, TensorParallelGroup(), layers, sizes).require(exchange)
+        KernelCheck(random_checkpoint(shape), kernels, group or TensorParallelGroup(), layers, sizes).require(exchange)
     return kernels
 
 
@@ -34,10 +37,28 @@ def skew_products(monkeypatch, factor):
     monkeypatch.setattr(backend, "multiply", multiply)
 
 
+class Twins(TensorParallelGroup):
+    """The second of two ranks, whose terms are the same."""
+
+    def __init__(self):
+        self.rank, self.size = 1, 2
+
+    def all_gather(self, tensor):
+        return torch.stack([tensor, tensor])
+
+
+def test_correct_kernels_pass_on_a_rank_that_has_half_of_the_experts():
+    experts = ExpertsSpec(4, RouterSpec(2), expert_parallel=2)
+    shape = replace(SMALL, layers=(replace(SMALL.layers[0], experts=experts),))
+    assert not check(shape, group=Twins()).gpu.one_tile_shape
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(24))
 def test_correct_kernels_pass_whatever_ops_a_layer_has(seed):
-    kernels = check(random_architecture(seed), (1, 4, 20), torch.bfloat16 if HAS_GPU else torch.float16)
+    shape = random_architecture(seed)
+    group = Twins() if 2 in shape.tensor_parallel_sizes() else None
+    kernels = check(shape, (1, 20), torch.bfloat16 if HAS_GPU else torch.float16, group=group)
     assert not kernels.gpu.one_tile_shape
 
 
@@ -55,7 +76,7 @@ def test_wrong_sampling_stops_the_start(monkeypatch):
 
 
 def test_a_kernel_that_does_not_compile_names_itself(monkeypatch):
-    monkeypatch.setattr(pointwise.triton, "next_power_of_2", lambda size: size + 1)
+    monkeypatch.setattr(norms.triton, "next_power_of_2", lambda size: size + 1)
     with pytest.raises(StartupError, match=r"failed in _normalize: .*power of 2.* --kernels torch"):
         check()
 

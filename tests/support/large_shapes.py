@@ -4,7 +4,17 @@ from dataclasses import replace
 
 import torch
 
-from nemo_inference.architecture import Architecture, AttentionSpec, LayerSpec, MlpSpec, NormSpec, RotarySpec
+from nemo_inference.architecture import (
+    Architecture,
+    AttentionSpec,
+    ExpertsSpec,
+    LatentSpec,
+    LayerSpec,
+    MlpSpec,
+    NormSpec,
+    RotarySpec,
+    RouterSpec,
+)
 from nemo_inference.checkpoints.checkpoint import Checkpoint
 from nemo_inference.checkpoints.layout import slots
 from nemo_inference.checkpoints.random_weights import SHAPES
@@ -13,10 +23,20 @@ from nemo_inference.storage.tensor import ALL
 META = torch.device("meta")
 
 _NEMOTRON = LayerSpec(AttentionSpec(96, 8, 192, RotarySpec((1.0,) * 48)), MlpSpec(73_728, "squared_relu", False))
+_RMS = NormSpec("rms", 1e-5)
+_DEEPSEEK = LayerSpec(
+    AttentionSpec(128, 128, 192, RotarySpec((1.0,) * 32), latent=LatentSpec(1536, 512, 128, _RMS)),
+    _EXPERT := MlpSpec(2048, "silu", True),
+    ExpertsSpec(256, RouterSpec(8, "sigmoid", selection_bias=True, groups=8, top_groups=4), _EXPERT, expert_parallel=8),
+)
+_WIDE = AttentionSpec(32, 8, 512, RotarySpec((1.0,) * 256), soft_cap=50.0, sinks=True)  # Gemma 4's widest heads
+_RARE = replace(SHAPES["llama-3-70b"].layers[0], attention=_WIDE, post_norms=True)
 LARGE_SHAPES = {
     "llama-3-8b": SHAPES["llama-3-8b"],
     "llama-3-70b": SHAPES["llama-3-70b"],
     "nemotron-4-340b": Architecture((_NEMOTRON,) * 96, 18_432, 256_000, 4096, NormSpec("layer", 1e-5, True), False),
+    "deepseek-v3": Architecture((_DEEPSEEK,) * 58, 7168, 129_280, 163_840, _RMS, False),
+    "rare-layers": replace(SHAPES["llama-3-70b"], layers=(_DEEPSEEK, _RARE), logit_soft_cap=30.0),
 }
 
 

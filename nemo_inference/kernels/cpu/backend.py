@@ -12,7 +12,7 @@ from torch import Tensor
 from nemo_inference.architecture import NormSpec
 from nemo_inference.kernels.cpu.packing import Packer, lazy_words
 from nemo_inference.kernels.fusion import fuse_norms, fuse_residuals
-from nemo_inference.kernels.interface import Batch, Compiled, Kernels, Reducer
+from nemo_inference.kernels.interface import Batch, Collectives, Compiled, Kernels
 from nemo_inference.kernels.ops import (
     Add,
     AllReduce,
@@ -43,13 +43,13 @@ class CpuKernels(Kernels):
         self._precise_packer = Packer(native, path, torch.float32)
         self._block_words = 0
 
-    def compile(self, program: Program, weights: WeightStore, all_reduce: Reducer) -> Compiled:
+    def compile(self, program: Program, weights: WeightStore, tp_group: Collectives) -> Compiled:
         program = fuse_norms(fuse_residuals(program))
         numbers = {program.input: 0}  # the native code numbers the buffers
         native = self._native.Program(self._machine)
         for op in program.ops:
             numbers.setdefault(op.output, len(numbers))
-            self._append(native, op, numbers, weights, all_reduce)
+            self._append(native, op, numbers, weights, tp_group)
         output = numbers[program.output]
 
         def run(input: Tensor, batch: Batch | None) -> Tensor:
@@ -78,7 +78,9 @@ class CpuKernels(Kernels):
     def sample(self, logits: Tensor, draws: Tensor) -> Tensor:
         return torch.from_numpy(np.array(self._machine.sample(logits.numpy(), draws.tolist()), np.int32))
 
-    def _append(self, native: Any, op: Op, numbers: dict[str, int], weights: WeightStore, all_reduce: Reducer) -> None:
+    def _append(
+        self, native: Any, op: Op, numbers: dict[str, int], weights: WeightStore, tp_group: Collectives
+    ) -> None:
         ends = numbers[op.input], numbers[op.output]
         match op:
             case Norm():
@@ -105,7 +107,7 @@ class CpuKernels(Kernels):
             case Concat():
                 native.concat(*ends, [(numbers[name] if name else -1, start, size) for name, start, size in op.runs])
             case AllReduce():
-                native.all_reduce(ends[0], lambda sums: all_reduce(torch.from_numpy(sums)))
+                native.all_reduce(ends[0], lambda sums: tp_group.all_reduce(torch.from_numpy(sums)))
             case Add():
                 native.add(*ends)
             case Select():

@@ -20,6 +20,8 @@ from nemo_inference.kernels.cuda.work import Work
 from nemo_inference.step import BLOCK_TOKENS
 
 _LOG2_E = 1.4426950408889634
+_SPAN_RESULT_BYTES, _LEAST_SPANS = 1 << 28, 4096  # room for the spans of a step's decoding rows
+_LARGE_ROWS = tl.constexpr(128)  # a tile of so many queries masks only keys at the diagonal or a window's edge
 _NOTHING = tl.constexpr(-1e30)  # the peak of no scores; finite, so that two of them differ by 0
 
 
@@ -61,11 +63,22 @@ class AttentionKernel:
         self._gpu = gpu
         self._heads = _Heads(*sizes, scale, _LOG2_E * spec.soft_cap, spec.window, keys)
         self._sinks = None if sinks is None else sinks * _LOG2_E
-        self._span_rows = max(16, triton.next_power_of_2(heads))
-        self._tile_rows = max(16 if padded > 256 else 32 if narrow else 64, self._span_rows)
-        self._stages = gpu.stages(3, 2 * keys * head_bytes, 2 * self._tile_rows * head_bytes)
-        self._warps = 8 if padded > 256 else 4
-        self.tile_tokens = self._tile_rows // heads
+        spans = max(16, triton.next_power_of_2(heads)), 8 if padded > 128 else 4  # rows and warps
+        tiles = max(16 if padded > 256 else 32 if narrow else 64, spans[0]), 8 if padded > 64 else 4
+        if gpu.one_tile_shape:
+            spans = tiles
+        elif gpu.capability == 90 and not narrow:  # on other GPUs, its registers would spill
+            tiles = max(_LARGE_ROWS.value, spans[0]), 8
+        self._span_options, self._tile_options = (
+            {
+                "ROWS": rows,
+                "num_warps": count,
+                "num_stages": gpu.stages(3, 2 * keys * head_bytes, 2 * rows * head_bytes),
+            }
+            for rows, count in (spans, tiles)
+        )
+        self.tile_tokens = tiles[0] // heads
+        self.most_spans = max(_LEAST_SPANS, _SPAN_RESULT_BYTES // (4 * spec.num_heads * size))
 
     def __call__(self, work: Work, queries: Tensor, cache: Tensor) -> Tensor:
         gpu, heads, sinks = self._gpu, self._heads, self._sinks
@@ -73,14 +86,12 @@ class AttentionKernel:
         shared = queries, cache, work.blocks, work.blocks.stride(0), work.counts
         if len(work.tiles):
             programs = min(len(work.tiles) * heads.kv_heads, 4 * gpu.processors)
-            options = {"ROWS": self._tile_rows, "num_warps": self._warps, "num_stages": self._stages}
-            gpu.launch(_attend_tiles, programs, *shared, work.tiles, sinks, out, H=heads, **options)
+            gpu.launch(_attend_tiles, programs, *shared, work.tiles, sinks, out, H=heads, **self._tile_options)
         pieces = len(work.spans) * heads.kv_heads
         mixes = queries.new_empty(pieces, heads.heads, heads.size, dtype=torch.float32)
         scales = mixes.new_empty(pieces, heads.heads, 2)
         programs = min(pieces, 8 * gpu.processors)
-        options = {"ROWS": self._span_rows, "num_warps": self._warps, "num_stages": self._stages}
-        gpu.launch(_attend_spans, programs, *shared, work.spans, mixes, scales, H=heads, **options)
+        gpu.launch(_attend_spans, programs, *shared, work.spans, mixes, scales, H=heads, **self._span_options)
         programs, rows = len(work.spreads) * heads.kv_heads, triton.next_power_of_2(heads.heads)
         gpu.launch(_join_spans, programs, work.spreads, mixes, scales, sinks, out, H=heads, ROWS=rows)
         return out
@@ -124,16 +135,22 @@ def _span(
         scores *= H.scale
         if CAP > 0:
             scores = capped(scores, CAP)
-        visible = key[None, :] <= position[:, None]
-        if H.window:
-            visible &= key[None, :] > position[:, None] - H.window
-        scores = tl.where(visible, scores, float("-inf"))
+        if ROWS < _LARGE_ROWS or (start + KEYS > first + 1) | ((H.window > 0) & (start <= last - H.window)):  # with its tensor-core instructions, a branch costs more than the mask
+            scores = _masked(scores, key, position, H)
         higher = tl.maximum(peak, tl.max(scores, 1))
         weights, fade = tl.exp2(scores - higher[:, None]).to(q.dtype), tl.exp2(peak - higher)[:, None]
         total = tl.dot(weights, ones, total * fade, "ieee")
         mix = tl.dot(weights, values, mix * fade, "ieee")
         peak = higher
     return peak, tl.max(total, 1), mix
+
+
+@triton.jit
+def _masked(scores: tl.tensor, key: tl.tensor, position: tl.tensor, H: tl.constexpr) -> tl.tensor:
+    visible = key[None, :] <= position[:, None]
+    if H.window:
+        visible &= key[None, :] > position[:, None] - H.window
+    return tl.where(visible, scores, float("-inf"))
 
 
 @triton.jit

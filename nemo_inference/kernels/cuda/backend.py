@@ -12,11 +12,24 @@ from nemo_inference.kernels.cuda import experts, pointwise, sampling
 from nemo_inference.kernels.cuda.attention import AttentionKernel
 from nemo_inference.kernels.cuda.gpu import Gpu
 from nemo_inference.kernels.cuda.matmul import Matrix, multiply
+from nemo_inference.kernels.cuda.norms import add_terms, normalize
 from nemo_inference.kernels.cuda.work import Work, cut
 from nemo_inference.kernels.eager import EagerKernels, EagerProgram, ForwardContext, Launch
-from nemo_inference.kernels.fusion import fuse_residuals
-from nemo_inference.kernels.interface import Batch, Reducer
-from nemo_inference.kernels.ops import Attention, Combine, GroupedLinear, Linear, Norm, Program, Route, Scale
+from nemo_inference.kernels.fusion import fuse_all_reduces, fuse_residuals
+from nemo_inference.kernels.interface import Batch, Collectives
+from nemo_inference.kernels.ops import (
+    AllReduce,
+    AllReduceAdd,
+    Attention,
+    Combine,
+    GroupedLinear,
+    Linear,
+    Norm,
+    Op,
+    Program,
+    Route,
+    Scale,
+)
 from nemo_inference.kernels.weights import Parameters, Weight, WeightStore, dense
 from nemo_inference.step import BLOCK_TOKENS
 
@@ -40,8 +53,8 @@ class TritonKernels(EagerKernels):
     def use_one_tile_shape(self) -> None:
         self.gpu = replace(self.gpu, one_tile_shape=True)
 
-    def compile(self, program: Program, weights: WeightStore, all_reduce: Reducer) -> EagerProgram:
-        return super().compile(fuse_residuals(program), weights, all_reduce)
+    def compile(self, program: Program, weights: WeightStore, tp_group: Collectives) -> EagerProgram:
+        return super().compile(fuse_all_reduces(fuse_residuals(program)), weights, tp_group)
 
     def allocate_cache(self, blocks: int) -> None:
         super().allocate_cache(blocks)
@@ -61,12 +74,41 @@ class TritonKernels(EagerKernels):
     def top(self, logprobs: Tensor, count: int) -> tuple[Tensor, Tensor]:
         return sampling.top(logprobs, count)
 
-    def _norm(self, op: Norm, weights: WeightStore, dtype: torch.dtype) -> Launch:
+    def _launch(self, op: Op, weights: WeightStore, tp_group: Collectives, dtype: torch.dtype) -> Launch:
+        match op:
+            case Norm():
+                return self._norm(op, weights, dtype, tp_group.size)
+            case AllReduce() | AllReduceAdd():
+                return self._all_reduce(op, weights, tp_group, dtype)
+        return super()._launch(op, weights, tp_group, dtype)
+
+    def _norm(self, op: Norm, weights: WeightStore, dtype: torch.dtype, ranks: int = 1) -> Launch:
         norm = weights.norm(op.weight, op.spec, self.device)
+        no_terms = torch.empty(0, dtype=self.dtype, device=self.device)
 
         def launch(context: ForwardContext) -> Tensor:
             x = context.buffers[op.input]
-            pointwise.normalize(self.gpu, op.spec, norm, x, out := torch.empty_like(x, dtype=dtype))
+            normalize(self.gpu, op.spec, norm, no_terms, ranks, x, out := torch.empty_like(x, dtype=dtype))
+            return out
+
+        return launch
+
+    def _all_reduce(self, op: Op, weights: WeightStore, tp_group: Collectives, dtype: torch.dtype) -> Launch:
+        """The ranks send their terms in the model's dtype."""
+        residual, norm = (op.residual, op.norm) if isinstance(op, AllReduceAdd) else (None, None)
+        weight = norm and weights.norm(norm.weight, norm.spec, self.device)
+
+        def launch(context: ForwardContext) -> Tensor:
+            mine = context.buffers[op.input].to(self.dtype)
+            terms = tp_group.exchange(mine, lambda share: add_terms(self.gpu, share, torch.empty_like(share[0])))
+            if not residual:
+                return add_terms(self.gpu, terms, torch.empty_like(mine, dtype=dtype))
+            hidden = context.buffers[residual]
+            if not (norm and weight):
+                return add_terms(self.gpu, terms, hidden, accumulate=True)
+            normalize(
+                self.gpu, norm.spec, weight, terms, tp_group.size, hidden, out := torch.empty_like(mine, dtype=dtype)
+            )
             return out
 
         return launch
@@ -85,15 +127,16 @@ class TritonKernels(EagerKernels):
         return launch
 
     def _attention(self, op: Attention, weights: WeightStore, layer: int) -> Launch:
-        spec, norms = op.spec, self._head_norms(op, weights)
+        spec, head_norms = op.spec, self._head_norms(op, weights)
         kernel = AttentionKernel(self.gpu, spec, self.dtype, self._vector(op.sinks, weights), op.latent_size)
         self._rotary_tables[rotary := (spec.rotary, op.context_length)] = torch.empty(0)
 
         def launch(context: ForwardContext) -> Tensor:
             qkv, cache = context.buffers[op.input], self._cache_layers[layer]
-            work = context.once(self._cut, spec.window, kernel.tile_tokens)
+            work = context.once(self._cut, spec.window, kernel.tile_tokens, kernel.most_spans)
             queries = qkv.new_empty(len(qkv), spec.num_heads * spec.head_size, dtype=self.dtype)
-            pointwise.rotate_and_cache(self.gpu, spec, norms, self._rotary_tables[rotary], qkv, work, queries, cache)
+            cos_sin = self._rotary_tables[rotary]
+            pointwise.rotate_and_cache(self.gpu, spec, head_norms, cos_sin, qkv, work, queries, cache)
             return self._attend(kernel, work, queries, cache)
 
         return launch
@@ -140,8 +183,8 @@ class TritonKernels(EagerKernels):
     def _multiply(self, matrix: Matrix, x: Tensor, out: Tensor) -> None:
         multiply(self.gpu, matrix, x, out)
 
-    def _cut(self, batch: Batch, window: int, tile_tokens: int) -> Work:
-        return cut(self.gpu, batch, window, tile_tokens)
+    def _cut(self, batch: Batch, window: int, tile_tokens: int, most_spans: int) -> Work:
+        return cut(self.gpu, batch, window, tile_tokens, most_spans)
 
     def _attend(self, kernel: AttentionKernel, work: Work, queries: Tensor, cache: Tensor) -> Tensor:
         return kernel(work, queries, cache)

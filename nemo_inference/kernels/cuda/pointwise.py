@@ -1,4 +1,4 @@
-"""Work on one token at a time: norms, scaling, and rotary embedding with the cache write."""
+"""Work on one token at a time: scaling, and rotary embedding with the cache write."""
 
 from typing import NamedTuple
 
@@ -8,8 +8,8 @@ from torch import Tensor
 
 from nemo_inference.architecture import AttentionSpec, NormSpec
 from nemo_inference.kernels.cuda.gpu import Gpu, take_turn
+from nemo_inference.kernels.cuda.norms import moments
 from nemo_inference.kernels.cuda.work import Work
-from nemo_inference.kernels.weights import Weight
 
 _MOST_VALUES = 4096  # in a tile of heads, so that it fits in the registers
 
@@ -20,24 +20,6 @@ class StackedNorms(NamedTuple):
     spec: NormSpec
     scales: Tensor
     biases: Tensor | None
-
-
-def normalize(gpu: Gpu, spec: NormSpec, norm: Weight, hidden: Tensor, out: Tensor) -> None:
-    padded = triton.next_power_of_2(width := len(norm.data))
-    if len(hidden):
-        gpu.launch(
-            _normalize,
-            len(hidden),
-            hidden,
-            norm.data,
-            norm.bias,
-            out,
-            WIDTH=width,
-            PADDED=padded,
-            CENTRED=spec.kind == "layer",
-            EPSILON=spec.epsilon,
-            num_warps=min(max(1, padded // 512), 16),
-        )
 
 
 def scale(gpu: Gpu, x: Tensor, factor: float, weight: Tensor | None, soft_cap: float) -> None:
@@ -113,40 +95,6 @@ def _scale(
 
 
 @triton.jit
-def _moments(
-    x: tl.tensor, inside: tl.tensor, WIDTH: tl.constexpr, CENTRED: tl.constexpr, EPSILON: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """What to take from the last axis, and what to multiply it by."""
-    mean = tl.sum(x, -1, keep_dims=True) / WIDTH if CENTRED else 0.0
-    x = tl.where(inside, x - mean, 0.0)
-    return mean, tl.rsqrt(tl.sum(x * x, -1, keep_dims=True) / WIDTH + EPSILON)
-
-
-@triton.jit
-def _normalize(
-    hidden: tl.tensor,
-    scale: tl.tensor,
-    bias: tl.tensor,
-    out: tl.tensor,
-    WIDTH: tl.constexpr,
-    PADDED: tl.constexpr,
-    CENTRED: tl.constexpr,
-    EPSILON: tl.constexpr,
-    CHAINED: tl.constexpr,
-) -> None:
-    channel = tl.arange(0, PADDED)
-    at, inside = tl.program_id(0).to(tl.int64) * WIDTH + channel, channel < WIDTH
-    scales = tl.load(scale + channel, inside)  # no kernel writes these
-    take_turn(CHAINED)
-    x = tl.load(hidden + at, inside, 0.0)
-    mean, factor = _moments(x, inside, WIDTH, CENTRED, EPSILON)
-    x = (x - mean) * factor * scales
-    if bias is not None:
-        x += tl.load(bias + channel, inside)
-    tl.store(out + at, x, inside)
-
-
-@triton.jit
 def _rotate_and_cache(
     qkv: tl.tensor,
     scale: tl.tensor,
@@ -192,7 +140,7 @@ def _rotate_and_cache(
     slot, position = tl.load(slots + token), tl.load(positions + token)
     x, y = tl.load(qkv + channel, inside, 0.0), tl.load(qkv + partner, rotated, 0.0)
     if scale is not None:
-        mean, factor = _moments(x, inside, SIZE, CENTRED, EPSILON)
+        mean, factor = moments(x, inside, SIZE, CENTRED, EPSILON)
         x = tl.where(normed, (x - mean) * factor * tl.load(scale + head * SIZE + channel, normed), x)
         y = (y - mean) * factor * tl.load(scale + head * SIZE + partner, rotated)
         if bias is not None:

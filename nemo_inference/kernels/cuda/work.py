@@ -17,8 +17,6 @@ from nemo_inference.kernels.cuda.tiles import SPAN_KEYS
 from nemo_inference.kernels.interface import Batch
 from nemo_inference.step import BLOCK_TOKENS
 
-MOST_SPANS = 4096
-
 
 class Work(NamedTuple):
     positions: Tensor
@@ -30,12 +28,12 @@ class Work(NamedTuple):
     spreads: Tensor  # [rows, 4]: token, first piece, pieces
 
 
-def cut(gpu: Gpu, batch: Batch, window: int, tile_tokens: int) -> Work:
+def cut(gpu: Gpu, batch: Batch, window: int, tile_tokens: int, most_spans: int) -> Work:
     """Rows that end `batch` may be empty, and tokens that end it may belong to no row."""
     tokens, (rows, width) = len(batch.tokens), batch.blocks.shape
     spans = rows * triton.cdiv(width * BLOCK_TOKENS, SPAN_KEYS)
-    tiles = 0 if tokens == 1 and spans <= MOST_SPANS else tokens // tile_tokens + rows
-    sizes = (tokens,), (2,), (min(spans, MOST_SPANS), 4), (tiles, 4), (rows, 4)
+    tiles = 0 if tokens == 1 and spans <= most_spans else tokens // tile_tokens + rows
+    sizes = (tokens,), (2,), (min(spans, most_spans), 4), (tiles, 4), (rows, 4)
     lists = (torch.empty(size, dtype=torch.int32, device=batch.tokens.device) for size in sizes)
     work = Work(batch.positions, batch.blocks, *lists)
     gpu.launch(
