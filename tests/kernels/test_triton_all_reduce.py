@@ -51,7 +51,8 @@ def test_the_sum_has_the_same_bits_gathered_or_scattered_and_wherever_a_stage_en
         return result
 
     total = run(False, (first,)).to(HALF).float() + others[0] + others[1] + others[2]
-    assert torch.equal(run(False, adding), hidden := x + total.to(HALF))
+    hidden = x + total.to(HALF)
+    assert torch.equal(run(False, adding), hidden)
     assert torch.equal(run(True, adding[:2]), total.to(HALF).float())
     fused = run(False, (*adding, last))
     assert torch.equal(run(True, (*adding, last)), fused)

@@ -63,6 +63,7 @@ def thread_group(store, rank, size):
 @pytest.mark.parametrize("width", [6, 5], ids=["in shares", "whole"])
 def test_every_rank_of_a_stage_gets_the_whole_hidden_state(width, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))
+    monkeypatch.setattr(dist.distributed_c10d, "get_global_rank", lambda group, rank: rank)  # there is no world
     store, hidden = dist.HashStore(), torch.arange(3.0 * width).view(3, width)
 
     def take_part(rank):

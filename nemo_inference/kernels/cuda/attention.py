@@ -6,6 +6,7 @@ them in order, whether one program walked through all the spans or each had a pr
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import triton
@@ -46,6 +47,11 @@ class _Heads:
     block: int = BLOCK_TOKENS
 
 
+class _QueryTile(NamedTuple):
+    rows: int
+    warps: int
+
+
 class AttentionKernel:
     def __init__(
         self, gpu: Gpu, spec: AttentionSpec, dtype: torch.dtype, sinks: Tensor | None = None, latent_size: int = 0
@@ -63,21 +69,12 @@ class AttentionKernel:
         self._gpu = gpu
         self._heads = _Heads(*sizes, scale, _LOG2_E * spec.soft_cap, spec.window, keys)
         self._sinks = None if sinks is None else sinks * _LOG2_E
-        spans = max(16, triton.next_power_of_2(heads)), 8 if padded > 128 else 4  # rows and warps
-        tiles = max(16 if padded > 256 else 32 if narrow else 64, spans[0]), 8 if padded > 64 else 4
-        if gpu.one_tile_shape:
-            spans = tiles
-        elif gpu.capability == 90 and not narrow:  # on other GPUs, its registers would spill
-            tiles = max(_LARGE_ROWS.value, spans[0]), 8
-        self._span_options, self._tile_options = (
-            {
-                "ROWS": rows,
-                "num_warps": count,
-                "num_stages": gpu.stages(3, 2 * keys * head_bytes, 2 * rows * head_bytes),
-            }
-            for rows, count in (spans, tiles)
-        )
-        self.tile_tokens = tiles[0] // heads
+        spans, tiles = _tile_shapes(gpu, heads, padded, narrow)
+        stages = gpu.stages(3, 2 * keys * head_bytes, 2 * tiles.rows * head_bytes)
+        self._span_options = {"ROWS": spans.rows, "num_warps": spans.warps, "num_stages": stages}
+        # Left to itself, the assembler may spill a few registers to fit one more program on a processor.
+        self._tile_options = {"ROWS": tiles.rows, "num_warps": tiles.warps, "num_stages": stages, "maxnreg": 255}
+        self.tile_tokens = tiles.rows // heads
         self.most_spans = max(_LEAST_SPANS, _SPAN_RESULT_BYTES // (4 * spec.num_heads * size))
 
     def __call__(self, work: Work, queries: Tensor, cache: Tensor) -> Tensor:
@@ -95,6 +92,15 @@ class AttentionKernel:
         programs, rows = len(work.spreads) * heads.kv_heads, triton.next_power_of_2(heads.heads)
         gpu.launch(_join_spans, programs, work.spreads, mixes, scales, sinks, out, H=heads, ROWS=rows)
         return out
+
+
+def _tile_shapes(gpu: Gpu, heads: int, padded: int, narrow: bool) -> tuple[_QueryTile, _QueryTile]:
+    """For a decoding row's spans, and for prefill: the largest whose registers do not spill."""
+    spans = _QueryTile(max(16, triton.next_power_of_2(heads)), 8 if padded > 128 else 4)
+    tiles = _QueryTile(max(16 if padded > 256 else 32 if narrow else 64, spans.rows), 8 if padded > 64 else 4)
+    if gpu.one_tile_shape:
+        return tiles, tiles
+    return spans, _QueryTile(max(_LARGE_ROWS.value, spans.rows), 8) if gpu.capability == 90 and not narrow else tiles
 
 
 @triton.jit
@@ -135,22 +141,18 @@ def _span(
         scores *= H.scale
         if CAP > 0:
             scores = capped(scores, CAP)
-        if ROWS < _LARGE_ROWS or (start + KEYS > first + 1) | ((H.window > 0) & (start <= last - H.window)):  # with its tensor-core instructions, a branch costs more than the mask
-            scores = _masked(scores, key, position, H)
+        # With a smaller tile's tensor-core instructions, the branch would send the scores through shared memory.
+        if ROWS < _LARGE_ROWS or (start + KEYS > first + 1) | ((H.window > 0) & (start <= last - H.window)):
+            visible = key[None, :] <= position[:, None]
+            if H.window:
+                visible &= key[None, :] > position[:, None] - H.window
+            scores = tl.where(visible, scores, float("-inf"))
         higher = tl.maximum(peak, tl.max(scores, 1))
         weights, fade = tl.exp2(scores - higher[:, None]).to(q.dtype), tl.exp2(peak - higher)[:, None]
         total = tl.dot(weights, ones, total * fade, "ieee")
         mix = tl.dot(weights, values, mix * fade, "ieee")
         peak = higher
     return peak, tl.max(total, 1), mix
-
-
-@triton.jit
-def _masked(scores: tl.tensor, key: tl.tensor, position: tl.tensor, H: tl.constexpr) -> tl.tensor:
-    visible = key[None, :] <= position[:, None]
-    if H.window:
-        visible &= key[None, :] > position[:, None] - H.window
-    return tl.where(visible, scores, float("-inf"))
 
 
 @triton.jit
