@@ -9,6 +9,7 @@ from pydantic import UUID4, BaseModel, Field, StringConstraints, TypeAdapter
 from nemo_inference.engine import grammar
 from nemo_inference.errors import InvalidRequestError
 from nemo_inference.frontend.constraints import Constraint, choice_constraint, json_value
+from tests.support.runners import allowed_ids
 
 Colour, Level = Enum("Colour", {"RED": "red", "BLUE": "blue"}), IntEnum("Level", ["LOW", "HIGH"])
 UUID = "123e4567-e89b-42d3-a456-426614174000"
@@ -76,10 +77,10 @@ def allowed(server, schema, strict, *values):
     def allows(value):
         state, [end] = compiled.fork(), server.frontend.eos_ids
         for id in server.frontend.tokenizer.encode(json.dumps(value)):
-            if not state.allowed()[id]:
+            if not allowed_ids(state)[id]:
                 return False
             state.is_complete([id])
-        return bool(state.allowed()[end])
+        return bool(allowed_ids(state)[end])
 
     return list(map(allows, values))
 
@@ -114,4 +115,4 @@ def test_a_grammar_whose_compilation_timed_out_is_tried_again(tiny, monkeypatch)
         patch.setattr(grammar, "COMPILE_SECONDS", 0.001)
         with pytest.raises(InvalidRequestError, match="seconds to compile"):
             tiny.frontend.grammars.compile("choice", lark)
-    assert tiny.frontend.grammars.compile("choice", lark).allowed().any()
+    assert allowed_ids(tiny.frontend.grammars.compile("choice", lark)).any()

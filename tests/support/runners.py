@@ -4,6 +4,8 @@ import queue
 import zlib
 from collections import defaultdict
 
+import numpy as np
+
 from nemo_inference.query import Output
 from nemo_inference.step import BLOCK_TOKENS, blocks_for
 from tests.support.servers import PATIENCE
@@ -20,6 +22,13 @@ def continuation(prompt, count):
     for _ in range(count):
         tokens.append(next_token(tokens))
     return tokens[len(prompt) :]
+
+
+def allowed_ids(grammar):
+    [bits], [error] = grammar.masks([grammar])
+    if error:
+        raise error
+    return np.unpackbits(bits, bitorder="little")
 
 
 class HashRunner:
@@ -128,6 +137,6 @@ class Scripted(Wrapper):
             self.prompt, done = row.query.prompt, row.tokens[len(row.query.prompt) :]
             if output.token is not None and done == self.script[: len(done)]:
                 wanted = [*self.script, 2][len(done)]
-                if not (it := row.query.grammar) or it.masks([it])[0][0, wanted // 8] >> wanted % 8 & 1:
+                if not row.query.grammar or allowed_ids(row.query.grammar)[wanted]:
                     output.token = wanted
         return outputs
