@@ -68,7 +68,7 @@ setup(
         "indexed-gzip>=1.9,<2",
         "jinja2>=3.1.6,<4",
         "llguidance>=1.9,<2",
-        "megatron-core>=0.16.1,<0.22",  # from 0.17 on, it needs Python 3.12
+        "megatron-core>=0.16.1,<0.21",  # 0.21 wants a process group even for a size of 1
         "numpy>=1.26,<3",
         "omegaconf>=2.3,<3",
         "orjson>=3.9,<4",

@@ -115,7 +115,8 @@ class _Subject:
         """Each op's output is replaced by the reference's once it has been compared, so errors do not add up."""
         length = min(PROBE_TOKENS, most_tokens, self._shape.context_length)
         step, expected, problems = [prompt_row(self._shape, 0, length, scored=True)], deque[tuple[str, Tensor]](), []
-        tolerance = max(1e-3, 8 * torch.finfo(self._ours.dtype).eps)  # a wrong kernel is out by about 1
+        # A wrong kernel is out by about 1. Rounding the queries of Gemma 4's unscaled attention costs up to 7 eps.
+        tolerance = max(1e-3, 16 * torch.finfo(self._ours.dtype).eps)
 
         def compare(op: Op, buffers: dict[str, Tensor]) -> None:
             while (written := expected.popleft())[0] != op.output:

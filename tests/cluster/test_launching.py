@@ -8,13 +8,16 @@ import sys
 import threading
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
 from transformers import AutoTokenizer
 
 from nemo_inference.cluster import job as cluster_job
 from nemo_inference.cluster import launcher
 from nemo_inference.parallel import Layout
+from nemo_inference.runner.ranks import _check_gpus
 from tests.compat.recordings import FIXTURES, recorded
 from tests.support.jobs import (
     AS_MODULE,
@@ -229,3 +232,11 @@ def test_nccl_s_groups_are_destroyed_at_exit_without_waiting_for_ever(monkeypatc
     hook()
     until(lambda: calls)
     stuck.set()
+
+
+@pytest.mark.parametrize(("visible", "warns"), [(1, True), (2, False)])
+def test_ranks_that_cannot_see_each_other_s_gpus_are_told_how_to_ask_slurm(monkeypatch, caplog, visible, warns):
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(uuid="a"))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: visible)
+    _check_gpus(SimpleNamespace(exchange=lambda mine: [mine, "b"], local_ranks=[0, 1]), None, Layout(2))
+    assert ("ask for --gpus-per-node" in caplog.text) == warns

@@ -1,11 +1,17 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from nemo_inference.checkpoints.layout import parameters
 from nemo_inference.checkpoints.random_weights import SHAPES
 from nemo_inference.errors import StartupError
+from nemo_inference.kernels.reference import TorchKernels
+from nemo_inference.runner.loading import _profile
 from nemo_inference.runner.memory import GpuMemory
 from nemo_inference.settings import Settings
+from nemo_inference.step import blocks_for
+from tests.support.shapes import build, random_architecture
 
 GIB, BLOCK = 2**30, 2**22
 
@@ -59,3 +65,15 @@ def test_weights_that_leave_no_room_for_a_step_are_refused_likewise(free):
     free[0] = 10 * GIB
     with pytest.raises(StartupError, match="--tensor-parallel 4"):
         allowance.cache_blocks(BLOCK, 3 * GIB)
+
+
+@torch.inference_mode()
+def test_the_memory_profile_runs_a_plain_and_a_scored_step_with_the_longest_block_table():
+    shape, widths = random_architecture(0), []
+    model = build(TorchKernels(torch.float32, torch.device("cpu")), shape)
+    model.gpt.register_forward_pre_hook(
+        lambda *call: widths.append(call[2]["packed_seq_params"].blocks.shape[1]), with_kwargs=True
+    )
+    memory = SimpleNamespace(peak=lambda work: work() or 100)
+    assert _profile(model, memory, Settings(max_batch_size=4), 40) == 200
+    assert widths == [blocks_for(shape.context_length)] * 2

@@ -7,7 +7,7 @@ import sys
 import weakref
 from contextlib import nullcontext
 from dataclasses import replace
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import numpy as np
 import pytest
@@ -16,6 +16,7 @@ import torch
 from nemo_inference.errors import StartupError, StepError
 from nemo_inference.frontend.model import LoadedModel
 from nemo_inference.query import LogitBias, Query, Sampling, Scoring
+from nemo_inference.runner import loading
 from nemo_inference.runner.loading import differing_sizes
 from nemo_inference.runner.runner import ModelRunner, _facts
 from nemo_inference.settings import KernelChoice, Settings
@@ -106,6 +107,22 @@ def test_the_probe_at_start_up_passes_triton_and_notices_a_size_that_rounds_othe
 
     skewed.sizes = graph_runner.sizes
     assert differing_sizes(model, skewed, 3) == [4]
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        (None, "graphs for steps of 4 tokens give other bits"),
+        (RuntimeError("no"), "while a CUDA graph was captured: no"),
+    ],
+)
+@torch.inference_mode()
+def test_a_graph_that_differs_or_cannot_be_captured_stops_the_start(loaded, monkeypatch, error, message):
+    settings, runner = loaded
+    monkeypatch.setattr(loading, "CudaGraphRunner", lambda *_: Mock(capture=Mock(side_effect=error)))
+    monkeypatch.setattr(loading, "differing_sizes", lambda *_: [4])
+    with pytest.raises(StartupError, match=f"{message}.*--kernels torch"):
+        loading._graph_runner(runner.stage.model, settings, runner.ranks, 16, 4)
 
 
 def test_a_closed_runner_holds_no_memory_and_no_graph():
