@@ -16,7 +16,7 @@ from torch import Tensor
 from gpu_check import timing
 from gpu_check.report import Report
 from gpu_check.rival import transformers_rate
-from gpu_check.server import Scale, Server, launched, layouts
+from gpu_check.server import CheckSize, Server, launched, layouts
 from gpu_check.subject import serving
 from nemo_inference.checkpoints.random_weights import SHAPES
 from nemo_inference.host import usable_cores
@@ -28,7 +28,7 @@ _MOST_ERROR = 0.05  # in a log-probability, on average; a wrong kernel is out by
 
 
 class Check:
-    def __init__(self, scale: Scale, device: str, ranks: int, report: Report) -> None:
+    def __init__(self, scale: CheckSize, device: str, ranks: int, report: Report) -> None:
         self.scale, self.device, self.ranks, self.report = scale, device, ranks, report
         self.logprobs: Tensor | None = None  # our kernels'
         self.expected: Tensor | None = None  # the torch back end's
@@ -177,9 +177,9 @@ def main(
             out.line(f"- {line}")
         return
     if on_gpu:
-        check = Check(Scale(shape, 256, 1, rounds), "cuda", torch.cuda.device_count(), out)
+        check = Check(CheckSize(shape, 256, 1, rounds), "cuda", torch.cuda.device_count(), out)
     else:
-        check = Check(Scale(shape, 4, 16, rounds), "cpu", 2, out)
+        check = Check(CheckSize(shape, 4, 16, rounds), "cpu", 2, out)
     for part, title in _PARTS.items():
         if part not in (skip or []):
             with out.section(title):

@@ -7,24 +7,23 @@ import torch
 import transformers
 
 from gpu_check import load
-from gpu_check.server import Scale
+from gpu_check.server import CheckSize
 from nemo_inference.bench.workloads import Request
 from nemo_inference.checkpoints.random_weights import ROTARY_BASE, SHAPES
 
 _MOST_SECONDS = 60
 
 
-def transformers_rate(scale: Scale, device: str) -> float:
+def transformers_rate(scale: CheckSize, device: str) -> float:
     """Output tokens a second, until all requests have ended or a minute has passed."""
     shape = SHAPES[scale.shape]
-    layer = shape.layers[0]
     config = transformers.AutoConfig.for_model(
         "llama",
         num_hidden_layers=shape.num_layers,
         hidden_size=shape.hidden_size,
-        num_attention_heads=layer.attention.num_heads,
-        num_key_value_heads=layer.attention.num_kv_heads,
-        intermediate_size=layer.mlp.intermediate_size,
+        num_attention_heads=shape.first_attention.num_heads,
+        num_key_value_heads=shape.first_attention.num_kv_heads,
+        intermediate_size=shape.first_mlp.intermediate_size,
         vocab_size=shape.vocab_size,
         max_position_embeddings=shape.context_length,
         tie_word_embeddings=shape.tied_embeddings,

@@ -27,7 +27,7 @@ _START_SECONDS, _STOP_SECONDS = 900, 60
 
 
 @dataclass(frozen=True)
-class Scale:
+class CheckSize:
     shape: str
     callers: int
     shrink: int  # divides the lengths of prompts and answers
@@ -45,7 +45,7 @@ class Scale:
 
 @dataclass(frozen=True)
 class Server:
-    scale: Scale
+    scale: CheckSize
     url: str
 
     def http_rate(self, callers: int) -> float:
@@ -100,7 +100,7 @@ def layouts(shape: Architecture, ranks: int) -> list[Layout]:
 
 
 @contextmanager
-def launched(scale: Scale, layout: Layout) -> Iterator[Server]:
+def launched(scale: CheckSize, layout: Layout) -> Iterator[Server]:
     """`nemo-inference serve`, which starts its own ranks. It must also stop cleanly."""
     sizes = {"tensor-parallel": layout.tensor, "pipeline-parallel": layout.pipeline, "data-parallel": layout.data}
     with tempfile.TemporaryDirectory() as folder, (log := Path(folder, "log")).open("w") as file:

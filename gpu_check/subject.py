@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from gpu_check import load
-from gpu_check.server import Scale, Server
+from gpu_check.server import CheckSize, Server
 from nemo_inference.bench.workloads import Request
 from nemo_inference.frontend.frontend import Frontend
 from nemo_inference.frontend.model import LoadedModel
@@ -69,6 +69,7 @@ class _Unpaged:
     def __init__(self, runner: Runner) -> None:
         self.depth, self.stages = runner.depth, runner.stages
         self.step_tokens, self.draft_budget, self.cache_blocks = runner.step_tokens, 0, runner.cache_blocks
+        self.cache_states = runner.cache_states
         self._runner = runner
 
     def collect(self) -> list[Output]:
@@ -82,7 +83,7 @@ class _Unpaged:
 
 
 @contextmanager
-def serving(scale: Scale, kind: Any = None, unpaged: bool = False, **options: Any) -> Iterator[Subject]:
+def serving(scale: CheckSize, kind: Any = None, unpaged: bool = False, **options: Any) -> Iterator[Subject]:
     settings = Settings(model=scale.shape, random_weights=True, max_batch_size=scale.callers, **options)
     settings = replace(settings, prefix_cache=not unpaged)
     model = LoadedModel(settings, backend=kind and _OtherKernels(settings, kind))

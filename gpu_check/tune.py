@@ -34,7 +34,7 @@ def tune(shape: Architecture, shown: int = 4) -> Iterator[str]:
     with ProcessPoolExecutor(min(16, usable_cores()), multiprocessing.get_context("spawn")) as pool:
         list(pool.map(_compile, _CANDIDATES))
     gpu, width = Gpu.of(torch.device("cuda")), shape.hidden_size
-    attention, mlp = shape.layers[0].attention, shape.layers[0].mlp
+    attention, mlp = shape.first_attention, shape.first_mlp
     for name, outputs, inputs, kind in (
         ("qkv", (attention.num_heads + 2 * attention.num_kv_heads) * attention.head_size, width, _PLAIN),
         ("projection", width, attention.num_heads * attention.head_size, _ADDING),

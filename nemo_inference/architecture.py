@@ -10,7 +10,7 @@ from nemo_inference.errors import StartupError
 # "swigluoai" is gpt-oss's, and always gated: gelu_sigmoid(min(gate, 7)) * (clamp(up, -7, 7) + 1).
 Activation = Literal["gelu", "gelu_tanh", "gelu_sigmoid", "relu", "squared_relu", "silu", "swigluoai"]
 
-_MAX_EXPERTS = 4096
+_MAX_EXPERTS = _MAX_RANKS = 4096
 
 
 @dataclass(frozen=True)
@@ -63,6 +63,7 @@ class AttentionSpec:
     sinks: bool = False  # each head has a learned score, which joins the softmax and has no value
     query_scaling: QueryScaling | None = None
     latent: LatentSpec | None = None
+    output_gate: bool = False  # the heads' results are multiplied by the sigmoid of another projection of the input
 
     @property
     def queries_per_kv(self) -> int:
@@ -80,7 +81,7 @@ class AttentionSpec:
     def matrix_weights(self, hidden_size: int) -> int:
         queries = self.num_heads * self.head_size
         if not (latent := self.latent):
-            return hidden_size * (2 * queries + self.cached_values)
+            return hidden_size * ((2 + self.output_gate) * queries + self.cached_values)
         values = self.num_heads * latent.value_size
         to_queries = (hidden_size + queries) * latent.query_rank or hidden_size * queries
         from_latent = latent.kv_rank * (queries - self.num_heads * self.rotary_size + values)
@@ -92,6 +93,57 @@ class AttentionSpec:
 
     def shard(self, ranks: int) -> "AttentionSpec":
         return replace(self, num_heads=self.num_heads // ranks, num_kv_heads=max(1, self.num_kv_heads // ranks))
+
+
+@dataclass(frozen=True)
+class RecurrenceSpec:
+    """A Mamba-2 or gated delta layer. Each head has a state of [key size, head size] instead of a KV cache.
+
+    Mamba's B, C and x are its keys, queries and values, which pass through a short causal convolution first.
+    """
+
+    kind: Literal["mamba2", "gated_delta"]
+    num_heads: int
+    num_groups: int  # of heads that share their keys and queries
+    key_size: int
+    head_size: int
+    conv_size: int
+    conv_bias: bool = False
+    bias: bool = False  # on the two projections
+
+    def __post_init__(self) -> None:
+        sizes = self.num_heads, self.num_groups, self.key_size, self.head_size, self.conv_size - 1
+        if min(sizes) < 1 or self.num_heads % self.num_groups:
+            raise StartupError(f"a recurrent layer cannot have these sizes: {self}")
+
+    @property
+    def columns(self) -> dict[str, int]:
+        """The parts of the input projection, in Megatron's order. Keys, queries and values lie together."""
+        values, keys, heads = self.num_heads * self.head_size, self.num_groups * self.key_size, self.num_heads
+        if self.kind == "mamba2":
+            return {"gate": values, "value": values, "key": keys, "query": keys, "dt": heads}
+        return {"query": keys, "key": keys, "value": values, "gate": values, "beta": heads, "dt": heads}
+
+    @property
+    def convolved(self) -> dict[str, int]:
+        return {name: size for name, size in self.columns.items() if name in ("query", "key", "value")}
+
+    @property
+    def state_values(self) -> int:
+        """For each sequence: the convolution's last inputs, and the heads' states."""
+        return (self.conv_size - 1) * sum(self.convolved.values()) + self.num_heads * self.key_size * self.head_size
+
+    def start_of(self, part: str) -> int:
+        return sum(list(self.columns.values())[: list(self.columns).index(part)])
+
+    def matrix_weights(self, hidden_size: int) -> int:
+        return hidden_size * (sum(self.columns.values()) + self.columns["value"])
+
+    def splits_into(self, ranks: int) -> bool:
+        return self.num_groups % ranks == 0
+
+    def shard(self, ranks: int) -> "RecurrenceSpec":
+        return replace(self, num_heads=self.num_heads // ranks, num_groups=self.num_groups // ranks)
 
 
 @dataclass(frozen=True)
@@ -136,6 +188,7 @@ class ExpertsSpec:
     shared: MlpSpec | None = None  # an expert that every token takes
     shared_gate: bool = False  # its output is multiplied by the sigmoid of a learned projection
     branch_norms: bool = False  # as in Gemma 4, the router, the experts and the shared expert have norms of their own
+    latent_size: int = 0  # if not 0, the experts work on a projection of this size, and their sum is projected back
     expert_parallel: int = 1  # the ranks among which whole experts are dealt; with 1, ranks split each expert
 
     def __post_init__(self) -> None:
@@ -164,11 +217,12 @@ class ExpertsSpec:
 
 @dataclass(frozen=True)
 class LayerSpec:
-    """Two sublayers. Each reads the residual stream, and adds its result to it."""
+    """Up to two sublayers that add to the residual stream: attention or a recurrence, and then an MLP."""
 
-    attention: AttentionSpec
-    mlp: MlpSpec  # with `experts`, that of each
+    attention: AttentionSpec | None
+    mlp: MlpSpec | None  # with `experts`, that of each
     experts: ExpertsSpec | None = None
+    recurrence: RecurrenceSpec | None = None
     pre_norms: bool = True  # on each sublayer's input
     post_norms: bool = False  # on each sublayer's result
     parallel: bool = False  # the MLP reads the stream as it was before the attention
@@ -176,21 +230,38 @@ class LayerSpec:
     output_scale: bool = False  # a learned number multiplies the stream after the layer
 
     def splits_into(self, ranks: int) -> bool:
-        parts = self.attention, self.experts if self._deals_experts else self.mlp, self.experts and self.experts.shared
+        parts = (
+            self.attention,
+            self.recurrence,
+            self.experts if self._deals_experts else self.mlp,
+            self.experts and self.experts.shared,
+        )
         return all(part.splits_into(ranks) for part in parts if part)
+
+    def split_sizes(self) -> str:
+        """What tensor parallelism divides, in words."""
+        attention, recurrence, shared = self.attention, self.recurrence, self.experts and self.experts.shared
+        parts = [f"{attention.num_heads} heads, {attention.num_kv_heads} key-value heads"] if attention else []
+        parts += [f"{recurrence.num_groups} groups of recurrent heads"] if recurrence else []
+        return " and ".join(parts + [f"an MLP of width {it.intermediate_size}" for it in (self.mlp, shared) if it])
 
     def shard(self, ranks: int) -> "LayerSpec":
         experts = self.experts and self.experts.shard(ranks)
-        mlp = self.mlp if self._deals_experts else self.mlp.shard(ranks)
-        return replace(self, attention=self.attention.shard(ranks), mlp=mlp, experts=experts)
+        mlp = self.mlp if self._deals_experts else self.mlp and self.mlp.shard(ranks)
+        attention, recurrence = (
+            self.attention and self.attention.shard(ranks),
+            self.recurrence and self.recurrence.shard(ranks),
+        )
+        return replace(self, attention=attention, mlp=mlp, experts=experts, recurrence=recurrence)
 
     def matrix_weights(self, hidden_size: int) -> int:
         """Those that one token multiplies."""
-        mlp = self.mlp.matrix_weights(hidden_size)
+        latent = self.experts.latent_size if self.experts else 0
+        mlp = self.mlp.matrix_weights(latent or hidden_size) if self.mlp else 0
         if experts := self.experts:
             shared = experts.shared.matrix_weights(hidden_size) if experts.shared else 0
-            mlp = experts.router.top_k * mlp + shared + experts.num_experts * hidden_size
-        return self.attention.matrix_weights(hidden_size) + mlp
+            mlp = experts.router.top_k * mlp + shared + (experts.num_experts + 2 * latent) * hidden_size
+        return mlp + sum(part.matrix_weights(hidden_size) for part in (self.attention, self.recurrence) if part)
 
     @property
     def _deals_experts(self) -> bool:
@@ -213,6 +284,22 @@ class Architecture:
     @property
     def num_layers(self) -> int:
         return len(self.layers)
+
+    @property
+    def first_attention(self) -> AttentionSpec:
+        """For a format that has room for only one. A model without any gets the smallest."""
+        return next(
+            (layer.attention for layer in self.layers if layer.attention), AttentionSpec(1, 1, self.hidden_size)
+        )
+
+    @property
+    def first_mlp(self) -> MlpSpec:
+        """Likewise."""
+        return next((layer.mlp for layer in self.layers if layer.mlp), MlpSpec(1, "gelu", gated=False))
+
+    @property
+    def is_recurrent(self) -> bool:
+        return any(layer.recurrence for layer in self.layers)
 
     @property
     def layer_weights(self) -> int:
@@ -243,15 +330,14 @@ class Architecture:
         return replace(self, layers=tuple(layers))
 
     def tensor_parallel_sizes(self) -> list[int]:
-        layers, sizes = set(self.layers), range(1, self.layers[0].attention.num_heads + 1)
+        layers, sizes = set(self.layers), range(1, _MAX_RANKS + 1)
         return [size for size in sizes if all(layer.splits_into(size) for layer in layers)]
 
     def shard(self, ranks: int) -> "Architecture":
         """One tensor-parallel rank's part. The last rank's vocabulary is filled up with zeros."""
         if misfit := next((layer for layer in self.layers if not layer.splits_into(ranks)), None):
             raise StartupError(
-                f"--tensor-parallel {ranks} cannot split {misfit.attention.num_heads} heads, "
-                f"{misfit.attention.num_kv_heads} key-value heads and an MLP of width {misfit.mlp.intermediate_size}; "
+                f"--tensor-parallel {ranks} cannot split {misfit.split_sizes()}; "
                 f"the sizes that can are {', '.join(map(str, self.tensor_parallel_sizes()))}"
             )
         layers = tuple(layer.shard(ranks) for layer in self.layers)

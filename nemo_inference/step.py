@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from nemo_inference.history import TokenHistory
 from nemo_inference.query import Output, Query, Ticket
@@ -15,6 +15,18 @@ def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_TOKENS)
 
 
+NO_STATE = -1
+
+
+class StateSlots(NamedTuple):
+    """Where a row's recurrent layers find their state and leave it. No other row of the step writes these slots."""
+
+    source: int  # NO_STATE at the start of a sequence
+    target: int  # it may be the source
+    snapshot: int = NO_STATE  # gets a copy of the state as it is after the sequence's first `snapshot_at` tokens
+    snapshot_at: int = 0
+
+
 @dataclass(slots=True)
 class Row:
     """One query's share of a step: compute `tokens[start:stop]`."""
@@ -24,11 +36,12 @@ class Row:
     tokens: Sequence[int]  # all that are known: the prompt, then the output so far
     start: int
     stop: int
-    blocks: Sequence[int]
+    blocks: Sequence[int]  # for each BLOCK_TOKENS positions in turn, a block for each cache group
     logits: int  # how many of the positions before `stop` need logits
     samples: bool  # `stop` is the end of the sequence
     drafts: int = 0  # this many of the last tokens are draft tokens, and a token is sampled after each of them too
     history: TokenHistory | None = None  # its sequence's, for penalties
+    state: StateSlots | None = None  # if the model has recurrent layers
 
     @property
     def awaits_token(self) -> bool:
@@ -60,6 +73,7 @@ class Runner(Protocol):
     step_tokens: int  # the most tokens in a step
     draft_budget: int  # a step of this many tokens costs little more than a step of one; 0 without speculation
     cache_blocks: int
+    cache_states: int  # slots for the state of the recurrent layers; 0 if there are none
 
     def submit(self, step: Step) -> None:
         """Start a step."""

@@ -67,7 +67,7 @@ def weights_fingerprint(checkpoint: Checkpoint) -> dict[str, Any]:
 def shape_fingerprint(shape: Architecture) -> dict[str, Any]:
     facts = {_VERSION_1_KEYS.get(name, name): value for name, value in shape.options().items()}
     facts.pop("experts.expert_parallel", None)  # a layout, and no part of the model
-    facts["rotary frequencies"] = _digest(_rounded(facts["rotary frequencies"]))
+    facts["rotary frequencies"] = _digest(_rounded(facts.get("rotary frequencies")))
     return facts
 
 

@@ -5,7 +5,15 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from nemo_inference.architecture import Architecture, AttentionSpec, ExpertsSpec, LatentSpec, LayerSpec, MlpSpec
+from nemo_inference.architecture import (
+    Architecture,
+    AttentionSpec,
+    ExpertsSpec,
+    LatentSpec,
+    LayerSpec,
+    MlpSpec,
+    RecurrenceSpec,
+)
 from nemo_inference.checkpoints import names
 
 
@@ -38,7 +46,7 @@ class Slot(NamedTuple):
 class _Module(NamedTuple):
     name: str
     parts: tuple[int, ...]
-    inputs: int | None  # None for a vector
+    inputs: int | tuple[int, ...] | None  # None for a vector
     bias: bool = False
     groups: int = 1
     expert: int | None = None
@@ -77,7 +85,9 @@ def lost_options(shape: Architecture, written: Architecture) -> list[str]:
 
 def _slots(layer: int | None, modules: Iterable[_Module]) -> Iterator[Slot]:
     for name, parts, inputs, bias, groups, expert in modules:
-        yield Slot(layer, name, ".weight", parts, (inputs,) if inputs else (), groups, expert)
+        yield Slot(
+            layer, name, ".weight", parts, (inputs,) if isinstance(inputs, int) else inputs or (), groups, expert
+        )
         if bias:
             yield Slot(layer, name, ".bias", parts, (), groups, expert)
 
@@ -97,18 +107,21 @@ def _outer_modules(shape: Architecture) -> list[_Module]:
 def _layer_modules(shape: Architecture, layer: LayerSpec, local: bool) -> Iterator[_Module]:
     """Jobs store a checksum that follows this order, so it is fixed for the layers that a release could run."""
     attention, size = layer.attention, shape.hidden_size
-    if attention.query_key_norms:
+    if attention and attention.query_key_norms:
         heads = (attention.num_heads, attention.num_kv_heads) if attention.norms_span_heads else (1, 1)
         for name, count in zip((names.QUERY_NORM, names.KEY_NORM), heads, strict=True):
             yield _norm(name, shape, count * attention.head_size)
-    if layer.pre_norms:
+    if layer.pre_norms and (attention or layer.recurrence):
         yield _norm(names.ATTENTION_NORM, shape, size)
-    yield from _latent(size, attention, attention.latent) if attention.latent else _attention(size, attention)
-    if layer.pre_norms:
+    if attention:
+        yield from _latent(size, attention, attention.latent) if attention.latent else _attention(size, attention)
+    elif layer.recurrence:
+        yield from _recurrence(size, layer.recurrence)
+    if layer.pre_norms and layer.mlp:
         yield _norm(names.MLP_NORM, shape, size)
-    if layer.experts:
+    if layer.mlp and layer.experts:
         yield from _experts(shape, layer.experts, layer.mlp, local)
-    else:
+    elif layer.mlp:
         yield from _mlp(size, layer.mlp, names.FC1, names.FC2)
     if layer.post_norms:
         yield from (_norm(name, shape, size) for name in (names.POST_ATTENTION_NORM, names.POST_MLP_NORM))
@@ -120,8 +133,21 @@ def _attention(size: int, spec: AttentionSpec) -> Iterator[_Module]:
     queries, keys = spec.num_heads * spec.head_size, spec.num_kv_heads * spec.head_size
     yield _Module(names.QKV, (queries, keys, keys), size, spec.qkv_bias, spec.num_kv_heads)
     yield _Module(names.PROJECTION, (size,), queries, spec.projection_bias)
+    if spec.output_gate:
+        yield _Module(names.ATTENTION_GATE, (queries,), size, spec.qkv_bias)
     if spec.sinks:
         yield _Module(names.SINKS, (spec.num_heads,), None)
+
+
+def _recurrence(size: int, spec: RecurrenceSpec) -> Iterator[_Module]:
+    values, is_mamba = spec.columns["value"], spec.kind == "mamba2"
+    yield _Module(names.RECURRENT_IN, tuple(spec.columns.values()), size, spec.bias)
+    yield _Module(names.CONVOLUTION, tuple(spec.convolved.values()), (1, spec.conv_size), spec.conv_bias)
+    yield from (
+        _Module(name, (spec.num_heads,), None) for name in (names.DT_BIAS, names.A_LOG, *[names.SKIP] * is_mamba)
+    )
+    yield _Module(names.RECURRENT_NORM, (values if is_mamba else spec.head_size,), None)
+    yield _Module(names.RECURRENT_OUT, (size,), values, spec.bias)
 
 
 def _latent(size: int, spec: AttentionSpec, latent: LatentSpec) -> Iterator[_Module]:
@@ -153,7 +179,10 @@ def _experts(shape: Architecture, spec: ExpertsSpec, mlp: MlpSpec, local: bool) 
     if router.expert_scales:
         yield _Module(names.EXPERT_SCALES, (spec.num_experts,), None)
     for expert in range(spec.num_local if local else spec.num_experts):
-        yield from _mlp(size, mlp, names.EXPERT_FC1, names.EXPERT_FC2, expert)
+        yield from _mlp(spec.latent_size or size, mlp, names.EXPERT_FC1, names.EXPERT_FC2, expert)
+    if spec.latent_size:
+        yield _Module(names.LATENT_DOWN, (spec.latent_size,), size)
+        yield _Module(names.LATENT_UP, (size,), spec.latent_size)
     if spec.shared:
         yield from _mlp(size, spec.shared, names.SHARED_FC1, names.SHARED_FC2)
     if spec.shared_gate:

@@ -17,6 +17,15 @@ POST_ATTENTION_NORM = PROJECTION + ".post_layernorm"
 POST_MLP_NORM = FC2 + ".post_layernorm"
 SINKS = "self_attention.core_attention.softmax_offset"
 OUTPUT_SCALE = "layer_scalar"
+ATTENTION_GATE = "self_attention.linear_gate"
+# A recurrent layer, whose input's norm is ATTENTION_NORM.
+RECURRENT_IN = "mixer.in_proj"  # rows as in `RecurrenceSpec.columns`
+CONVOLUTION = "mixer.conv1d"  # [channels, 1, taps]
+DT_BIAS = "mixer.dt_bias"
+A_LOG = "mixer.A_log"
+SKIP = "mixer.D"
+RECURRENT_NORM = "mixer.norm"
+RECURRENT_OUT = "mixer.out_proj"
 # Latent attention. QUERY_NORM is then on the compressed query.
 QUERY = "self_attention.linear_q_proj"
 QUERY_DOWN = "self_attention.linear_q_down_proj"
@@ -33,6 +42,8 @@ EXPERT_FC2 = "mlp.experts.local_experts.{}.linear_fc2"
 SHARED_FC1 = "mlp.shared_experts.linear_fc1"
 SHARED_FC2 = "mlp.shared_experts.linear_fc2"
 SHARED_GATE = "mlp.shared_experts.gate"
+LATENT_DOWN = "mlp.fc1_latent_proj"
+LATENT_UP = "mlp.fc2_latent_proj"
 # With `ExpertsSpec.branch_norms`. MLP_NORM is then the shared expert's alone.
 ROUTER_NORM = "mlp.router.layernorm"
 EXPERTS_NORM = "mlp.experts.pre_layernorm"

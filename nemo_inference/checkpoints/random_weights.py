@@ -60,9 +60,10 @@ class _Random:
         generator = torch.Generator().manual_seed(zlib.crc32(self.name.encode()))
         if len(self.size) == 1:
             return (1 + torch.randn(self.size, generator=generator) / 10).to(self.dtype)[rows]
-        height, width = self.size
+        height, width = self.size[0], math.prod(self.size[1:])
         draws = torch.randn(height * _ROW_STEP + width, generator=generator) / math.sqrt(width)
-        return draws.to(self.dtype).as_strided(self.size, (_ROW_STEP, 1))[rows, columns].contiguous()
+        matrix = draws.to(self.dtype).as_strided((height, width), (_ROW_STEP, 1))
+        return matrix.view(self.size)[rows, columns].contiguous()
 
 
 def random_checkpoint(

@@ -8,7 +8,7 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
-from nemo_inference.architecture import Architecture, AttentionSpec, LayerSpec, MlpSpec
+from nemo_inference.architecture import Architecture, AttentionSpec, ExpertsSpec, MlpSpec, RecurrenceSpec
 from nemo_inference.cli.models import LENGTH_HELP, HparamsFile, Model, Revision, TokenizerName, open_model
 from nemo_inference.settings import DType
 
@@ -55,13 +55,18 @@ def _facts(checkpoint: "Checkpoint") -> Iterator[tuple[str, str]]:
     from nemo_inference.checkpoints.layout import parameters
 
     shape, tokenizer = checkpoint.architecture, checkpoint.tokenizer
-    first, norm = shape.layers[0], shape.norm
-    biases = {"QKV": first.attention.qkv_bias, "projection": first.attention.projection_bias, "MLP": first.mlp.bias}
+    attention, norm = shape.first_attention, shape.norm
+    biases = {"QKV": attention.qkv_bias, "projection": attention.projection_bias, "MLP": shape.first_mlp.bias}
     yield "Format", checkpoint.format
     yield "Parameters", f"{parameters(shape):,} in {len(checkpoint.tensors)} tensors, {_dtype_name(checkpoint)}"
     yield "Layers", f"{shape.num_layers} of width {shape.hidden_size}"
-    yield from _by_kind("Attention", [_attention(layer.attention) for layer in shape.layers])
-    yield from _by_kind("MLP", [_feed_forward(layer) for layer in shape.layers])
+    yield from _by_kind("Attention", [_attention(it.attention) if it.attention else None for it in shape.layers])
+    yield from _by_kind(
+        "Recurrence", [_recurrence(layer.recurrence) if layer.recurrence else None for layer in shape.layers]
+    )
+    yield from _by_kind(
+        "MLP", [_feed_forward(layer.mlp, layer.experts) if layer.mlp else None for layer in shape.layers]
+    )
     yield "Norm", f"{norm.kind} norm{', times 1 + its weight' * norm.plus_one}, epsilon {norm.epsilon:g}"
     yield "Biases", ", ".join(name for name, is_there in biases.items() if is_there) or "none"
     yield "Positions", f"{shape.context_length}, {_positions(checkpoint)}"
@@ -76,9 +81,9 @@ def _facts(checkpoint: "Checkpoint") -> Iterator[tuple[str, str]]:
         yield "Images", "taken in chat; the vision tower, which rank 0 holds, is not checked or counted here"
 
 
-def _by_kind(label: str, layers: list[str]) -> Iterator[tuple[str, str]]:
+def _by_kind(label: str, layers: list[str | None]) -> Iterator[tuple[str, str]]:
     """A line for each kind of layer."""
-    for text, count in Counter(layers).items():
+    for text, count in Counter(filter(None, layers)).items():
         yield label, text if count == len(layers) else f"{text} (in {count} of the layers)"
 
 
@@ -90,11 +95,16 @@ def _attention(spec: AttentionSpec) -> str:
     return f"{spec.num_heads} heads of size {spec.head_size}, {spec.num_kv_heads} key-value heads{extras}"
 
 
-def _feed_forward(layer: LayerSpec) -> str:
-    if not (experts := layer.experts):
-        return _mlp(layer.mlp)
+def _recurrence(spec: RecurrenceSpec) -> str:
+    kind = "Mamba-2" if spec.kind == "mamba2" else "gated delta"
+    return f"{kind}, {spec.num_heads} heads in {spec.num_groups} groups, states of {spec.key_size} x {spec.head_size}"
+
+
+def _feed_forward(mlp: MlpSpec, experts: ExpertsSpec | None) -> str:
+    if not experts:
+        return _mlp(mlp)
     shared = f", and a shared one of width {experts.shared.intermediate_size}" if experts.shared else ""
-    return f"{experts.router.top_k} of {experts.num_experts} experts of {_mlp(layer.mlp)}{shared}"
+    return f"{experts.router.top_k} of {experts.num_experts} experts of {_mlp(mlp)}{shared}"
 
 
 def _mlp(spec: MlpSpec) -> str:
@@ -102,8 +112,11 @@ def _mlp(spec: MlpSpec) -> str:
 
 
 def _positions(checkpoint: "Checkpoint") -> str:
+    shape = checkpoint.architecture
+    if not any(layer.attention and layer.attention.rotary_size for layer in shape.layers):
+        return "learned" if shape.learned_positions else "with no embedding"
     if (rope := checkpoint.rope) is None:
-        return "learned" if checkpoint.architecture.learned_positions else "rotary, by type of layer"
+        return "rotary, by type of layer"
     parts = [f"rotary with base {rope.base:.10g}"]
     parts += [f"on {rope.share:.0%} of a head"] * (rope.share != 1)
     parts += [f"divided by {rope.stretch:g}"] if rope.stretch else []
@@ -116,13 +129,21 @@ def _memory(shape: Architecture, value_bytes: int) -> Table:
     from nemo_inference.checkpoints.layout import parameters
 
     table = Table(box=None, pad_edge=False)
-    for heading in "--tensor-parallel", "Weights", "KV cache, a token", "A whole context":
+    for heading in (
+        "--tensor-parallel",
+        "Weights",
+        "KV cache, a token",
+        "A whole context",
+        *["A state"] * shape.is_recurrent,
+    ):
         table.add_column(heading, justify="right")
     for ranks in shape.tensor_parallel_sizes():
         shard = shape.shard(ranks)
-        token = sum(it.attention.cached_values for it in shard.layers)
-        counts = (parameters(shard), token, token * shard.context_length)
-        table.add_row(str(ranks), *(_size(count * value_bytes) for count in counts))
+        attentions, length = [layer.attention for layer in shard.layers if layer.attention], shard.context_length
+        context = sum(it.cached_values * min(length, it.window or length) for it in attentions)
+        counts = parameters(shard), sum(it.cached_values for it in attentions), context
+        state = 4 * sum(layer.recurrence.state_values for layer in shard.layers if layer.recurrence)
+        table.add_row(str(ranks), *(_size(count * value_bytes) for count in counts), *[_size(state)] * bool(state))
     return table
 
 
@@ -131,5 +152,5 @@ def _dtype_name(checkpoint: "Checkpoint") -> str:
 
 
 def _size(count: int) -> str:
-    power = min(4, (count.bit_length() - 1) // 10)
+    power = min(4, max(0, count.bit_length() - 1) // 10)
     return f"{count / 1024**power:.1f} {' KMGT'[power]}iB" if power else f"{count} B"

@@ -24,11 +24,13 @@ class BlockPool:
         """The caller has checked that `count` are free."""
         return [self._allocate_one() for _ in range(count)]
 
-    def acquire_cached(self, block_hash: bytes) -> int | None:
-        """A prefix hit: allocate a reference to the block that is cached under this hash, if there is one."""
-        if (block := self._by_hash.get(block_hash)) is not None:
-            self._ref_counts[block] += 1
-            self._evictable.pop(block, None)
+    def is_cached(self, block_hash: bytes) -> bool:
+        return block_hash in self._by_hash
+
+    def acquire_cached(self, block_hash: bytes) -> int:
+        """A prefix hit: a reference to the block that is cached under this hash."""
+        self._ref_counts[block := self._by_hash[block_hash]] += 1
+        self._evictable.pop(block, None)
         return block
 
     def is_unshared(self, block: int) -> bool:
@@ -56,6 +58,11 @@ class BlockPool:
             if block in self._evictable:
                 del self._evictable[block]
                 self._uncached.append(block)
+
+    def evict_hash(self, block_hash: bytes) -> None:
+        """Unless a sequence holds its block."""
+        if (block := self._by_hash.get(block_hash, -1)) in self._evictable:
+            self.evict([block])
 
     def accounts_for(self, held: list[int]) -> bool:
         """The invariant: each block is held as often as counted or is free once, and only cached ones are shared."""

@@ -7,8 +7,8 @@ from contextlib import suppress
 from nemo_inference.engine.buffer import BatchBuffer
 from nemo_inference.engine.scheduler import Scheduler
 from nemo_inference.errors import FatalError, StepError
-from nemo_inference.query import Output, Query, Ticket
-from nemo_inference.step import BLOCK_TOKENS, Row, Runner, Step
+from nemo_inference.query import Output, Ticket
+from nemo_inference.step import Row, Runner, Step
 
 log = logging.getLogger(__name__)
 
@@ -67,6 +67,8 @@ class ReplicaLoop:
             self._rewind([row for step in steps for row in step])
             return
         self._buffer.deliver(self._scheduler.apply(outputs))
+        if suspects and (behind := set(filter(self._scheduler.is_recovering, suspects))) and step:
+            self._suspects.append(behind)  # among the others, a bad query would again make them all start over
         self._good_steps += 1
         if self._good_steps % _STEPS_TO_REGROW == 0:
             self._scheduler.step_tokens = min(self._max_step_tokens, 2 * self._scheduler.step_tokens)
@@ -99,8 +101,7 @@ class ReplicaLoop:
     def _fail_query(self, row: Row, error: Exception) -> None:
         """Fail a query whose retry failed with no other in its step. If a dummy step fails too, the model is broken."""
         try:
-            unshared = row.blocks[row.start // BLOCK_TOKENS]
-            self._runner.submit([Row(row.ticket, Query([0], 1), [0], 0, 1, [unshared], 1, True)])
+            self._runner.submit([self._scheduler.dummy_row(row)])
             self._runner.collect()
         except Exception as cause:
             raise FatalError("the model fails on every query") from cause

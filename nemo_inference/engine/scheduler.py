@@ -14,9 +14,10 @@ from collections.abc import Container, Mapping, Sequence
 from nemo_inference.engine.blocks import BlockPool
 from nemo_inference.engine.fairness import FairQueue
 from nemo_inference.engine.sequence import TokenSequence
+from nemo_inference.engine.states import StatePool
 from nemo_inference.errors import NotFiniteError, StepError
 from nemo_inference.query import Output, Query, Ticket
-from nemo_inference.step import BLOCK_TOKENS, Row, Step, blocks_for
+from nemo_inference.step import BLOCK_TOKENS, NO_STATE, Row, StateSlots, Step, blocks_for
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +32,8 @@ _BACKGROUND_BESIDE = 1 / 32
 
 
 class Scheduler:
-    """Speculative decoding adds draft tokens to a step until it holds `draft_budget` tokens."""
+    """Speculative decoding adds draft tokens to a step until it holds `draft_budget` tokens.
+    `windows` are those of the model's cache groups, and `cache_states` the slots for its recurrent layers."""
 
     def __init__(
         self,
@@ -43,12 +45,15 @@ class Scheduler:
         *,
         prefix_cache: bool = True,
         draft_budget: int = 0,
+        windows: Sequence[int] = (0,),
+        cache_states: int = 0,
     ) -> None:
         # One sequence alone always fits in the cache, so the oldest always makes progress.
-        self.longest_prompt = min(context_length, cache_blocks * BLOCK_TOKENS)
+        self.longest_prompt = min(context_length, cache_blocks // len(windows) * BLOCK_TOKENS)
         self.preemptions = 0
         self.step_tokens = step_tokens
-        self._pool = BlockPool(cache_blocks)
+        self._pool, self._windows = BlockPool(cache_blocks), windows
+        self._states = StatePool(cache_states) if cache_states else None
         self._batch_size, self._stages = batch_size, stages
         self._prefix_cache, self._draft_budget = prefix_cache, draft_budget
         self._sequences: dict[Ticket, TokenSequence] = {}
@@ -71,6 +76,7 @@ class Scheduler:
         first_logit = 0 if query.scoring and query.scoring.prompt else len(query.prompt) - 1
         max_length = min(len(query.prompt) + max(1, query.max_tokens), self.longest_prompt + 1)
         self._sequences[ticket] = sequence = TokenSequence(ticket, query, list(query.prompt), first_logit, max_length)
+        sequence.attach(self._pool, self._windows, self._states, self._prefix_cache)
         self._queue.add(sequence, query.owner)
 
     def drop(self, ticket: Ticket) -> None:
@@ -78,10 +84,12 @@ class Scheduler:
         if sequence := self._sequences.pop(ticket, None):
             self._queue.remove(sequence)
             self._paused.pop(sequence, None)
-            sequence.release(self._pool)
+            sequence.release()
 
     def plan(self, only: Container[Ticket] | None = None) -> Step:
         """The next step, which is empty if it must wait for those in flight. `only` is for a retry."""
+        if self._states:
+            self._states.end_step()
         if self._awaits_drafts():
             return []
         self._grow()
@@ -106,7 +114,9 @@ class Scheduler:
                 rejected = None if sequence.accept(output.token) else output.ticket
                 output = self._check_finish(sequence, output)
             if output.error:
-                self._pool.evict(filter(self._pool.is_unshared, sequence.blocks))
+                self._pool.evict(filter(self._pool.is_unshared, sequence.table.held()))
+                if sequence.state:
+                    sequence.state.evict_snapshots()
             if output.is_last:
                 self.drop(output.ticket)
             if output.token is not None or output.logprobs or output.is_last:
@@ -126,17 +136,40 @@ class Scheduler:
 
     def rewind(self, rows: Sequence[Row]) -> None:
         """Take back the rows of all the steps that have been planned and not applied."""
-        invalid = {block for row in rows for block in row.blocks[row.start // BLOCK_TOKENS : blocks_for(row.stop)]}
-        invalid |= {
-            it.blocks[index] for it in self._sequences.values() if not it.reads_cache for index in it.prefix_hits
-        }
+        invalid = {block for row in rows for block in self._written_blocks(row)}
+        retried = [it for it in self._sequences.values() if not it.reads_cache]
+        invalid |= {block for it in retried for block in it.table.held(it.prefix_hits)}
         self._pool.evict(invalid)
+        if self._states:
+            self._states.end_step(is_valid=False)
+            self._states.evict(row.state.snapshot for row in rows if row.state)
         for row in rows:
             if sequence := self._sequences.get(row.ticket):
                 sequence.rewind(row)
         for it in self._sequences.values():
-            if any(it.blocks[index] in invalid or index >= it.hashed_blocks for index in it.prefix_hits):
-                it.release(self._pool)
+            has_bad_hit = any(index >= it.table.hashed for index in it.prefix_hits) or (
+                it.state and it.state.hit != NO_STATE
+            )
+            if (
+                has_bad_hit
+                or (it.prefix_hits and not it.reads_cache)
+                or not invalid.isdisjoint(it.table.held(it.prefix_hits))
+            ):
+                it.release()
+        for it in retried:
+            if it.state:
+                it.state.evict_snapshots()
+
+    def is_recovering(self, ticket: Ticket) -> bool:
+        """Whether it has yet to compute again what it lost when its step was taken back."""
+        return ticket in self._sequences and self._sequences[ticket].computed < self._sequences[ticket].failed_at
+
+    def dummy_row(self, row: Row) -> Row:
+        """One token, in the place of a row that has been taken back."""
+        state = row.state and StateSlots(NO_STATE, row.state.target)
+        return Row(
+            row.ticket, Query([0], 1), [0], 0, 1, self._written_blocks(row)[: len(self._windows)], 1, True, state=state
+        )
 
     def reassign_tickets(self, tickets: Mapping[Ticket, Ticket]) -> None:
         for old, new in tickets.items():
@@ -144,7 +177,15 @@ class Scheduler:
             sequence.ticket = new
 
     def blocks_add_up(self) -> bool:
-        return self._pool.accounts_for([block for sequence in self._sequences.values() for block in sequence.blocks])
+        sequences, states = self._sequences.values(), self._states
+        slots = [slot for it in sequences if it.state for slot in it.state.held()]
+        if states and not states.accounts_for(slots + states.in_step):
+            return False
+        return self._pool.accounts_for([block for it in sequences for block in it.table.held()])
+
+    def _written_blocks(self, row: Row) -> Sequence[int]:
+        groups = len(self._windows)
+        return row.blocks[row.start // BLOCK_TOKENS * groups : blocks_for(row.stop) * groups]
 
     def _is_ready(self, sequence: TokenSequence) -> bool:
         return sequence.needs_step and (self._stages == 1 or sequence.length == len(sequence.tokens))
@@ -169,12 +210,12 @@ class Scheduler:
             decoding, prompts = [], decoding + prompts
         if not prompts and not is_retry and (spare := min(budget, self._draft_budget) - self.running) > 0:
             for sequence in decoding:
-                sequence.propose_drafts(self._pool, spare)
+                sequence.propose_drafts(spare)
                 spare -= len(sequence.drafts)
         rows = [self._advance(sequence, 1) for sequence in decoding]
         budget -= len(rows)
         for sequence in self._queue.round_robin(prompts) if budget > 0 else ():
-            sequence.match_prefix(self._pool)
+            sequence.match_prefix()
             rows.append(row := self._advance(sequence, budget))
             if not (budget := budget - (row.stop - row.start)):
                 break
@@ -183,7 +224,7 @@ class Scheduler:
     def _advance(self, sequence: TokenSequence, budget: int) -> Row:
         row = sequence.advance(budget)
         if self._prefix_cache:
-            sequence.cache_full_blocks(self._pool)
+            sequence.cache_full_blocks()
         return row
 
     def _check_finish(self, sequence: TokenSequence, output: Output) -> Output:
@@ -223,16 +264,19 @@ class Scheduler:
                 return
 
     def _take_blocks(self, sequence: TokenSequence) -> bool:
-        """Get all of its missing blocks or none: prefix hits first, then free blocks, then paused sequences'."""
-        if is_new := not sequence.blocks:
-            sequence.match_prefix(self._pool)
-        while sequence.missing_blocks > self._pool.free:
+        """Get its state and all its missing blocks, or none. Prefix hits come first, and paused sequences' last."""
+        if is_new := not sequence.table.blocks:
+            sequence.match_prefix()
+        while sequence.missing_blocks > self._pool.free or (is_new and self._states and not self._states.free):
             if not (other := next((it for it in self._paused if it is not sequence), None)):
                 if is_new:
-                    sequence.release(self._pool)
+                    sequence.release()
                 return False
             self._preempt(other)
-        sequence.blocks = sequence.blocks + self._pool.allocate(sequence.missing_blocks)
+        if sequence.needs_step:
+            sequence.table.grow(sequence.length)
+        if sequence.state:
+            sequence.state.take_slot()
         return True
 
     def _pause(self, sequence: TokenSequence) -> None:
@@ -242,4 +286,4 @@ class Scheduler:
     def _preempt(self, sequence: TokenSequence) -> None:
         del self._paused[sequence]
         self.preemptions += bool(sequence.computed)
-        sequence.release(self._pool)
+        sequence.release()

@@ -1,14 +1,17 @@
-"""A query as the scheduler sees it: known tokens, computed tokens, and the blocks that hold those."""
+"""A query as the scheduler sees it: known tokens, computed tokens, and the blocks and state that hold those."""
 
 import hashlib
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from nemo_inference.engine.block_table import BlockTable
 from nemo_inference.engine.blocks import BlockPool
 from nemo_inference.engine.ngram import NgramProposer
+from nemo_inference.engine.states import SequenceState, StatePool
 from nemo_inference.history import TokenHistory
 from nemo_inference.query import Finish, Query, Ticket
-from nemo_inference.step import BLOCK_TOKENS, Row, blocks_for
+from nemo_inference.step import BLOCK_TOKENS, Row
 
 
 @dataclass(slots=True, eq=False)
@@ -19,15 +22,21 @@ class TokenSequence:
     next_logit: int  # the first position whose logits are still needed; preemption keeps it
     max_length: int  # the length at which it ends, if nothing stops it before
     computed: int = 0  # tokens whose keys and values are in the cache
-    blocks: list[int] = field(default_factory=list)  # replaced and never changed, since rows keep it
-    hashed_blocks: int = 0  # leading blocks that it has put in the prefix cache, or found there
+    table: BlockTable = field(init=False)
+    state: SequenceState | None = None  # if the model has recurrent layers
+    failed_at: int = 0  # the end of its last row that was taken back, if it then had to start again
     prefix_hits: list[int] = field(default_factory=list)  # the indices of the blocks that were prefix hits
     reads_cache: bool = True  # False in a NaN retry
     drafts: list[int] = field(default_factory=list)  # the draft tokens that the step in flight verifies
     proposer: NgramProposer = field(default_factory=NgramProposer)
     history: TokenHistory = field(default_factory=TokenHistory)
     _first_hits: int | None = None  # prefix hits before its first preemption; later ones may be its own blocks
-    _block_hashes: list[bytes] = field(default_factory=list)
+    _block_hash: "_BlockHashes" = field(init=False)
+
+    def attach(self, pool: BlockPool, windows: Sequence[int], states: StatePool | None, prefix_cache: bool) -> None:
+        self._block_hash = _BlockHashes(self.query, self.tokens)
+        self.table = BlockTable(pool, windows, self._block_hash)
+        self.state = SequenceState(states, self.tokens, self._block_hash, prefix_cache) if states else None
 
     @property
     def length(self) -> int:
@@ -44,7 +53,7 @@ class TokenSequence:
 
     @property
     def missing_blocks(self) -> int:
-        return max(0, blocks_for(self.length) - len(self.blocks)) if self.needs_step else 0
+        return self.table.missing(self.length) if self.needs_step else 0
 
     @property
     def cached_tokens(self) -> int:
@@ -59,22 +68,26 @@ class TokenSequence:
         self.next_logit += logits
         tokens, drafts = self.tokens + self.drafts if self.drafts else self.tokens, len(self.drafts)
         samples, stop, logits = stop == length, stop + drafts, logits + drafts
-        return Row(self.ticket, self.query, tokens, start, stop, self.blocks, logits, samples, drafts, self.history)
+        self.table.slide(start)
+        blocks, state = self.table.blocks, self.state.advance(start, stop) if self.state else None
+        return Row(self.ticket, self.query, tokens, start, stop, blocks, logits, samples, drafts, self.history, state)
 
     def rewind(self, row: Row) -> None:
         self.computed = min(self.computed, row.start)
-        self.hashed_blocks = min(self.hashed_blocks, self.computed // BLOCK_TOKENS)
+        self.table.hashed = min(self.table.hashed, self.computed // BLOCK_TOKENS)
         self.next_logit -= row.logits - row.drafts
         self.drafts = []
+        if self.state or not self.table.sees_all_for(self.computed):
+            self.failed_at = max(self.failed_at, row.stop - row.drafts)
+            self.release()
 
-    def propose_drafts(self, pool: BlockPool, most: int) -> None:
+    def propose_drafts(self, most: int) -> None:
         """Add draft tokens to its next decode row. Not under a grammar, whose state cannot run ahead."""
         if self.query.grammar or self.length > len(self.tokens):
             return
-        room = (len(self.blocks) + bool(pool.free)) * BLOCK_TOKENS
+        room = self.table.room()
         self.drafts = self.proposer.propose(self.tokens, min(most, min(room, self.max_length - 1) - self.length))
-        if blocks_for(self.length + len(self.drafts)) > len(self.blocks):
-            self.blocks = self.blocks + pool.allocate(1)
+        self.table.grow(self.length + len(self.drafts))
 
     def may_draft_soon(self) -> bool:
         """Whether it is likely to have draft tokens, once the step in flight has given its token."""
@@ -95,44 +108,52 @@ class TokenSequence:
             return Finish.STOP
         return Finish.LENGTH if len(self.tokens) >= self.max_length else None
 
-    def match_prefix(self, pool: BlockPool) -> None:
+    def match_prefix(self) -> None:
         """Take cached blocks instead of computing them, up to the first position whose logits are needed."""
-        first, found = self.computed // BLOCK_TOKENS, []
-        for index in range(first, min(self.next_logit, len(self.tokens)) // BLOCK_TOKENS):
-            if not self.reads_cache or (block := pool.acquire_cached(self._block_hash(index))) is None:
-                break
-            found.append(block)
-        if found:
-            self.hashed_blocks = end = first + len(found)
-            pool.release(self.blocks[first:end])
-            self.blocks = self.blocks[:first] + found + self.blocks[end:]
+        first, stop = self.computed // BLOCK_TOKENS, min(self.next_logit, len(self.tokens)) // BLOCK_TOKENS
+        if not self.reads_cache or first >= stop:
+            return
+        end, reach = self.table.find_prefix(first, stop, self.state.has_snapshot if self.state else lambda _: True)
+        if self.state and reach > end:
+            self.state.junction = reach * BLOCK_TOKENS
+        if end > first:
+            self.table.take_prefix(first, end)
+            if self.state:
+                self.state.take_snapshot(end)
             self.prefix_hits += range(first, end)
             self.computed = end * BLOCK_TOKENS
 
-    def cache_full_blocks(self, pool: BlockPool) -> None:
+    def cache_full_blocks(self) -> None:
         """Put the full blocks in the prefix cache. Those that a planned step is yet to fill count, because steps run
         in order, and each writes all its keys before it reads any."""
-        while (self.hashed_blocks + 1) * BLOCK_TOKENS <= min(self.computed, len(self.tokens)):
-            pool.cache(self.blocks[self.hashed_blocks], self._block_hash(self.hashed_blocks))
-            self.hashed_blocks += 1
+        self.table.cache(min(self.computed, len(self.tokens)))
 
-    def release(self, pool: BlockPool) -> None:
+    def release(self) -> None:
         if self._first_hits is None and self.computed > BLOCK_TOKENS * len(self.prefix_hits):
             self._first_hits = len(self.prefix_hits)
-        pool.release(self.blocks)
-        self.blocks, self.prefix_hits, self.drafts, self.computed, self.hashed_blocks = [], [], [], 0, 0
+        self.table.release()
+        if self.state:
+            self.state.release()
+        self.prefix_hits, self.drafts, self.computed = [], [], 0
 
-    def _block_hash(self, index: int) -> bytes:
-        """A hash of all that a block's keys and values depend on, and of the tenant that may share it."""
-        while (count := len(self._block_hashes)) <= index:
+
+class _BlockHashes:
+    """A block's hash covers all that its keys and values depend on, and the tenant that may share it."""
+
+    def __init__(self, query: Query, tokens: list[int]) -> None:
+        self._query, self._tokens = query, tokens
+        self._hashes: list[bytes] = []
+
+    def __call__(self, index: int) -> bytes:
+        while (count := len(self._hashes)) <= index:
             start, stop = count * BLOCK_TOKENS, (count + 1) * BLOCK_TOKENS
-            before = self._block_hashes[-1] if count else _root_hash(self.query)
-            digest = hashlib.sha256(before + array("i", self.tokens[start:stop]).tobytes())
-            for image in self.query.images:
+            before = self._hashes[-1] if count else _root_hash(self._query)
+            digest = hashlib.sha256(before + array("i", self._tokens[start:stop]).tobytes())
+            for image in self._query.images:
                 if start <= image.start < stop:
                     digest.update(b"%d,%d," % (image.start, len(image.digest)) + image.digest)
-            self._block_hashes.append(digest.digest())
-        return self._block_hashes[index]
+            self._hashes.append(digest.digest())
+        return self._hashes[index]
 
 
 def _root_hash(query: Query) -> bytes:

@@ -33,6 +33,7 @@ from nemo_inference.frontend.sampling_defaults import read_defaults
 from nemo_inference.host import processor_name
 from nemo_inference.jobs.fingerprint import Fingerprint
 from nemo_inference.kernels.choice import Backend
+from nemo_inference.model.cache_groups import cache_groups
 from nemo_inference.runner.describing import describe
 from nemo_inference.runner.runner import ModelRunner
 from nemo_inference.settings import DType, Settings
@@ -163,7 +164,13 @@ def start_engine(settings: Settings, checkpoint: Checkpoint, replicas: Sequence[
     def scheduler(runner: Runner) -> Scheduler:
         sizes = runner.cache_blocks, length, rows, runner.step_tokens, runner.stages
         draft_budget = runner.draft_budget if settings.speculation else 0
-        return Scheduler(*sizes, prefix_cache=settings.prefix_cache, draft_budget=draft_budget)
+        return Scheduler(
+            *sizes,
+            prefix_cache=settings.prefix_cache,
+            draft_budget=draft_budget,
+            windows=cache_groups(checkpoint.architecture).windows,
+            cache_states=runner.cache_states,
+        )
 
     return Engine(buffer, [(scheduler(runner), runner) for runner in replicas])
 

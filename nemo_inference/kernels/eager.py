@@ -2,8 +2,9 @@
 
 import math
 from abc import abstractmethod
+from collections import Counter
 from collections.abc import Callable, Hashable
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, Protocol, TypeVar, cast
 
 import torch
@@ -15,13 +16,16 @@ from nemo_inference.kernels.ops import (
     AllReduce,
     AllReduceAdd,
     Attention,
+    CacheGroup,
     Combine,
     Concat,
+    Gate,
     GroupedLinear,
     Linear,
     Norm,
     Op,
     Program,
+    Recurrence,
     Route,
     Scale,
     Select,
@@ -67,7 +71,8 @@ class EagerProgram(Protocol):
 class EagerKernels(Kernels):
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__(dtype, device)
-        self._token_shapes: list[tuple[int, ...]] = []  # of a token's keys and values, in each layer of the cache
+        self._attentions: list[Attention] = []  # one for each layer of the cache
+        self._state_sizes: list[int] = []  # of each recurrent layer
 
     def compile(self, program: Program, weights: WeightStore, tp_group: Collectives) -> EagerProgram:
         steps = []
@@ -100,13 +105,24 @@ class EagerKernels(Kernels):
 
     @property
     def block_bytes(self) -> int:
-        return BLOCK_TOKENS * sum(map(math.prod, self._token_shapes)) * self.dtype.itemsize
+        return BLOCK_TOKENS * sum(_cache_columns(self._attentions)[0]) * self.dtype.itemsize
 
-    def allocate_cache(self, blocks: int) -> None:
-        shapes = [(blocks * BLOCK_TOKENS, *shape) for shape in self._token_shapes]
-        sizes = list(map(math.prod, shapes))
-        self._cache = torch.empty(sum(sizes), dtype=self.dtype, device=self.device)
-        self._cache_layers = [part.view(shape) for part, shape in zip(self._cache.split(sizes), shapes, strict=True)]
+    @property
+    def state_bytes(self) -> int:
+        return 4 * sum(self._state_sizes)
+
+    def allocate_cache(self, blocks: int, states: int = 0) -> None:
+        (widths, places), slots = _cache_columns(self._attentions), blocks * BLOCK_TOKENS
+        self._cache = torch.empty(slots * sum(widths), dtype=self.dtype, device=self.device)
+        columns = [
+            self._cache[slots * start : slots * stop].view(slots, stop - start)
+            for start, stop in pairwise(accumulate(widths, initial=0))
+        ]
+        self._cache_layers = [
+            columns[column][:, start : start + math.prod(shape)].unflatten(1, shape)
+            for (column, start), shape in zip(places, map(_token_shape, self._attentions), strict=True)
+        ]
+        self._states = [torch.empty(states, size, device=self.device) for size in self._state_sizes]
 
     @abstractmethod
     def _norm(self, op: Norm, weights: WeightStore, dtype: torch.dtype) -> Launch:
@@ -119,6 +135,13 @@ class EagerKernels(Kernels):
     @abstractmethod
     def _attention(self, op: Attention, weights: WeightStore, layer: int) -> Launch:
         """Its cache will be `_cache_layers[layer]`: [slots, key-value heads, 2, head size], or with 1 if latent."""
+
+    @abstractmethod
+    def _recurrence(self, op: Recurrence, weights: WeightStore, layer: int, dtype: torch.dtype) -> Launch:
+        """Its states will be `_states[layer]`: [slots, the convolution's last inputs and then the heads' states]."""
+
+    @abstractmethod
+    def _gate(self, op: Gate) -> Launch: ...
 
     @abstractmethod
     def _route(self, op: Route, weights: WeightStore) -> Launch: ...
@@ -157,8 +180,13 @@ class EagerKernels(Kernels):
             case Linear():
                 return self._linear(op, weights, dtype)
             case Attention():
-                self._token_shapes.append((op.spec.num_kv_heads, 1 if op.latent_size else 2, op.spec.head_size))
-                return self._attention(op, weights, len(self._token_shapes) - 1)
+                self._attentions.append(op)
+                return self._attention(op, weights, len(self._attentions) - 1)
+            case Recurrence():
+                self._state_sizes.append(op.spec.state_values)
+                return self._recurrence(op, weights, len(self._state_sizes) - 1, dtype)
+            case Gate():
+                return self._gate(op)
             case Route():
                 return self._route(op, weights)
             case GroupedLinear():
@@ -176,6 +204,30 @@ class EagerKernels(Kernels):
             case Select():
                 return lambda context: context.buffers[op.input][context.batch.wanted]
         raise NotImplementedError(f"the {self.name} back end has no {type(op).__name__} op")
+
+
+def for_group(batch: Batch, group: CacheGroup) -> Batch:
+    """With only that cache group's block tables."""
+    return batch if group.of == 1 else batch._replace(blocks=batch.blocks[:, group.number :: group.of].contiguous())
+
+
+def _token_shape(op: Attention) -> tuple[int, ...]:
+    return op.spec.num_kv_heads, 1 if op.latent_size else 2, op.spec.head_size
+
+
+def _cache_columns(layers: list[Attention]) -> tuple[list[int], list[tuple[int, int]]]:
+    """The cache is several matrices with a row for each slot. Layers of different groups never use the same slot,
+    and so share one. Returns the matrices' widths, and each layer's matrix and first column."""
+    widths: list[int] = []
+    used, places = Counter[tuple[CacheGroup, int]](), {}
+    sizes = {index: math.prod(_token_shape(op)) for index, op in enumerate(layers)}
+    for index in sorted(sizes, key=lambda index: -sizes[index]):
+        group, size = layers[index].group, sizes[index]
+        column = next((n for n, width in enumerate(widths) if used[group, n] + size <= width), len(widths))
+        widths += [size] * (column == len(widths))
+        places[index] = column, used[group, column]
+        used[group, column] += size
+    return widths, [places[index] for index in sizes]
 
 
 def _rounds(op: Op | None, buffer: str) -> bool:

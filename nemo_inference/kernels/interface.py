@@ -17,8 +17,9 @@ class Batch(NamedTuple):
     tokens: Tensor  # [tokens]
     positions: Tensor  # [tokens]
     starts: Tensor  # [rows + 1]: where each row's tokens begin
-    blocks: Tensor  # [rows, most blocks]
+    blocks: Tensor  # [rows, most blocks], as in `Row`
     wanted: Tensor  # the indices of the tokens that need logits
+    states: Tensor | None = None  # [rows, 4]: each row's `StateSlots`, if the model has recurrent layers
 
 
 class Draw(NamedTuple):
@@ -39,7 +40,7 @@ NO_TOKEN = -1
 """Sampled from logits that hold NaN or +infinity, or nothing finite."""
 
 Compiled = Callable[[Tensor, Batch | None], Tensor]
-"""A program's input buffer to its output buffer. Only the attention and select ops need the batch."""
+"""A program's input buffer to its output buffer. Only attention, recurrence and select ops need the batch."""
 
 
 class Collectives(Protocol):
@@ -83,10 +84,15 @@ class Kernels(ABC):
     @property
     @abstractmethod
     def block_bytes(self) -> int:
-        """The size of one block of the KV cache, over the layers of all that has been compiled."""
+        """The size of one block of the KV cache, for the largest cache group of all that has been compiled."""
+
+    @property
+    @abstractmethod
+    def state_bytes(self) -> int:
+        """Likewise, of one slot for the recurrent layers' states."""
 
     @abstractmethod
-    def allocate_cache(self, blocks: int) -> None: ...
+    def allocate_cache(self, blocks: int, states: int = 0) -> None: ...
 
     @abstractmethod
     def log_softmax(self, logits: Tensor) -> Tensor: ...

@@ -6,7 +6,7 @@ A buffer is a matrix with one row for each token. Ops name their weights, which 
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from nemo_inference.architecture import Activation, AttentionSpec, NormSpec, RouterSpec
+from nemo_inference.architecture import Activation, AttentionSpec, NormSpec, RecurrenceSpec, RouterSpec
 
 
 @dataclass(frozen=True)
@@ -100,6 +100,13 @@ class HeadNorms(NamedTuple):
     value: bool = False  # over each value head too, with no weight
 
 
+class CacheGroup(NamedTuple):
+    """A batch's block tables are interleaved: this one is every `of`th column, from `number`."""
+
+    number: int = 0
+    of: int = 1
+
+
 @dataclass(frozen=True)
 class Attention(Op):
     """Causal attention, which has its own layer of the KV cache and writes the step's keys and values there first.
@@ -113,6 +120,39 @@ class Attention(Op):
     sinks: str | None = None
     # If not 0, there is one key-value head, whose value is so many of its key's last channels and has no columns.
     latent_size: int = 0
+    group: CacheGroup = CacheGroup()  # noqa: RUF009 (a tuple)
+
+
+@dataclass(frozen=True)
+class Recurrence(Op):
+    """A recurrent layer between its projections. It has its own part of each state slot, in float32.
+
+    Keys, queries and values pass through the convolution and SiLU. Then, one token at a time in prefill as in decode,
+    with dt = softplus(dt + dt_bias), each head does: state *= exp(-exp(a_log) * dt); state += outer(key, update);
+    result = query @ state.
+
+    Mamba-2: the update is dt * value, the result gains skip * value, and the output is the RMSNorm, over each group of
+    heads, of result * silu(gate).
+    Gated delta: keys have length 1 and queries 1 / sqrt(key size), the update is sigmoid(beta) * (value - key @ state),
+    and the output is each head's RMSNorm times silu(gate).
+    """
+
+    spec: RecurrenceSpec
+    convolution: str
+    dt_bias: str
+    a_log: str
+    skip: str | None
+    norm: str
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class Gate(Op):
+    """output *= sigmoid(input)."""
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return self.input, self.output
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,22 @@ from torch import Tensor
 from torch.nn import functional
 
 from nemo_inference.architecture import Activation, NormSpec, RotarySpec
-from nemo_inference.kernels.eager import EagerKernels, ForwardContext, Launch
+from nemo_inference.kernels.eager import EagerKernels, ForwardContext, Launch, for_group
 from nemo_inference.kernels.interface import NO_TOKEN, Batch, Draw
-from nemo_inference.kernels.ops import Attention, Combine, GroupedLinear, Linear, Norm, Route, Scale
+from nemo_inference.kernels.ops import (
+    Attention,
+    CacheGroup,
+    Combine,
+    Gate,
+    GroupedLinear,
+    Linear,
+    Norm,
+    Recurrence,
+    Route,
+    Scale,
+)
+from nemo_inference.kernels.recurrent_weights import RecurrentWeights
+from nemo_inference.kernels.reference_recurrence import recur
 from nemo_inference.kernels.weights import Weight, WeightStore
 from nemo_inference.step import BLOCK_TOKENS
 
@@ -35,7 +48,7 @@ class _Span(NamedTuple):
     """One sequence's part of a step."""
 
     tokens: slice
-    slots: Tensor  # [keys]: where the whole sequence lies in the cache
+    slots: Tensor  # [keys]: where the keys that it sees lie in the cache
     visible: Tensor  # [tokens, keys]
 
 
@@ -73,13 +86,20 @@ class TorchKernels(EagerKernels):
             queries, keys = (_rotate(heads, *angles, spec.rotary.interleaved) for heads in (queries, keys))
             if scaling := spec.query_scaling:
                 queries *= 1 + scaling.beta * (context.batch.positions // scaling.period).log1p().view(-1, 1, 1, 1)
-            (spans, slots), cache = context.once(_spans, spec.window), self._cache_layers[layer]
+            (spans, slots), cache = context.once(_spans, spec.window, op.group), self._cache_layers[layer]
             cache[slots] = torch.cat([keys, values], dim=2).to(self.dtype)
             return torch.cat(
                 [_attend(op, queries[it.tokens], cache[it.slots].float(), it.visible, sinks) for it in spans]
             )
 
         return launch
+
+    def _recurrence(self, op: Recurrence, weights: WeightStore, layer: int, dtype: torch.dtype) -> Launch:
+        small = RecurrentWeights.load(op, weights, self.device)
+        return lambda context: recur(op, small, context.buffers[op.input], context.batch, self._states[layer])
+
+    def _gate(self, op: Gate) -> Launch:
+        return lambda context: context.buffers[op.output] * context.buffers[op.input].sigmoid()
 
     def _route(self, op: Route, weights: WeightStore) -> Launch:
         bias, scales = (weights.vector(it, self.device) if it else None for it in (op.selection_bias, op.expert_scales))
@@ -123,16 +143,17 @@ class TorchKernels(EagerKernels):
         return lambda x: functional.rms_norm(x, norm.shape, norm.data, spec.epsilon)
 
 
-def _spans(batch: Batch, window: int) -> tuple[list[_Span], Tensor]:
+def _spans(batch: Batch, window: int, group: CacheGroup) -> tuple[list[_Span], Tensor]:
     """Each sequence's part of the step, and where in the cache each of the step's tokens goes."""
     spans, written = [], []
-    for blocks, (begin, end) in zip(batch.blocks, pairwise(batch.starts.tolist()), strict=True):
+    for blocks, (begin, end) in zip(for_group(batch, group).blocks, pairwise(batch.starts.tolist()), strict=True):
         positions = batch.positions[begin:end].long()
-        keys = torch.arange(int(positions[-1]) + 1, device=positions.device)
+        first = max(0, int(positions[0]) + 1 - window) if window else 0  # earlier blocks may be another's by now
+        keys = torch.arange(first, int(positions[-1]) + 1, device=positions.device)
         slots = blocks[keys // BLOCK_TOKENS].long() * BLOCK_TOKENS + keys % BLOCK_TOKENS
         age = positions[:, None] - keys
         spans.append(_Span(slice(begin, end), slots, (age >= 0) & (age < (window or len(keys)))))
-        written.append(slots[positions])
+        written.append(slots[positions - first])
     return spans, torch.cat(written)
 
 

@@ -89,14 +89,12 @@ def start_group(layout: Layout, kind: Literal["tp", "pp"], timeout: int) -> Any:
 def _skeleton(model: Model) -> Any:
     """The stage with no weights. Positions and the final norm are our modules' work."""
     shard, shape = model.shard, model.shard.whole
-    attention = shape.layers[0].attention
     config = TransformerConfig(
         num_layers=1,
         hidden_size=shape.hidden_size,
-        num_attention_heads=attention.num_heads,
-        num_query_groups=attention.num_kv_heads,
-        kv_channels=attention.head_size,
-        ffn_hidden_size=shape.layers[0].mlp.intermediate_size,
+        num_attention_heads=shard.size,  # it checks that the ranks divide these sizes, and builds nothing from them
+        kv_channels=1,
+        ffn_hidden_size=shard.size,
         tensor_model_parallel_size=shard.size,
         use_cpu_initialization=True,
         perform_initialization=False,

@@ -10,6 +10,7 @@ from nemo_inference.architecture import (
     LatentSpec,
     LayerSpec,
     MlpSpec,
+    RecurrenceSpec,
     RouterSpec,
 )
 from nemo_inference.checkpoints import names
@@ -17,19 +18,23 @@ from nemo_inference.kernels.ops import (
     Add,
     AllReduce,
     Attention,
+    CacheGroup,
     Columns,
     Combine,
     Concat,
+    Gate,
     GroupedLinear,
     HeadNorms,
     Linear,
     Norm,
     Op,
     Program,
+    Recurrence,
     Route,
     Scale,
     Select,
 )
+from nemo_inference.model.cache_groups import CacheGroups, cache_groups
 from nemo_inference.model.shard import View, view
 
 _UPDATE = "update"  # the buffer for this rank's part of what a sublayer adds to the residual stream
@@ -38,7 +43,8 @@ _SHARED_GATE = RouterSpec(1, "sigmoid", normalize=False)  # a router of one expe
 
 def lower_layers(shard: Architecture, layers: range, ranks: int, rank: int = 0) -> Program:
     """One tensor-parallel rank's part of `layers`, from the residual stream to the residual stream."""
-    ops = tuple(op for index in layers for op in _LayerLowering(shard, index, ranks, rank).ops())
+    groups = cache_groups(shard)
+    ops = tuple(op for index in layers for op in _LayerLowering(shard, index, groups, ranks, rank).ops())
     return Program(ops, "hidden", ops[-1].output)
 
 
@@ -52,40 +58,62 @@ def lower_output_layer(shard: Architecture) -> Program:
 
 
 class _LayerLowering:
-    def __init__(self, shard: Architecture, index: int, ranks: int, rank: int) -> None:
+    def __init__(self, shard: Architecture, index: int, groups: CacheGroups, ranks: int, rank: int) -> None:
         self._shard, self._ranks, self._rank = shard, ranks, rank
         self._layer: LayerSpec = shard.layers[index]
         self._prefix = names.layer_prefix(index)
+        self._cache_group = CacheGroup(groups.of_layer.get(index, 0), len(groups.windows))
         self._is_last = index == shard.num_layers - 1
 
     def ops(self) -> Iterator[Op]:
-        """The model's last attention completes the KV cache, so only the tokens that need logits go on from there."""
-        layer, attention, stream = self._layer, self._layer.attention, "hidden"
-        if layer.pre_norms:
-            yield self._norm(stream, "normed", names.ATTENTION_NORM)
-        x = "normed" if layer.pre_norms else stream
-        yield from self._latent(x, attention, attention.latent) if attention.latent else self._attention(x, attention)
-        yield Linear("attended", _UPDATE, self._prefix + names.PROJECTION)
-        yield from self._all_reduce(_UPDATE)
-        if layer.parallel:
-            yield self._norm(stream, x := "mlp input", names.MLP_NORM)
-        yield from self._residual(_UPDATE, stream, names.POST_ATTENTION_NORM)
+        """The model's last attention or recurrence completes the cache, so only tokens that need logits go on."""
+        layer, stream, mlp_input = self._layer, "hidden", None
+        if layer.attention or layer.recurrence:
+            yield from self._mixer(stream)
+            if layer.parallel:
+                yield self._norm(stream, mlp_input := "mlp input", names.MLP_NORM)
+            yield from self._residual(_UPDATE, stream, names.POST_ATTENTION_NORM)
         if self._is_last:
             yield Select(stream, stream := "selected")
-            if layer.parallel:
-                yield Select(x, x := "selected input")
-        if not layer.pre_norms:
-            x = stream
-        elif not layer.parallel:
-            yield self._norm(stream, x, names.MLP_NORM)
-        if layer.experts and layer.experts.branch_norms:
-            yield from self._branches(x, stream, layer.experts)
-        else:
-            yield from self._mixture(x, layer.experts) if layer.experts else self._mlp(x, _UPDATE, layer.mlp)
-            yield from self._all_reduce(_UPDATE)
-        yield from self._residual(_UPDATE, stream, names.POST_MLP_NORM)
+            if mlp_input:
+                yield Select(mlp_input, mlp_input := "selected input")
+        if layer.mlp:
+            if layer.pre_norms and not mlp_input:
+                yield self._norm(stream, mlp_input := "normed", names.MLP_NORM)
+            yield from self._feed_forward(mlp_input or stream, stream, layer.mlp)
+            yield from self._residual(_UPDATE, stream, names.POST_MLP_NORM)
         if layer.output_scale:
             yield Scale(stream, stream, weight=self._prefix + names.OUTPUT_SCALE)
+
+    def _mixer(self, x: str) -> Iterator[Op]:
+        if self._layer.pre_norms:
+            yield self._norm(x, x := "normed", names.ATTENTION_NORM)
+        if attention := self._layer.attention:
+            yield from (
+                self._latent(x, attention, attention.latent) if attention.latent else self._attention(x, attention)
+            )
+            yield Linear("attended", _UPDATE, self._prefix + names.PROJECTION)
+        elif self._layer.recurrence:
+            yield from self._recurrence(x, self._layer.recurrence)
+        yield from self._all_reduce(_UPDATE)
+
+    def _feed_forward(self, x: str, stream: str, mlp: MlpSpec) -> Iterator[Op]:
+        if (experts := self._layer.experts) and experts.branch_norms:
+            yield from self._branches(x, stream, experts)
+        else:
+            yield from self._mixture(x, experts) if experts else self._mlp(x, _UPDATE, mlp)
+            yield from self._all_reduce(_UPDATE)
+
+    def _recurrence(self, x: str, spec: RecurrenceSpec) -> Iterator[Op]:
+        prefix = self._prefix
+        weights = (prefix + name for name in (names.CONVOLUTION, names.DT_BIAS, names.A_LOG, names.RECURRENT_NORM))
+        convolution, dt_bias, a_log, norm = weights
+        skip = prefix + names.SKIP if spec.kind == "mamba2" else None
+        yield Linear(x, "projected", prefix + names.RECURRENT_IN)
+        yield Recurrence(
+            "projected", "recurred", spec, convolution, dt_bias, a_log, skip, norm, self._shard.norm.epsilon
+        )
+        yield Linear("recurred", _UPDATE, prefix + names.RECURRENT_OUT)
 
     def _attention(self, x: str, spec: AttentionSpec) -> Iterator[Op]:
         prefix, qkv, head_norms = self._prefix, "qkv", None
@@ -97,7 +125,10 @@ class _LayerLowering:
                 self._shard.norm, prefix + names.QUERY_NORM, prefix + names.KEY_NORM, spec.value_norm
             )
         sinks = prefix + names.SINKS if spec.sinks else None
-        yield Attention(qkv, "attended", spec, self._shard.context_length, head_norms, sinks)
+        yield Attention(qkv, "attended", spec, self._shard.context_length, head_norms, sinks, group=self._cache_group)
+        if spec.output_gate:
+            yield Linear(x, "gate", prefix + names.ATTENTION_GATE)
+            yield Gate("gate", "attended")
 
     def _norms_over_all_heads(self, qkv: str, output: str, spec: AttentionSpec) -> Iterator[Op]:
         """Ranks gather their heads by an all-reduce over zeros. A key that several hold leaves the mean as it is."""
@@ -137,7 +168,7 @@ class _LayerLowering:
         yield Concat("queries", "qkv", tuple(run for head in (*queries, key) for run in head))
         scale = size**-0.5 if spec.scale is None else spec.scale
         shared = replace(spec, num_kv_heads=1, head_size=rotated + rank, scale=scale, latent=None)
-        yield Attention("qkv", "mixed", shared, self._shard.context_length, latent_size=rank)
+        yield Attention("qkv", "mixed", shared, self._shard.context_length, latent_size=rank, group=self._cache_group)
         yield GroupedLinear("mixed", "attended", values, len(heads))
 
     def _mlp(self, x: str, output: str, spec: MlpSpec, fc1: str = names.FC1, fc2: str = names.FC2) -> Iterator[Op]:
@@ -145,7 +176,12 @@ class _LayerLowering:
         yield Linear("intermediate", output, self._prefix + fc2)
 
     def _mixture(self, x: str, spec: ExpertsSpec) -> Iterator[Op]:
-        yield from self._experts(x, x, _UPDATE, spec)
+        if spec.latent_size:
+            yield Linear(x, "latent", self._prefix + names.LATENT_DOWN)
+            yield from self._experts(x, "latent", "combined", spec)
+            yield Linear("combined", _UPDATE, self._prefix + names.LATENT_UP)
+        else:
+            yield from self._experts(x, x, _UPDATE, spec)
         if not spec.shared:
             return
         yield from self._mlp(x, shared := "shared", spec.shared, names.SHARED_FC1, names.SHARED_FC2)
@@ -171,6 +207,7 @@ class _LayerLowering:
 
     def _experts(self, router_input: str, x: str, output: str, spec: ExpertsSpec) -> Iterator[Op]:
         prefix, router, mlp = self._prefix, spec.router, self._layer.mlp
+        assert mlp
         first = self._rank % spec.expert_parallel * spec.num_local
         local = range(first, first + spec.num_local)
         fc1, fc2 = (tuple(prefix + name.format(n) for n in local) for name in (names.EXPERT_FC1, names.EXPERT_FC2))

@@ -16,7 +16,7 @@ from nemo_inference.query import Ticket
 from nemo_inference.runner.transfer import Arrays
 from nemo_inference.step import Step
 
-_HEADER = 4
+_HEADER = 5
 EMBEDDINGS, EMBEDDED_AT, AWAITED = "embeddings", "embedded_at", "awaited"  # names in a rank's message
 
 
@@ -28,17 +28,25 @@ class RowInputs(NamedTuple):
     logits: int
     tokens: Sequence[int]  # from `start` on; one that is still being sampled is 0
     blocks: Sequence[int]
+    state: Sequence[int] = ()  # `StateSlots`, if the model has recurrent layers
 
 
 def row_inputs(step: Step) -> list[RowInputs]:
     return [
-        RowInputs(r.ticket.id, r.start, r.logits, [*r.tokens[r.start : r.stop]] + [0] * r.awaits_token, r.blocks)
+        RowInputs(
+            r.ticket.id,
+            r.start,
+            r.logits,
+            [*r.tokens[r.start : r.stop]] + [0] * r.awaits_token,
+            r.blocks,
+            r.state or (),
+        )
         for r in step
     ]
 
 
 def pack(step: Sequence[RowInputs]) -> NDArray[np.int32]:
-    tokens, positions, starts, blocks, wanted = (array("i") for _ in range(5))
+    tokens, positions, starts, blocks, wanted, states = (array("i") for _ in range(6))
     width = max(len(row.blocks) for row in step)
     starts.append(0)
     for row in step:
@@ -48,15 +56,17 @@ def pack(step: Sequence[RowInputs]) -> NDArray[np.int32]:
         blocks.extend(row.blocks)
         blocks.frombytes(bytes(blocks.itemsize * (width - len(row.blocks))))
         wanted.extend(range(len(tokens) - row.logits, len(tokens)))
-    header = array("i", [len(tokens), len(step), width, len(wanted)])
-    return np.frombuffer(header + tokens + positions + starts + blocks + wanted, np.int32)
+        states.extend(row.state)
+    header = array("i", [len(tokens), len(step), width, len(wanted), len(states)])
+    return np.frombuffer(header + tokens + positions + starts + blocks + wanted + states, np.int32)
 
 
 def unpack(message: NDArray[np.int32], sent: Tensor) -> Batch:
     """`sent` is the copy of `message` on the device."""
-    count, rows, width, logits = message[:_HEADER].tolist()
-    _, tokens, positions, starts, blocks, wanted = sent.split([_HEADER, count, count, rows + 1, rows * width, logits])
-    return Batch(tokens, positions, starts, blocks.view(rows, width), wanted)
+    count, rows, width, logits, slots = message[:_HEADER].tolist()
+    sizes = _HEADER, count, count, rows + 1, rows * width, logits, slots
+    _, tokens, positions, starts, blocks, wanted, states = sent.split(list(sizes))
+    return Batch(tokens, positions, starts, blocks.view(rows, width), wanted, states.view(rows, -1) if slots else None)
 
 
 def to_batch(step: Step, device: torch.device) -> Batch:
@@ -97,17 +107,18 @@ class DeltaCodec:
 
     def encode(self, step: Sequence[RowInputs]) -> NDArray[np.int32]:
         message = array("i")
-        for id, start, logits, tokens, blocks in step:
+        for id, start, logits, tokens, blocks, state in step:
             known = self._blocks[id]
             kept = len(known) if blocks[: len(known)] == known else 0
             known[kept:] = new = blocks[kept:]
-            message.extend((id, start, logits, len(tokens), kept, len(new), *tokens, *new))
+            message.extend((id, start, logits, len(tokens), kept, len(new), len(state), *state, *tokens, *new))
         return np.frombuffer(message, np.int32)
 
     def decode(self, message: NDArray[np.int32]) -> list[RowInputs]:
         numbers, step = iter(message.tolist()), []
         for id in numbers:
-            start, logits, count, kept, new = islice(numbers, 5)
-            step.append(RowInputs(id, start, logits, list(islice(numbers, count)), self._blocks[id]))
+            start, logits, count, kept, new, slots = islice(numbers, 6)
+            state = tuple(islice(numbers, slots))
+            step.append(RowInputs(id, start, logits, list(islice(numbers, count)), self._blocks[id], state))
             self._blocks[id][kept:] = islice(numbers, new)
         return step

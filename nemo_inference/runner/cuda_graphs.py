@@ -9,6 +9,7 @@ from torch import Tensor
 
 from nemo_inference.kernels.interface import Batch
 from nemo_inference.model.gpt import Model
+from nemo_inference.step import StateSlots
 
 _capturing: "weakref.WeakSet[CudaGraphRunner]" = weakref.WeakSet()  # weak, so that it keeps no model in memory
 
@@ -30,6 +31,8 @@ class CudaGraphRunner:
         self._buffers = Batch(
             zeros(step_tokens), zeros(step_tokens), zeros(self._rows + 1), zeros(self._rows, blocks), zeros(self._rows)
         )
+        if model.shard.whole.is_recurrent:
+            self._buffers = self._buffers._replace(states=zeros(self._rows, len(StateSlots._fields)))
         self._hidden = zeros(0 if model.is_first else step_tokens, model.shard.whole.hidden_size, dtype=torch.float32)
         self._out = torch.empty_like(self._forward(step_tokens))
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
@@ -61,6 +64,8 @@ class CudaGraphRunner:
         buffers.starts.fill_(tokens)[:rows] = batch.starts[:rows]
         buffers.blocks[:rows, :width] = batch.blocks
         buffers.wanted.zero_()[:wanted] = batch.wanted
+        if buffers.states is not None and batch.states is not None:
+            buffers.states[:rows] = batch.states
         if hidden is not None:
             self._hidden[:tokens] = hidden
         if graph := self._graphs.get(size):
@@ -70,9 +75,9 @@ class CudaGraphRunner:
         return self._out[: wanted if self._model.is_last else tokens]
 
     def _forward(self, size: int) -> Tensor:
-        tokens, positions, starts, blocks, wanted = self._buffers
+        tokens, positions, starts, blocks, wanted, states = self._buffers
         rows = min(size, self._rows)
-        batch = Batch(tokens[:size], positions[:size], starts[: rows + 1], blocks[:rows], wanted[:rows])
+        batch = Batch(tokens[:size], positions[:size], starts[: rows + 1], blocks[:rows], wanted[:rows], states)
         return self._model(batch, self._hidden[:size])
 
     def _run(self, size: int) -> None:

@@ -1,5 +1,6 @@
 """Describes a loaded model."""
 
+from nemo_inference.architecture import AttentionSpec
 from nemo_inference.description import Description
 from nemo_inference.host import machine_id
 from nemo_inference.runner.runner import ModelRunner
@@ -9,7 +10,7 @@ from nemo_inference.settings import Settings
 def describe(settings: Settings, runner: ModelRunner) -> Description:
     ranks, kernels, shape = runner.ranks, runner.stage.model.kernels, runner.stage.model.shard.whole
     layer_weights, output_weights = shape.layer_weights, shape.vocab_size * shape.hidden_size
-    attentions = [layer.attention for layer in shape.layers]
+    attentions = [layer.attention for layer in shape.layers if layer.attention]
     windows = [it.window for it in attentions]
     return Description(
         kernels=kernels.name,
@@ -25,6 +26,11 @@ def describe(settings: Settings, runner: ModelRunner) -> Description:
         layer_weights=layer_weights,
         output_weights=output_weights,
         weight_bytes=(layer_weights + output_weights) * runner.stage.model.weight_size,
-        attention_width=sum(2 * it.num_heads * it.head_size for it in attentions),
-        window=max(windows) if all(windows) else 0,
+        attention_width=sum(it.num_heads * _multiply_adds(it) for it in attentions),
+        window=max(windows, default=0) if all(windows) else 0,
     )
+
+
+def _multiply_adds(spec: AttentionSpec) -> int:
+    """For one head and one position."""
+    return spec.cached_values + spec.latent.kv_rank if spec.latent else 2 * spec.head_size

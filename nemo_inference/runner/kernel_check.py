@@ -28,8 +28,8 @@ from nemo_inference.model.lowering import lower_layers, lower_output_layer
 from nemo_inference.model.shard import Shard
 from nemo_inference.model.tensor_parallel import TensorParallelGroup
 from nemo_inference.runner.batch import to_batch
-from nemo_inference.runner.dummy_run import PROBE_TOKENS, prompt_row, stream_for
-from nemo_inference.step import Step, blocks_for
+from nemo_inference.runner.dummy_run import DUMMY_STATES, PROBE_TOKENS, prompt_row, stream_for
+from nemo_inference.step import Step
 
 log = logging.getLogger(__name__)
 
@@ -126,7 +126,7 @@ class _Subject:
             buffers[op.output].copy_(written[1])
 
         for kernels in self._compiled:
-            kernels.allocate_cache(blocks_for(length))
+            kernels.allocate_cache(len(step[0].blocks), DUMMY_STATES)
         self._run(self._reference, step, lambda op, buffers: expected.append((op.output, buffers[op.output].clone())))
         self._run(self._ours, step, compare)
         return problems
@@ -134,14 +134,15 @@ class _Subject:
     def varying_ops(self, sizes: Sequence[int]) -> Iterator[str]:
         """A prompt's last token must get the same bits again when it is decoded, at the end of each size of step."""
         shape, longest = self._shape, min(sizes[-1], self._shape.context_length)
-        length, first = min(PROBE_TOKENS, longest), blocks_for(longest)  # the other rows share the blocks before it
-        prompt = replace(prompt_row(shape, 0, length, scored=True), blocks=range(first, first + blocks_for(length)))
-        self._ours.allocate_cache(first + len(prompt.blocks))
+        length, first = min(PROBE_TOKENS, longest), len(prompt_row(shape, 0, longest).blocks)
+        prompt, last = prompt_row(shape, 0, length, scored=True), prompt_row(shape, 0, length, length - 1)
+        prompt.blocks = last.blocks = [first + block for block in prompt.blocks]  # the other rows share those before
+        self._ours.allocate_cache(first + len(prompt.blocks), DUMMY_STATES)
         expected = self._last_rows([prompt])
         for size in sizes:
             lengths = [min(longest, left) for left in range(size - 1, 0, -longest)]
             others = [prompt_row(shape, n, length, scored=True) for n, length in enumerate(lengths, 1)]
-            found = self._last_rows([*others, replace(prompt, start=length - 1, logits=1)])
+            found = self._last_rows([*others, last])
             for (op, row), (_, expected_row) in zip(found, expected, strict=True):
                 if not torch.equal(row.view(torch.uint8), expected_row.view(torch.uint8)):
                     yield f"{_name(op)} gives a token other bits in a step of {size} than in a prompt of {length}"

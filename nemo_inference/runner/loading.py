@@ -12,14 +12,15 @@ from nemo_inference.host import usable_memory
 from nemo_inference.kernels.cuda.requirements import WITHOUT_TRITON
 from nemo_inference.kernels.eager import EagerKernels
 from nemo_inference.kernels.interface import Kernels
+from nemo_inference.model.cache_groups import cache_groups
 from nemo_inference.model.gpt import Model, start_group
 from nemo_inference.model.tensor_parallel import ShmTensorParallelGroup, TensorParallelGroup
 from nemo_inference.runner import transfer
 from nemo_inference.runner.batch import to_batch
 from nemo_inference.runner.cuda_graphs import CudaGraphRunner, padded_sizes
-from nemo_inference.runner.dummy_run import PROBE_TOKENS, fullest_step, prompt_row, stream_for
+from nemo_inference.runner.dummy_run import DUMMY_STATES, PROBE_TOKENS, fullest_step, prompt_row, stream_for
 from nemo_inference.runner.kernel_check import KernelCheck, failed_step
-from nemo_inference.runner.memory import HOST_CACHE_SHARE, GpuMemory, cache_blocks
+from nemo_inference.runner.memory import HOST_CACHE_SHARE, CacheSize, GpuMemory, cache_size
 from nemo_inference.runner.ranks import Ranks
 from nemo_inference.runner.sampler import Sampler, SamplingMetadata, sample
 from nemo_inference.runner.stage import Pipe, Stage
@@ -34,8 +35,8 @@ _PROFILED_LENGTH = 1 << 17  # attention sets memory aside by the longest block t
 @torch.inference_mode()
 def load_stage(
     checkpoint: Checkpoint, settings: Settings, kernels: Kernels, ranks: Ranks, step_tokens: int
-) -> tuple[Stage, int]:
-    """Also gives the blocks that every rank's cache has."""
+) -> tuple[Stage, CacheSize]:
+    """Also gives the size that every rank's cache has."""
     whole, tp_group, pipe = checkpoint.architecture, *_connect(settings, ranks)
     layers = whole.stages(settings.pipeline_parallel)[ranks.coordinates.stage]
     memory = GpuMemory(settings, whole, kernels.dtype, kernels.device) if kernels.device.type == "cuda" else None
@@ -47,15 +48,16 @@ def load_stage(
         if ranks.rank == 0:
             checkpoint.show_progress(whole, layers)
         model = Model(checkpoint, kernels, tp_group, layers)
+        unit = CacheSize(kernels.block_bytes, kernels.state_bytes)
         if memory:
             ranks.barrier()  # some take minutes longer to load, and a collective would time out
-            blocks = memory.cache_blocks(kernels.block_bytes, _profile(model, memory, settings, step_tokens))
+            size = memory.cache_size(unit, _profile(model, memory, settings, step_tokens))
         else:
             room = usable_memory() // ranks.on_this_machine
-            blocks = cache_blocks(settings, whole, kernels.block_bytes, int(HOST_CACHE_SHARE * room), room)
-        kernels.allocate_cache(blocks := ranks.minimum(blocks))
-        graphs = _graph_runner(model, settings, ranks, blocks, step_tokens) if kernels.supports_graphs else None
-    return Stage(model, graphs, pipe), blocks
+            size = cache_size(settings, whole, unit, int(HOST_CACHE_SHARE * room), room)
+        kernels.allocate_cache(*(size := CacheSize(*map(ranks.minimum, size))))
+        graphs = _graph_runner(model, settings, ranks, size.blocks, step_tokens) if kernels.supports_graphs else None
+    return Stage(model, graphs, pipe), size
 
 
 def _connect(settings: Settings, ranks: Ranks) -> tuple[TensorParallelGroup, Pipe]:
@@ -72,7 +74,11 @@ def _connect(settings: Settings, ranks: Ranks) -> tuple[TensorParallelGroup, Pip
 def _profile(model: Model, memory: GpuMemory, settings: Settings, step_tokens: int) -> int:
     """The memory that steps need: that of the graphs, and beside it that of a step that no graph replays."""
     kernels, whole = model.kernels, model.shard.whole
-    longest = [0] * blocks_for(max(step_tokens, min(whole.context_length, _PROFILED_LENGTH)))
+    longest = (
+        [0]
+        * blocks_for(max(step_tokens, min(whole.context_length, _PROFILED_LENGTH)))
+        * len(cache_groups(whole).windows)
+    )
 
     def run(step: Step) -> None:
         batch = to_batch([replace(step[0], blocks=longest), *step[1:]], kernels.device)
@@ -82,7 +88,7 @@ def _profile(model: Model, memory: GpuMemory, settings: Settings, step_tokens: i
             sample(kernels, logits, SamplingMetadata.from_arrays(metadata))
 
     plain, scored = (fullest_step(whole, step_tokens, settings.max_batch_size, scored) for scored in (False, True))
-    kernels.allocate_cache(max(len(row.blocks) for row in plain))
+    kernels.allocate_cache(max(len(row.blocks) for row in plain), DUMMY_STATES)
     try:
         return memory.peak(lambda: run(plain)) + memory.peak(lambda: run(scored))
     except torch.OutOfMemoryError:
@@ -94,9 +100,10 @@ def _profile(model: Model, memory: GpuMemory, settings: Settings, step_tokens: i
 
 
 def _graph_runner(model: Model, settings: Settings, ranks: Ranks, blocks: int, step_tokens: int) -> CudaGraphRunner:
-    kernels, longest = model.kernels, min(model.shard.whole.context_length, blocks * BLOCK_TOKENS)
+    kernels, groups = model.kernels, len(cache_groups(model.shard.whole).windows)
+    longest = min(model.shard.whole.context_length, blocks // groups * BLOCK_TOKENS)
     rows = max(settings.max_batch_size, kernels.draft_budget)  # a draft token is a row
-    graphs = CudaGraphRunner(model, step_tokens, rows, blocks_for(longest))
+    graphs = CudaGraphRunner(model, step_tokens, rows, blocks_for(longest) * groups)
     if transfer.is_gpu(kernels.device) and (model.tp_group.size == 1 or ranks.has_nccl):
         try:
             graphs.capture()

@@ -2,34 +2,54 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 
 from nemo_inference.architecture import Architecture
 from nemo_inference.checkpoints.layout import rank_parameters
 from nemo_inference.errors import StartupError
+from nemo_inference.model.cache_groups import cache_groups
 from nemo_inference.parallel import Layout
+from nemo_inference.runner.dummy_run import DUMMY_STATES
 from nemo_inference.settings import Settings
 from nemo_inference.step import BLOCK_TOKENS, blocks_for
 
 HOST_CACHE_SHARE = 0.25  # of the host's memory
 GPU_MEMORY_FRACTION = 0.9
 
+_SPARE_SNAPSHOTS = 8
 _WEIGHT_SHARE = 0.9  # of a rank's allowance, in a layout that we suggest; the rest is for the cache
 _NODE_GPUS = 8  # a layer is not worth splitting across nodes
 
 
-def cache_blocks(settings: Settings, shape: Architecture, block_bytes: int, usual: int, most: int) -> int:
-    """The cache takes `usual` bytes unless its size was asked for, and never more than `most`."""
-    if settings.kv_cache_tokens is None:
-        return max(1, min(settings.max_batch_size * blocks_for(shape.context_length), usual // block_bytes))
-    blocks = blocks_for(settings.kv_cache_tokens)
-    if blocks * block_bytes > most:
+class CacheSize(NamedTuple):
+    blocks: int
+    states: int = 0
+
+
+def cache_size(settings: Settings, shape: Architecture, unit: CacheSize, usual: int, most: int) -> CacheSize:
+    """`unit` has the bytes of a block and of a state. The cache takes `usual` bytes unless its size was asked for,
+    and never more than `most`. States take up to half of `usual`, for a full batch and as many snapshots."""
+    groups, states = len(cache_groups(shape).windows), 0
+    if shape.is_recurrent:
+        wanted = 2 * settings.max_batch_size + _SPARE_SNAPSHOTS
+        states = max(DUMMY_STATES, min(wanted, usual // 2 // max(1, unit.states)))
+    usual, most = usual - states * unit.states, most - states * unit.states
+    if most < 0:
         raise StartupError(
-            f"--kv-cache-tokens {blocks * BLOCK_TOKENS} needs {blocks * block_bytes >> 20} MiB "
+            f"the states of {states} sequences need {states * unit.states >> 20} MiB on each rank, which has less"
+        )
+    if settings.kv_cache_tokens is None:
+        wanted = settings.max_batch_size * blocks_for(shape.context_length) * groups
+        return CacheSize(max(groups, min(wanted, usual // max(1, unit.blocks))), states)
+    blocks = blocks_for(settings.kv_cache_tokens) * groups
+    if blocks * unit.blocks > most:
+        raise StartupError(
+            f"--kv-cache-tokens {blocks // groups * BLOCK_TOKENS} needs {blocks * unit.blocks >> 20} MiB "
             f"on each rank, which has {most >> 20} MiB"
         )
-    return blocks
+    return CacheSize(blocks, states)
 
 
 def too_large(whole: Architecture, dtype: torch.dtype, layout: Layout, free: int, fraction: float) -> StartupError:
@@ -85,13 +105,13 @@ class GpuMemory:
         work()
         return torch.cuda.max_memory_allocated(self._device) - torch.cuda.memory_allocated(self._device)
 
-    def cache_blocks(self, block_bytes: int, step_bytes: int) -> int:
+    def cache_size(self, unit: CacheSize, step_bytes: int) -> CacheSize:
         room = self._free() - step_bytes
         allowed = room - self._spared
-        if allowed < block_bytes and self._settings.kv_cache_tokens is None:
+        if allowed < unit.blocks + DUMMY_STATES * unit.states and self._settings.kv_cache_tokens is None:
             raise self._error
         most = allowed if self._settings.gpu_memory_fraction else room
-        return cache_blocks(self._settings, self._whole, block_bytes, allowed, max(0, most))
+        return cache_size(self._settings, self._whole, unit, allowed, max(0, most))
 
     def _free(self) -> int:
         torch.cuda.empty_cache()

@@ -8,6 +8,7 @@ import torch
 
 from nemo_inference.query import Output
 from nemo_inference.runner.batch import DeltaCodec, awaited_tokens, image_inputs, row_inputs
+from nemo_inference.runner.memory import CacheSize
 from nemo_inference.runner.ranks import Ranks
 from nemo_inference.runner.sampler import Sampler, SamplerOutput
 from nemo_inference.runner.stage import Stage
@@ -29,9 +30,10 @@ class _InFlightStep:
 class Replica:
     """A `Runner`. Rank 0 computes as part of the first replica, and only schedules for the others."""
 
-    def __init__(self, index: int, ranks: Ranks, stage: Stage, step_tokens: int, cache_blocks: int) -> None:
-        self.step_tokens, self.cache_blocks = step_tokens, cache_blocks
-        self.draft_budget = stage.model.kernels.draft_budget
+    def __init__(self, index: int, ranks: Ranks, stage: Stage, step_tokens: int, cache: CacheSize) -> None:
+        self.step_tokens, (self.cache_blocks, self.cache_states) = step_tokens, cache
+        # A rejected draft token cannot be taken out of a state, and keeping a copy for each costs more than it saves.
+        self.draft_budget = 0 if cache.states else stage.model.kernels.draft_budget
         self.stages = ranks.layout.pipeline
         self.depth = 2 if stage.async_scheduling else self.stages
         self._ranks, self._stage = ranks, stage

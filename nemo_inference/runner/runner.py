@@ -10,6 +10,7 @@ from nemo_inference.checkpoints.checkpoint import Checkpoint
 from nemo_inference.checkpoints.fingerprint import weights_fingerprint
 from nemo_inference.kernels.choice import Backend
 from nemo_inference.kernels.interface import Kernels
+from nemo_inference.model.cache_groups import cache_groups
 from nemo_inference.runner.batch import DeltaCodec
 from nemo_inference.runner.ranks import Ranks
 from nemo_inference.runner.replica import DELTA, SAMPLE, Replica
@@ -38,19 +39,20 @@ class ModelRunner:
             # Imported once the ranks are up, so that they all spend the seconds of Megatron's import at once.
             from nemo_inference.runner.loading import load_stage
 
-            self.stage, blocks = load_stage(checkpoint, settings, kernels, ranks, step_tokens)
+            self.stage, cache = load_stage(checkpoint, settings, kernels, ranks, step_tokens)
             ranks.barrier()
-        self.replicas = [Replica(index, ranks, self.stage, step_tokens, blocks) for index in range(layout.data)]
+        self.replicas = [Replica(index, ranks, self.stage, step_tokens, cache) for index in range(layout.data)]
         self._codec = DeltaCodec()
         log.info(
-            "loaded %s: %s, %s kernels on %s, %d rank(s) of %d thread(s), a KV cache of %d tokens",
+            "loaded %s: %s, %s kernels on %s, %d rank(s) of %d thread(s), a KV cache of %d tokens%s",
             settings.model,
             str(backend.dtype).removeprefix("torch.") + " with int8 weights" * backend.int8,
             kernels.name,
             ranks.device.type,
             ranks.size,
             ranks.threads,
-            blocks * BLOCK_TOKENS,
+            cache.blocks // len(cache_groups(whole).windows) * BLOCK_TOKENS,
+            f" and {cache.states} recurrent states" * bool(cache.states),
         )
 
     @torch.inference_mode()

@@ -23,7 +23,7 @@ def test_every_key_that_version_1_stored_is_still_computed_with_the_same_value()
 
 
 def test_the_keys_of_later_options_stay_as_they_were_first_stored():
-    stored = {key for seed in range(24) for key in shape_fingerprint(random_architecture(seed))}
+    stored = {key for seed in range(26) for key in shape_fingerprint(random_architecture(seed))}
     later = """
         logit_scale logit_soft_cap pre_norms post_norms parallel residual_scale output_scale attention.rotary.magnitude
         attention.scale attention.norms_span_heads attention.value_norm attention.soft_cap attention.sinks
@@ -33,7 +33,9 @@ def test_the_keys_of_later_options_stay_as_they_were_first_stored():
         experts.shared.intermediate_size experts.shared.activation experts.shared.gated experts.shared.bias
         experts.shared_gate experts.branch_norms experts.router.top_k experts.router.scoring experts.router.normalize
         experts.router.scale experts.router.expert_scales experts.router.bias experts.router.selection_bias
-        experts.router.groups experts.router.top_groups
+        experts.router.groups experts.router.top_groups experts.latent_size attention attention.output_gate mlp
+        recurrence recurrence.kind recurrence.num_heads recurrence.num_groups recurrence.key_size recurrence.head_size
+        recurrence.conv_size recurrence.conv_bias recurrence.bias
     """
     assert stored - stored_in_version_1().keys() == set(later.split())
 

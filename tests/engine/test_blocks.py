@@ -14,7 +14,10 @@ TEXT = random.Random(0).choices(range(50), k=300)
 
 class Rig:
     def __init__(self, blocks=100, step_tokens=512, **more):
-        self.scheduler, self.runner = Scheduler(blocks, 1000, 8, step_tokens, **more), HashRunner()
+        self.scheduler, self.runner = (
+            Scheduler(blocks, 1000, 8, step_tokens, **more),
+            HashRunner(1, more.get("windows", (0,))),
+        )
 
     def run(self, *queries):
         """The tokens computed, and each query's cached tokens. Every answer must be right."""
@@ -97,6 +100,38 @@ def test_the_prompt_that_was_used_longest_ago_loses_its_end_first():
     for query in a, b, a, c:
         rig.run(query)
     assert [rig.run(query)[1] for query in (a, b)] == [[64], [32]]
+
+
+def test_a_sliding_window_gives_back_the_blocks_that_it_no_longer_sees():
+    scheduler, runner = Scheduler(100, 1000, 8, 512, windows=(0, 40, 40)), HashRunner(1, (0, 40, 40))
+    scheduler.add(Ticket(0, 0), Query(TEXT, 100))
+    for _ in range(50):
+        runner.submit(scheduler.plan())
+        scheduler.apply(runner.collect())
+    assert round(100 * scheduler.cache_use) == 11 + 2 * 2
+
+
+def test_a_prefix_hit_needs_only_the_blocks_in_a_window():
+    rig = Rig(blocks=2 * 7 + 4, windows=(0, 40))
+    rig.run(Query(TEXT[:200], 2))
+    rig.run(Query([51] * 100, 1))  # it takes the blocks that the window left first
+    assert rig.run(Query(TEXT[:200], 1)) == (8, [192])
+
+
+def test_recurrent_layers_resume_at_the_end_of_a_prompt_and_of_its_answer():
+    rig = Rig(cache_states=8)
+    assert rig.run(Query(TEXT[:100], 70)) == (169, [0])
+    assert rig.run(Query(TEXT[:100], 1)) == (4, [96])
+    assert rig.run(Query(TEXT[:100] + continuation(TEXT[:100], 70) + [1], 1)) == (11, [160])
+
+
+def test_recurrent_layers_keep_a_state_where_two_prompts_part():
+    rig = Rig(cache_states=8)
+    assert [rig.run(Query([*TEXT[:70], *[n] * 60], 1))[1] for n in (51, 52, 53)] == [[0], [0], [64]]
+
+
+def test_more_callers_than_states_wait_their_turn():
+    assert Rig(cache_states=2).run(*(Query([n] * 50, 20) for n in range(7)))[0] == 7 * 69
 
 
 @pytest.mark.parametrize("seed", range(10))

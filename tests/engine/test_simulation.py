@@ -25,7 +25,7 @@ class World:
         monkeypatch.setattr("nemo_inference.engine.buffer.time", SimpleNamespace(monotonic=lambda: self.now))
         self.buffer = BatchBuffer(batch, 60, 0, replicas)
         self.schedulers = [Scheduler(blocks, 4000, batch, tokens, stages, **more) for _ in range(replicas)]
-        runners = [Faulty(HashRunner(depth), self._fault) for _ in range(replicas)]
+        runners = [Faulty(HashRunner(depth, more.get("windows", (0,))), self._fault) for _ in range(replicas)]
         self.loops = [ReplicaLoop(self.buffer, n, self.schedulers[n], runners[n]) for n in range(replicas)]
 
     def _fault(self, step):
@@ -72,11 +72,12 @@ def corrupt_prefix_hits(scheduler, rng):
     scheduler.begin_nan_retry = corrupting
 
 
-def simulate(monkeypatch, seed):
+def simulate(monkeypatch, seed, windows=(0,), states=False):
     rng = random.Random(seed)
     depth, stages = rng.choice([(1, 1), (2, 1), (3, 3)])
-    limits = rng.randint(1, 8), rng.randint(3, 12), rng.choice([8, 20, 200]), rng.randint(1, 3)
-    world = World(monkeypatch, rng, *limits, depth, stages, faults=0.03, draft_budget=rng.choice([0, 12]))
+    limits = rng.randint(1, 8), rng.randint(3, 12) * len(windows), rng.choice([8, 20, 200]), rng.randint(1, 3)
+    more = {"cache_states": rng.randint(2, 12)} if states else {"draft_budget": rng.choice([0, 12])}
+    world = World(monkeypatch, rng, *limits, depth, stages, faults=0.03, windows=windows, **more)
     for scheduler in world.schedulers:
         corrupt_prefix_hits(scheduler, rng)
     calls, cancelled, openings = {}, set(), [[], *(rng.choices(range(50), k=70) for _ in range(2))]
@@ -132,6 +133,15 @@ def test_every_query_ends_once_with_its_own_tokens_and_all_blocks_come_back(monk
     seen = sum((simulate(monkeypatch, seed) for seed in range(first, first + 20)), Counter())
     endings = {type(None), StepError, CancelledError, DeadlineError}
     assert seen.keys() == {"preemptions", "retries", "hits", "right", "wrong", *endings}
+
+
+@pytest.mark.parametrize(
+    ("windows", "states"), [((0, 40, 40), False), ((7,), False), ((0,), True), ((0, 33), True)], ids=str
+)
+def test_it_is_the_same_with_sliding_windows_and_recurrent_states(monkeypatch, caplog, windows, states):
+    caplog.set_level(logging.CRITICAL, "nemo_inference")
+    seen = sum((simulate(monkeypatch, seed, windows, states) for seed in range(12)), Counter())
+    assert seen.keys() >= {"preemptions", "retries", "hits", StepError}
 
 
 def shares(steps, measure):

@@ -65,11 +65,14 @@ def compile_model(gpu, name, ranks, steps):
     kernels = TritonKernels(torch.bfloat16, META, replace(gpu, one_tile_shape=steps == "one-tile"))
     programs = lower_layers(shard.architecture, range(2), ranks), lower_output_layer(shard.architecture)
     layers, head = (kernels.compile(program, WeightStore(shard.read), group) for program in programs)
-    kernels.allocate_cache(10_000)
+    kernels.allocate_cache(10_000, 100)
     for tokens in [int(steps)] if steps.isdigit() else padded_sizes(2048):
         rows = min(tokens, 256)
         batch = Batch(
-            *(empty(*size, dtype=torch.int32) for size in ([tokens], [tokens], [rows + 1], [rows, 256], [rows]))
+            *(
+                empty(*size, dtype=torch.int32)
+                for size in ([tokens], [tokens], [rows + 1], [rows, 256], [rows], [rows, 4])
+            )
         )
         head(layers(empty(tokens, shard.whole.hidden_size), batch), None)
     kernels.sample(kernels.log_softmax(empty(4, shard.whole.vocab_size)), empty(4, 5, dtype=torch.float64))

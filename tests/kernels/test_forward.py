@@ -20,12 +20,14 @@ def test_every_path_is_compiled():
 
 
 @DTYPES
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(30))
 def test_logits_match_the_torch_back_end(cpu_kernels, dtype, seed):
     shape = random_architecture(seed)
     prompts, kernels = random_prompts(shape, [1, 33, 100]), cpu_kernels(dtype)
     expected = torch.cat(all_logits(build(TorchKernels(dtype, CPU), shape), prompts))
     error = (torch.cat(all_logits(build(kernels, shape), prompts)) - expected).abs()
+    if shape.is_recurrent:  # the norm of a few channels of a nearly empty state magnifies a rounding
+        error /= 4
     if dtype == torch.float32:
         assert error.max() < 5e-5
     elif shape.layers[0].experts:  # a rounding may change a token's experts, and then all its logits
@@ -39,7 +41,7 @@ def test_logits_match_the_torch_back_end(cpu_kernels, dtype, seed):
 
 
 @DTYPES
-@pytest.mark.parametrize("seed", [*range(6), *range(13, 19)])
+@pytest.mark.parametrize("seed", [*range(6), *range(13, 19), *range(24, 28)])
 def test_a_row_has_the_same_bits_in_any_batch_chunking_cache_and_thread_count(cpu_kernels, dtype, seed):
     shape = random_architecture(seed)
     prompts = random_prompts(shape, [1, 2, 31, 32, 70, 150])
@@ -47,6 +49,7 @@ def test_a_row_has_the_same_bits_in_any_batch_chunking_cache_and_thread_count(cp
     alone = [all_logits(lone, [prompt])[0] for prompt in prompts]
     crowded = build(cpu_kernels(dtype, threads=3), shape)
     for rng in None, random.Random(seed):
+        crowded.kernels._states[:] = float("nan")
         crowded.kernels._cache[:] = 0x7FC07FC0  # the blocks' last owners left NaN
         assert all(map(torch.equal, all_logits(crowded, prompts, rng), alone))
 

@@ -19,9 +19,9 @@ from nemo_inference.errors import StartupError
 from nemo_inference.kernels.reference import TorchKernels
 from nemo_inference.model.gpt import Model
 from nemo_inference.model.tensor_parallel import TensorParallelGroup
-from nemo_inference.query import Query, Ticket
 from nemo_inference.runner.batch import to_batch
-from nemo_inference.step import Row
+from nemo_inference.runner.dummy_run import DUMMY_STATES, prompt_row
+from nemo_inference.tokenization.chat import Conversation
 from tests.support import families
 from tests.support.backends import HAS_GPU, TRITON_MARKS, fastest_cpu_kernels, triton_kernels
 from tests.support.models import FAMILIES as FIRST_FAMILIES
@@ -43,7 +43,7 @@ def saved(tmp_path_factory):
     def save(name, **changes):
         folder = save_tiny(tmp_path_factory.mktemp("family"), tokenizer=tokenizer, **families.ALL[name] | changes)
         with torch.no_grad():
-            return open_checkpoint(folder), load_reference(folder)(torch.tensor([PROMPT])).logits[0]
+            return open_checkpoint(folder), load_reference(folder)(torch.tensor([PROMPT]), use_cache=False).logits[0]
 
     return save
 
@@ -87,7 +87,8 @@ def test_a_family_matches_transformers_on_triton_with_the_same_bits_in_company(s
 
 def logits_of_layout(checkpoint, ranks, stages):
     """Each tensor-parallel rank is a thread with a gloo group, and runs the stages in turn."""
-    store, row = dist.HashStore(), Row(Ticket(0, 0), Query(PROMPT, 1), PROMPT, 0, 100, range(4), 100, False)
+    store, row = dist.HashStore(), prompt_row(checkpoint.architecture, 0, 100, scored=True)
+    row.tokens = PROMPT
 
     def connect(rank):
         group, gloo = dist.ProcessGroup(store, rank, ranks), dist.ProcessGroupGloo(store, rank, ranks)
@@ -98,7 +99,7 @@ def logits_of_layout(checkpoint, ranks, stages):
     def run(models):
         hidden = None
         for model in models:
-            model.kernels.allocate_cache(4)
+            model.kernels.allocate_cache(len(row.blocks), DUMMY_STATES)
             hidden = model(to_batch([row], model.kernels.device), hidden)
         return hidden
 
@@ -113,7 +114,7 @@ def test_a_family_matches_transformers_in_every_layout(saved, name, monkeypatch)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))
     checkpoint, expected = saved(name)
     layouts = [(checkpoint, 2, 2), (checkpoint, 4, 1)]
-    if name in families.EXPERTS:
+    if any(layer.experts for layer in checkpoint.architecture.layers):
         layouts.append((replace(checkpoint, architecture=checkpoint.architecture.with_expert_parallel(2)), 2, 1))
     for layout in layouts:
         torch.testing.assert_close(logits_of_layout(*layout), expected, atol=2e-4, rtol=0)
@@ -132,7 +133,9 @@ def test_a_model_with_dealt_experts_can_be_sized_for_another_number_of_ranks(sav
     assert saved("gpt_oss")[0].architecture.with_expert_parallel(2).tensor_parallel_sizes() == [1, 2]
 
 
-@pytest.mark.parametrize("name", ["mixtral", "qwen2_moe", "qwen3_moe", "granitemoe", "deepseek_v3"])
+@pytest.mark.parametrize(
+    "name", ["mixtral", "qwen2_moe", "qwen3_moe", "granitemoe", "deepseek_v3", "nemotron_3", "qwen3_5_moe"]
+)
 def test_experts_may_be_saved_stacked(saved, name):
     assert_gives(fastest_cpu_kernels(), *saved(name, stacked=True))
 
@@ -148,6 +151,8 @@ def test_experts_may_be_saved_stacked(saved, name):
         ("gpt_oss", "swiglu_limit", 10.0),
         ("deepseek_v3", "scoring_func", "softmax"),
         ("deepseek_v3", "moe_layer_freq", 2),
+        ("nemotron_h", "time_step_limit", [0.0, 0.1]),
+        ("qwen3_5", "attn_output_gate", False),
         ("granite", "partial_rotary_factor", 0.5),
         *((name, "quantization_config", {"quant_method": "hqq"}) for name in families.ALL),
     ],
@@ -236,6 +241,8 @@ _MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 5e6, "mrope_
     [
         ("gemma3", families.ALL["gemma3"], _TOWER),
         ("gemma4", families.ALL["gemma4"], _TOWER | {"num_key_value_heads": 2}),
+        ("qwen3_5", families.ALL["qwen3_5"], _QWEN_TOWER),
+        ("qwen3_5_moe", families.ALL["qwen3_5_moe"], _QWEN_TOWER),
         ("llava", {}, _TOWER),
         ("mistral3", families.ALL["ministral3"], _TOWER),
         (
@@ -259,5 +266,8 @@ def test_a_multimodal_model_whose_tower_we_lack_serves_its_text_and_says_so(tmp_
         expected = model(torch.tensor([PROMPT])).logits[0]
     model.save_pretrained(tmp_path)
     byte_level_tokenizer().save_pretrained(tmp_path)
-    assert_gives(fastest_cpu_kernels(), open_checkpoint(str(tmp_path)), expected)
+    (tmp_path / "chat_template.jinja").unlink()
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": "{{ messages[0].content[0].text }}!"}))
+    assert_gives(fastest_cpu_kernels(), checkpoint := open_checkpoint(str(tmp_path)), expected)
+    assert checkpoint.chat_template.render(Conversation([{"role": "user", "content": "fox"}])) == "fox!"
     assert f"serving only the text of this {kind} model" in caplog.text

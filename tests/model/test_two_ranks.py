@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.support.families import EXPERTS
+from tests.support.families import EXPERTS, HYBRID
 from tests.support.models import FAMILIES, assert_matches_transformers, load_reference, reference_greedy, save_tiny
 from tests.support.pairs import check_on_two_ranks
 from tests.support.servers import command
@@ -9,7 +9,11 @@ from tests.support.servers import command
 
 def test_each_family_matches_transformers_on_two_ranks(tmp_path):
     # Two of them have one key-value head, which both ranks then hold.
-    models = FAMILIES | {"gpt-oss": EXPERTS["gpt_oss"], "deepseek, expert-parallel": EXPERTS["deepseek_v3"]}
+    models = FAMILIES | {
+        "gpt-oss": EXPERTS["gpt_oss"],
+        "qwen3.5": HYBRID["qwen3_5"],
+        "deepseek, expert-parallel": EXPERTS["deepseek_v3"],
+    }
     folders = [save_tiny(tmp_path / family, **options) for family, options in models.items()]
     check_on_two_ranks(assert_matches_transformers, folders)
 

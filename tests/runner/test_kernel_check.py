@@ -54,7 +54,7 @@ def test_correct_kernels_pass_on_a_rank_that_has_half_of_the_experts():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(30))
 def test_correct_kernels_pass_whatever_ops_a_layer_has(seed):
     shape = random_architecture(seed)
     group = Twins() if 2 in shape.tensor_parallel_sizes() else None

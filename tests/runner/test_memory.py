@@ -8,12 +8,13 @@ from nemo_inference.checkpoints.random_weights import SHAPES
 from nemo_inference.errors import StartupError
 from nemo_inference.kernels.reference import TorchKernels
 from nemo_inference.runner.loading import _profile
-from nemo_inference.runner.memory import GpuMemory
+from nemo_inference.runner.memory import CacheSize, GpuMemory
 from nemo_inference.settings import Settings
 from nemo_inference.step import blocks_for
 from tests.support.shapes import build, random_architecture
 
 GIB, BLOCK = 2**30, 2**22
+UNIT = CacheSize(BLOCK)
 
 
 @pytest.fixture
@@ -37,14 +38,14 @@ def test_the_built_in_shapes_have_the_published_sizes():
 def test_the_cache_gets_what_the_weights_and_a_step_leave_of_the_fraction(free, fraction, cache):
     allowance = memory("llama-3-8b", gpu_memory_fraction=fraction)
     free[0] -= 15 * GIB
-    assert allowance.cache_blocks(BLOCK, 3 * GIB) == cache * GIB // BLOCK
+    assert allowance.cache_size(UNIT, 3 * GIB).blocks == cache * GIB // BLOCK
 
 
 def test_a_cache_of_a_given_size_may_pass_the_default_fraction_but_not_a_given_one(free):
     tokens = 75 * GIB // BLOCK * 32
-    assert memory("tiny", kv_cache_tokens=tokens).cache_blocks(BLOCK, GIB) == tokens // 32
+    assert memory("tiny", kv_cache_tokens=tokens).cache_size(UNIT, GIB).blocks == tokens // 32
     with pytest.raises(StartupError, match=r"needs 76800 MiB on each rank, which has 39936 MiB"):
-        memory("tiny", kv_cache_tokens=tokens, gpu_memory_fraction=0.5).cache_blocks(BLOCK, GIB)
+        memory("tiny", kv_cache_tokens=tokens, gpu_memory_fraction=0.5).cache_size(UNIT, GIB)
 
 
 def test_a_model_that_does_not_fit_is_refused_with_the_sizes_and_a_layout_that_would(free):
@@ -64,7 +65,7 @@ def test_weights_that_leave_no_room_for_a_step_are_refused_likewise(free):
         raise torch.OutOfMemoryError
     free[0] = 10 * GIB
     with pytest.raises(StartupError, match="--tensor-parallel 4"):
-        allowance.cache_blocks(BLOCK, 3 * GIB)
+        allowance.cache_size(UNIT, 3 * GIB)
 
 
 @torch.inference_mode()

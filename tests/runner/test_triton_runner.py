@@ -13,6 +13,8 @@ import numpy as np
 import pytest
 import torch
 
+from nemo_inference.architecture import LayerSpec, RecurrenceSpec
+from nemo_inference.checkpoints.random_weights import random_tensors
 from nemo_inference.errors import StartupError, StepError
 from nemo_inference.frontend.model import LoadedModel
 from nemo_inference.query import LogitBias, Query, Sampling, Scoring
@@ -46,6 +48,18 @@ def assert_close(answers, expected):
     for (tokens, logprobs), (expected_tokens, expected_logprobs) in zip(answers, expected, strict=True):
         assert tokens == expected_tokens
         assert logprobs == pytest.approx(expected_logprobs, abs=1e-4)
+
+
+def test_graphs_carry_recurrent_states_and_the_block_tables_of_several_cache_groups():
+    layer = CHECKPOINT.architecture.layers[0]
+    full, sliding = (LayerSpec(replace(layer.attention, window=it, output_gate=True), None) for it in (0, 2))
+    recurrent = LayerSpec(None, None, recurrence=RecurrenceSpec("gated_delta", 2, 1, 8, 8, 4))
+    shape = replace(CHECKPOINT.architecture, layers=(recurrent, sliding, full))
+    checkpoint = replace(CHECKPOINT, architecture=shape, tensors=random_tensors(shape))
+    with asking(*make_runner(False, checkpoint)) as ask:
+        expected = ask(QUERIES[:2])
+    with nullcontext() if HAS_GPU else stand_in_gpu(), asking(*make_runner(True, checkpoint)) as ask:
+        assert_close(ask(QUERIES[:2]), expected)
 
 
 def test_triton_generates_what_torch_does_and_the_same_bits_alone(loaded, expected):

@@ -47,19 +47,19 @@ QUERIES = [
 ]
 
 
-def make_runner(triton, **layout):
+def make_runner(triton, checkpoint=CHECKPOINT, **layout):
     kernels = KernelChoice.AUTO if triton else KernelChoice.TORCH
     settings = Settings("tiny", dtype=DType.FLOAT32, kernels=kernels, max_batch_size=3, kv_cache_tokens=512, **layout)
     backend = TritonBackend(settings, torch.float32) if triton else None
     if triton and not HAS_GPU:
         backend.step_tokens = 4
-    return settings, ModelRunner(CHECKPOINT, settings, backend)
+    return settings, ModelRunner(checkpoint, settings, backend)
 
 
 @contextmanager
 def asking(settings, runner):
     """A function from queries to the tokens and log-probabilities of each."""
-    engine = start_engine(settings, CHECKPOINT, runner.replicas)
+    engine = start_engine(settings, replace(CHECKPOINT, architecture=runner.stage.model.shard.whole), runner.replicas)
 
     def ask(queries):
         return [

@@ -96,4 +96,36 @@ EXPERTS = {
     "deepseek_v3 with plain queries": _DEEPSEEK
     | {"q_lora_rank": None, "n_group": 1, "topk_group": 1, "rope_interleave": False, "attention_bias": True},
 }
-ALL = DENSE | EXPERTS
+_MAMBA = {
+    "kind": "nemotron_h",
+    "mamba_num_heads": 8,
+    "mamba_head_dim": 10,
+    "n_groups": 4,
+    "ssm_state_size": 6,
+    "chunk_size": 16,
+}
+_NEMOTRON_EXPERTS = {
+    "hybrid_override_pattern": "ME*E",
+    "moe_intermediate_size": 20,
+    "moe_shared_expert_intermediate_size": 36,
+    "routed_scaling_factor": 2.5,
+}
+_DELTA = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 16,
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 6,
+    "linear_value_head_dim": 10,
+}
+_SHARED = {"shared_expert_intermediate_size": 36}
+HYBRID = {
+    "nemotron_h": _MAMBA | {"hybrid_override_pattern": "M-M*-"},
+    "nemotron_h with no attention": _MAMBA | {"hybrid_override_pattern": "MM", "use_bias": True},
+    "nemotron_3": _MAMBA | _NEMOTRON_EXPERTS,
+    "nemotron_3 with latent experts": _MAMBA | _NEMOTRON_EXPERTS | {"moe_latent_size": 16},
+    "qwen3_next": {"kind": "qwen3_next", **_DELTA, **_QWEN_MOE, **_SHARED},
+    "qwen3_5": {"kind": "qwen3_5_text", **_DELTA},
+    "qwen3_5_moe": {"kind": "qwen3_5_moe_text", **_DELTA, **_QWEN_MOE, **_SHARED},
+}
+ALL = DENSE | EXPERTS | HYBRID

@@ -12,6 +12,7 @@ from nemo_inference.architecture import (
     LayerSpec,
     MlpSpec,
     NormSpec,
+    RecurrenceSpec,
     RotarySpec,
     RouterSpec,
 )
@@ -29,9 +30,14 @@ _DEEPSEEK = LayerSpec(
     _EXPERT := MlpSpec(2048, "silu", True),
     ExpertsSpec(256, RouterSpec(8, "sigmoid", selection_bias=True, groups=8, top_groups=4), _EXPERT, expert_parallel=8),
 )
-_WIDE = AttentionSpec(32, 8, 512, RotarySpec((1.0,) * 256), soft_cap=50.0, sinks=True)  # Gemma 4's widest heads
+_WIDE = AttentionSpec(
+    32, 8, 512, RotarySpec((1.0,) * 256), soft_cap=50.0, sinks=True, output_gate=True
+)  # Gemma 4's widest heads
 _RARE = replace(SHAPES["llama-3-70b"].layers[0], attention=_WIDE, post_norms=True)
+_MAMBA = LayerSpec(None, None, recurrence=RecurrenceSpec("mamba2", 256, 8, 256, 64, 4, conv_bias=True))
+_DELTA = LayerSpec(None, None, recurrence=RecurrenceSpec("gated_delta", 48, 16, 128, 128, 4))
 LARGE_SHAPES = {
+    "recurrent-layers": replace(SHAPES["llama-3-70b"], layers=(_MAMBA, _DELTA)),  # Nemotron-H 56B's, and Qwen3.5 27B's
     "llama-3-8b": SHAPES["llama-3-8b"],
     "llama-3-70b": SHAPES["llama-3-70b"],
     "nemotron-4-340b": Architecture((_NEMOTRON,) * 96, 18_432, 256_000, 4096, NormSpec("layer", 1e-5, True), False),
@@ -46,7 +52,7 @@ class _Absent:
 
     def read(self, rows=ALL, columns=ALL):
         size = [len(range(whole)[part]) for whole, part in zip(self._size, (rows, columns), strict=False)]
-        return torch.empty(size, dtype=torch.bfloat16, device=META)
+        return torch.empty([*size, *self._size[2:]], dtype=torch.bfloat16, device=META)
 
 
 def meta_checkpoint(name, num_layers=None):

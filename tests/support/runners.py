@@ -3,11 +3,13 @@
 import queue
 import zlib
 from collections import defaultdict
+from itertools import product
 
 import numpy as np
 
+from nemo_inference.errors import FatalError
 from nemo_inference.query import Output
-from nemo_inference.step import BLOCK_TOKENS, blocks_for
+from nemo_inference.step import BLOCK_TOKENS, NO_STATE
 from tests.support.servers import PATIENCE
 
 
@@ -32,35 +34,60 @@ def allowed_ids(grammar):
 
 
 class HashRunner:
-    """A model whose next token is a hash of all before it, as read back from a paged cache.
+    """A model whose next token is a hash of all before it, which it must read back from a paged cache.
+    Its cache groups have these `windows`. A recurrent state holds all the tokens before it.
     A position's log-probability is its number."""
 
     draft_budget = 0
 
-    def __init__(self, depth=1):
-        self.depth = depth
+    def __init__(self, depth=1, windows=(0,)):
+        self.depth, self.windows, self.states = depth, windows, {NO_STATE: []}
         self.cache = defaultdict(lambda: [None] * BLOCK_TOKENS)
         self.in_flight = []
 
     def submit(self, step):
         assert len(self.in_flight) < self.depth
         sampled = {output.ticket: output.token for outputs in self.in_flight for output in outputs}
-        for row in step:
-            tokens = [*row.tokens, sampled[row.ticket]] if row.awaits_token else row.tokens
-            for position in range(row.start, row.stop):
-                self.cache[row.blocks[position // BLOCK_TOKENS]][position % BLOCK_TOKENS] = tokens[position]
-        self.in_flight.append([self._output(part) for row in step for part in row.expand_drafts()])
+        texts = [[*row.tokens, sampled[row.ticket]] if row.awaits_token else row.tokens for row in step]
+        for row, tokens in zip(step, texts, strict=True):
+            for group, position in product(range(len(self.windows)), range(row.start, row.stop)):
+                self._block(row, group, position)[position % BLOCK_TOKENS] = tokens[position] + 256 * group
+        self._recur(step, texts)
+        parts = [(part, tokens) for row, tokens in zip(step, texts, strict=True) for part in row.expand_drafts()]
+        self.in_flight.append([self._output(*part) for part in parts])
 
     def collect(self):
         return self.in_flight.pop(0)
 
-    def _output(self, row):
-        cached = []
-        for index in range(blocks_for(row.stop)):
-            cached += self.cache[row.blocks[index]]
-        cached = bytes(cached[: row.stop])  # fails on a position that was never written
+    def _block(self, row, group, position):
+        return self.cache[row.blocks[position // BLOCK_TOKENS * len(self.windows) + group]]
+
+    def _recur(self, step, texts):
+        """Rows run at once, so none may touch a slot that another writes."""
+        rows = [(row, tokens) for row, tokens in zip(step, texts, strict=True) if row.state]
+        written = [slot for row, _ in rows for slot in row.state[1:3] if slot != NO_STATE]
+        assert len(set(written)) == len(written)
+        for row, tokens in rows:
+            source, target, snapshot, snapshot_at = row.state
+            assert source == target or source not in written
+            assert self.states[source] == tokens[: row.start]
+            self.states[target] = tokens[: row.stop]
+            if snapshot != NO_STATE:
+                assert row.start < snapshot_at <= row.stop
+                self.states[snapshot] = tokens[:snapshot_at]
+
+    def _output(self, row, tokens):
+        for group, window in enumerate(self.windows):
+            first = max(0, row.start + 1 - window) if window else 0
+            cached = [
+                it
+                for at in range(first - first % BLOCK_TOKENS, row.stop, BLOCK_TOKENS)
+                for it in self._block(row, group, at)
+            ]
+            seen = cached[first % BLOCK_TOKENS :][: row.stop - first]
+            assert seen == [token + 256 * group for token in tokens[first : row.stop]]
         scored = list(range(row.stop - row.logits, row.stop)) if row.query.scoring else []
-        return Output(row.ticket, next_token(cached) if row.samples else None, scored)
+        return Output(row.ticket, next_token(tokens[: row.stop]) if row.samples else None, scored)
 
 
 class Wrapper:
@@ -108,7 +135,10 @@ class Faulty(Wrapper):
         self._errors = []
 
     def submit(self, step):
-        self._runner.submit(step)
+        try:
+            self._runner.submit(step)
+        except AssertionError as error:  # the engine must not take it for a failed step, and retry
+            raise FatalError("the runner found a wrong cache") from error
         self._errors.append(self._fault(step))
 
     def collect(self):

@@ -15,15 +15,17 @@ from nemo_inference.architecture import (
     MlpSpec,
     NormSpec,
     QueryScaling,
+    RecurrenceSpec,
     RotarySpec,
     RouterSpec,
 )
 from nemo_inference.checkpoints.checkpoint import Checkpoint
 from nemo_inference.checkpoints.layout import slots
+from nemo_inference.model.cache_groups import cache_groups
 from nemo_inference.model.gpt import Model
 from nemo_inference.query import Query, Ticket
 from nemo_inference.runner.batch import to_batch
-from nemo_inference.step import Row, blocks_for
+from nemo_inference.step import NO_STATE, Row, StateSlots, blocks_for
 from nemo_inference.storage.tensor import ALL
 
 ACTIVATIONS = ["gelu", "gelu_tanh", "relu", "squared_relu", "silu", "gelu_sigmoid"]
@@ -31,7 +33,8 @@ ACTIVATIONS = ["gelu", "gelu_tanh", "relu", "squared_relu", "silu", "gelu_sigmoi
 
 def random_architecture(seed, **changes):
     """Seeds 0 to 11 give each activation, plain and gated. With an odd seed, the two layers differ.
-    From seed 12 on, they also have experts, latent attention and the rarer options."""
+    From seed 12 on, they also have experts, latent attention and the rarer options.
+    From seed 24 on, they have recurrent layers."""
     rng = random.Random(seed)
     first = random_layer(rng, seed)
     shape = Architecture(
@@ -48,7 +51,23 @@ def random_architecture(seed, **changes):
         shape = replace(shape, norm=replace(shape.norm, kind="rms")) if seed % 2 else shape  # as a value norm is
         layers = tuple(with_rarer_options(layer, rng, seed) for layer in shape.layers)
         shape = replace(shape, layers=layers, logit_scale=rng.choice([1, 0.5]), logit_soft_cap=rng.choice([0, 2.0]))
+    if seed >= 24:
+        recurrent = LayerSpec(None, first.mlp if seed % 3 else None, recurrence=random_recurrence(rng, seed))
+        shape = replace(
+            shape, layers=(recurrent, LayerSpec(replace(first.attention, output_gate=True), None), recurrent)
+        )
     return changed(shape, **changes)
+
+
+def random_recurrence(rng, seed):
+    groups, sizes = rng.choice([1, 2]), (rng.choice([5, 16]), [7, 80, 16][seed // 2 % 3], rng.choice([2, 4]))
+    return RecurrenceSpec(
+        "mamba2" if seed % 2 else "gated_delta",
+        groups * rng.choice([1, 3]),
+        groups,
+        *sizes,
+        *rng.choices([False, True], k=2),
+    )
 
 
 def random_layer(rng, seed):
@@ -120,7 +139,11 @@ def with_rarer_options(layer, rng, seed):
 def changed(shape, num_layers=None, attention=None, mlp=None, **changes):
     """`attention` and `mlp` are changes to the spec of each layer."""
     layers = [
-        replace(it, attention=replace(it.attention, **attention or {}), mlp=replace(it.mlp, **mlp or {}))
+        replace(
+            it,
+            attention=it.attention and replace(it.attention, **attention or {}),
+            mlp=it.mlp and replace(it.mlp, **mlp or {}),
+        )
         for it in islice(cycle(shape.layers), num_layers or shape.num_layers)
     ]
     return replace(shape, layers=tuple(layers), **changes)
@@ -151,7 +174,7 @@ def random_checkpoint(shape):
 def build(kernels, source):
     """`source` is a checkpoint, or an architecture that gets random weights."""
     model = Model(random_checkpoint(source) if isinstance(source, Architecture) else source, kernels)
-    kernels.allocate_cache(64)
+    kernels.allocate_cache(64 * len(cache_groups(model.shard.whole).windows), states=16)
     return model
 
 
@@ -163,8 +186,9 @@ def random_prompts(shape, lengths):
 @torch.inference_mode()
 def all_logits(model, prompts, rng=None, chunks=(1, 1, 2, 3, 5, 40), first_block=0):
     """Each prompt's logits at every position: in one step, or with `rng` in random chunks, company and blocks."""
-    free = rng.sample(range(64), 64) if rng else list(range(64))
-    blocks = [[first_block + free.pop() for _ in range(blocks_for(len(prompt)))] for prompt in prompts]
+    groups, slots = len(cache_groups(model.shard.whole).windows), [NO_STATE] * len(prompts)
+    free = rng.sample(range(64 * groups), 64 * groups) if rng else list(range(64 * groups))
+    blocks = [[first_block + free.pop() for _ in range(blocks_for(len(prompt)) * groups)] for prompt in prompts]
     done, logits = [0] * len(prompts), [[] for _ in prompts]
     while unfinished := [n for n, prompt in enumerate(prompts) if done[n] < len(prompt)]:
         step = []
@@ -172,6 +196,9 @@ def all_logits(model, prompts, rng=None, chunks=(1, 1, 2, 3, 5, 40), first_block
             stop = min(len(prompts[n]), done[n] + rng.choice(chunks)) if rng else len(prompts[n])
             query = Query(prompts[n], 1)
             step.append(Row(Ticket(0, n), query, prompts[n], done[n], stop, blocks[n], stop - done[n], False))
+            if model.shard.whole.is_recurrent:  # with `rng`, the next chunk may start from a snapshot
+                snapshot = 2 * n + 1 if rng and slots[n] != 2 * n + 1 and rng.random() < 0.5 else NO_STATE
+                step[-1].state, slots[n] = StateSlots(slots[n], 2 * n, snapshot, stop), max(2 * n, snapshot)
             done[n] = stop
         parts = model(to_batch(step, model.kernels.device)).split([row.logits for row in step])
         for row, part in zip(step, parts, strict=True):

@@ -33,6 +33,8 @@ _TEXT_ONLY = {
     "qwen2_vl": "qwen2",
     "qwen2_5_vl": "qwen2",
     "qwen3_vl": "qwen3",
+    "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
 }
 _TOWERS = ("vision_tower.", "visual.", "multi_modal_projector.", "embed_vision.", "audio_tower.", "embed_audio.")
 _REQUIRED = {"quantization_config": None, "is_causal": True, "dual_chunk_attention_config": None}
@@ -48,10 +50,15 @@ class ModelConfig(NamedTuple):
 def read_model_config(folder: Path, max_model_len: int | None = None) -> ModelConfig:
     """`max_model_len` only chooses the frequencies of a rotary embedding that depends on the context's length."""
     with explained(f"cannot use {folder / 'config.json'}"):
-        family, config = _parse(json.loads((folder / "config.json").read_bytes()))
+        family, config = _parse(json.loads((folder / "config.json").read_bytes(), object_hook=_special_float))
         (text := config.get_text_config()).max_model_len = max_model_len
         architecture = replace(family.describe(text), tied_embeddings=config.tie_word_embeddings)
         return ModelConfig(family, config, architecture, rope_of(text))
+
+
+def _special_float(values: dict[str, Any]) -> Any:
+    """transformers writes infinity so, since JSON has none."""
+    return float(values["__float__"]) if values.keys() == {"__float__"} else values
 
 
 def _parse(values: dict[str, Any]) -> tuple[Family, Any]:

@@ -43,7 +43,7 @@ def attention(
     head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
     if not 0 < head_size <= MAX_HEAD_SIZE:
         raise StartupError(f"head_dim must be from 1 to {MAX_HEAD_SIZE:,}, and is {head_size:,}")
-    rotation = rotary.rotary(config, head_size, layer_type, partly_rotary)
+    rotation = options.pop("rotary", None) or rotary.rotary(config, head_size, layer_type, partly_rotary)
     spec = AttentionSpec(heads, kv_heads, head_size, rotation, qkv_bias=bias, projection_bias=bias)
     if spec.rotary_size > head_size:
         raise StartupError(f"head_dim must be even for a rotary embedding, and is {head_size}")
@@ -69,16 +69,16 @@ def activation(name: str) -> Activation:
 
 
 def activation_name(shape: Architecture) -> str:
-    return next((theirs for theirs, ours in _ACTIVATIONS.items() if ours == shape.layers[0].mlp.activation), "silu")
+    return next((theirs for theirs, ours in _ACTIVATIONS.items() if ours == shape.first_mlp.activation), "silu")
 
 
 def exported(shape: Architecture, rope: Rope | None, partly_rotary: bool = False, **keys: Any) -> dict[str, Any]:
     """The shared keys, from the first layer, and a family's own `keys`."""
-    spec = shape.layers[0].attention
+    spec = shape.first_attention
     return {
         "num_hidden_layers": shape.num_layers,
         "hidden_size": shape.hidden_size,
-        "intermediate_size": shape.layers[0].mlp.intermediate_size,
+        "intermediate_size": shape.first_mlp.intermediate_size,
         "num_attention_heads": spec.num_heads,
         "num_key_value_heads": spec.num_kv_heads,
         "head_dim": spec.head_size,
@@ -89,4 +89,4 @@ def exported(shape: Architecture, rope: Rope | None, partly_rotary: bool = False
 
 
 def has_attention_bias(shape: Architecture) -> bool:
-    return shape.layers[0].attention.qkv_bias or shape.layers[0].attention.projection_bias
+    return shape.first_attention.qkv_bias or shape.first_attention.projection_bias

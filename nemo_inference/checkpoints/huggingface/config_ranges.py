@@ -13,12 +13,14 @@ MAX_HEAD_SIZE = 1 << 14
 _POSITIVE = """
     hidden_size intermediate_size vocab_size num_attention_heads max_position_embeddings n_embd n_head n_positions
     original_max_position_embeddings query_pre_attn_scalar logits_scaling decoder_sparse_step kv_lora_rank
-    qk_nope_head_dim qk_rope_head_dim v_head_dim rope_theta factor
+    qk_nope_head_dim qk_rope_head_dim v_head_dim rope_theta factor mamba_num_heads mamba_head_dim ssm_state_size
+    n_groups conv_kernel linear_conv_kernel_dim linear_key_head_dim linear_value_head_dim linear_num_key_heads
+    linear_num_value_heads moe_shared_expert_intermediate_size
 """.split()  # noqa: SIM905
 _NOT_NEGATIVE = """
     num_key_value_heads sliding_window moe_intermediate_size shared_expert_intermediate_size n_shared_experts
     q_lora_rank attn_logit_softcapping final_logit_softcapping rms_norm_eps layer_norm_eps layer_norm_epsilon
-    norm_eps norm_epsilon partial_rotary_factor
+    norm_eps norm_epsilon partial_rotary_factor moe_latent_size
 """.split()  # noqa: SIM905
 _MOST = {
     "partial_rotary_factor": 1,

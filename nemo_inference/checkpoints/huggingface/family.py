@@ -22,6 +22,11 @@ class StoredModule(NamedTuple):
     # How one tensor holds several parts, such as queries, keys and values: end to end, in Megatron's groups, or
     # one row of each in turn.
     order: Literal["joined", "grouped", "alternating"] = "joined"
+    # If the tensor is laid out otherwise than ours: the rows of each of its parts, which are dealt among `groups`,
+    # and which of them this source is.
+    parts: tuple[int, ...] = ()
+    groups: int = 1
+    part: int = 0
 
 
 Modules = Mapping[str, tuple[str | StoredModule, ...]]
@@ -45,6 +50,10 @@ QWEN_MOE_MODULES = LLAMA_MODULES | {
     names.EXPERT_FC1: ("mlp.experts.{}.gate_proj", "mlp.experts.{}.up_proj"),
     names.EXPERT_FC2: ("mlp.experts.{}.down_proj",),
 }
+
+
+def parts_of(name: str, *parts: int, groups: int = 1) -> tuple[StoredModule, ...]:
+    return tuple(StoredModule(name, parts=parts, groups=groups, part=part) for part in range(len(parts)))
 
 
 def stacked_experts(base: str, router: str | None = None) -> Modules:

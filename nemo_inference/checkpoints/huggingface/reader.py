@@ -47,7 +47,8 @@ def open_checkpoint(
     check(architecture)
     tokenizer = read_tokenizer(tokenizer_name or model, None if tokenizer_name else folder, config)
     vision = _open_vision(folder, config, tokenizer)
-    template = ChatTemplate(tokenizer, chat_template, wants_parts=bool(vision) and not chat_template)
+    is_processors = bool(vision or not tokenizer.source.chat_template) and _use_processors_template(folder, tokenizer)
+    template = ChatTemplate(tokenizer, chat_template, wants_parts=bool(vision or is_processors) and not chat_template)
     generation = read_generation_config(folder, config)
     tensors = find_tensors(weights := hub.weights_folder(model, folder, revision), family, architecture)
     if architecture.vocab_size - tokenizer.size > MOST_PADDING:
@@ -95,12 +96,18 @@ def load_tokenizer(folder: Path, config: Any = None) -> Any:
         return AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
 
 
+def _use_processors_template(folder: Path, tokenizer: Tokenizer) -> bool:
+    """A multimodal model may keep its template with its processor. That one takes a message as a list of parts."""
+    if exists := (path := folder / "chat_template.json").exists():
+        with explained(f"cannot use {path}"):
+            tokenizer.source.chat_template = json.loads(path.read_bytes())["chat_template"]
+    return exists
+
+
 def _open_vision(folder: Path, config: Any, tokenizer: Tokenizer) -> Vision | None:
     if (vision := VISIONS.get(config.model_type)) is None:
         return None
     with explained(f"cannot use the image processor in {folder}"):
-        if (path := folder / "chat_template.json").exists():  # the processor's, which knows of images
-            tokenizer.source.chat_template = json.loads(path.read_bytes())["chat_template"]
         return vision(folder, config, tokenizer)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -34,6 +34,9 @@ class StoredMatrix(NamedTuple):
         part = self.entry.read(*stack, *(index[::-1] if self.transposed else index))
         part = part[0] if stack else part
         return (part.t() if self.transposed else part)[:: rows.step]
+
+
+_Items = TypeVar("_Items", range, list[tuple[StoredMatrix, range]])
 
 
 @dataclass(frozen=True)
@@ -69,7 +72,7 @@ def find_tensors(folder: Path, family: Family, shape: Architecture) -> dict[str,
     stored = {
         name: it for name, it in renamed if not (name.startswith(family.others) or it.name.startswith(family.others))
     }
-    if any(name.endswith("experts.gate_up_proj") for name in stored):
+    if any(name.endswith("experts.down_proj") for name in stored):
         family = replace(family, modules={**family.modules, **family.stacked})
     words, output = (f"{family.modules[name][0]}.weight" for name in (names.WORDS, names.OUTPUT))
     if shape.tied_embeddings and output in stored:
@@ -126,17 +129,30 @@ def _join(stored: dict[str, Entry], sources: list[StoredModule], slot: Slot, sha
         assert experts
         return StoredMatrix(_checked(stored, source.name, (experts.num_experts, *size)), source.transposed, slot.expert)
 
-    if len(sources) > 1:
-        parts = [(find(source, rows), range(rows)) for source, rows in zip(sources, slot.parts, strict=True)]
+    def runs_of(source: StoredModule, rows: int) -> list[tuple[StoredMatrix, range]]:
+        theirs = slot._replace(parts=source.parts or (rows,), groups=source.groups)
+        matrix, runs = find(source, theirs.shape[0]), [range(it.start, it.stop) for it in theirs.rows_of(source.part)]
+        return [(matrix, run) for run in (_dealt(runs[0], slot.groups) if len(runs) == 1 else runs)]
+
+    if len(sources) > 1 or sources[0].parts:
+        parts = [runs_of(source, rows) for source, rows in zip(sources, slot.parts, strict=True)]
     else:
         whole, rows, count = find(sources[0], slot.shape[0]), range(slot.shape[0]), len(slot.parts)
         if sources[0].order == "grouped":
             return JoinedTensor([(whole, rows)])
         joined = [rows[start:stop] for start, stop in pairwise(accumulate(slot.parts, initial=0))]
-        parts = [(whole, rows[n::count] if sources[0].order == "alternating" else joined[n]) for n in range(count)]
-    runs = [
-        (matrix, rows[group * len(rows) // slot.groups : (group + 1) * len(rows) // slot.groups])
-        for group in range(slot.groups)
-        for matrix, rows in parts
-    ]
-    return JoinedTensor(runs)
+        runs = [rows[n::count] for n in range(count)] if sources[0].order == "alternating" else joined
+        parts = [[(whole, group) for group in _dealt(run, slot.groups)] for run in runs]
+    return JoinedTensor(
+        [
+            run
+            for group in zip(*(_dealt(part, slot.groups) for part in parts), strict=True)
+            for part in group
+            for run in part
+        ]
+    )
+
+
+def _dealt(items: _Items, groups: int) -> list[_Items]:
+    size = len(items) // groups
+    return [items[group * size : (group + 1) * size] for group in range(groups)]

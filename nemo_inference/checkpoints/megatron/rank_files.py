@@ -55,7 +55,7 @@ def read_weights(folder: Tree, arguments: Mapping[str, Any], shape: Architecture
             spans = files[stage, expert]
             states = (translated(models[span.name][virtual], span, first) for span in spans)
             parts = [by_name(separated(state, shape, expert, dealt)) for state in states]
-            tensors = join_ranks(parts, spans, shape.layers[0].mlp.gated)
+            tensors = join_ranks(parts, spans, shape.first_mlp.gated)
             found += [it for it in tensors.items() if not (shape.tied_embeddings and it[0] in _TIED_COPIES)]
     is_legacy = any(tensor.name.startswith("language_model.") for _, tensor in found)
     format = f"{'legacy' if is_legacy else 'mcore'} weights saved at TP {ranks}, PP {stages}" + f", EP {dealt}" * (

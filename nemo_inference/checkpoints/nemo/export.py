@@ -15,7 +15,7 @@ _PRECISIONS: dict[object, int | str] = {torch.bfloat16: "bf16", torch.float16: 1
 def config_for(shape: Architecture, rope: Rope | None, dtype: torch.dtype | None) -> dict[str, Any]:
     """The nearest one, without its tokenizer. NeMo's keys describe one layer, for which this takes the first.
     NeMo has one switch for the linear layers' biases, so the config may add some of zero."""
-    attention, mlp, norm = shape.layers[0].attention, shape.layers[0].mlp, shape.norm
+    attention, mlp, norm = shape.first_attention, shape.first_mlp, shape.norm
     bias = attention.projection_bias or mlp.bias
     activation, own = _activation(mlp, bias)
     unscaled = max(1, int(shape.context_length / max(1, (rope and rope.stretch) or 1)))
@@ -37,7 +37,7 @@ def config_for(shape: Architecture, rope: Rope | None, dtype: torch.dtype | None
         "qkv_bias": attention.qkv_bias and not bias,
         "bias_dropout_add_fusion": False,
         **activation,
-        **_positions(rope, attention.rotary.interleaved),
+        **_positions(None if shape.learned_positions else rope or Rope(10_000), attention.rotary.interleaved),
         **({"window_size": [attention.window - 1, 0]} if attention.window else {}),
         **(_experts(experts) if (experts := shape.layers[0].experts) and not bias else {}),
         "share_embeddings_and_output_weights": shape.tied_embeddings,

@@ -39,7 +39,7 @@ def read_weights(files: list[list[Span]], shape: Architecture) -> SavedWeights:
     if rest:
         raise StartupError(f"the config's num_layers, {shape.num_layers}, cannot be split into {len(files)} stages")
     found: list[tuple[str, ChunkedTensor]] = []
-    gated = shape.layers[0].mlp.gated
+    gated = shape.first_mlp.gated
     for stage, spans in enumerate(files):
         states = (translated(_state(span), span, stage * per_stage) for span in spans)
         tensors = join_ranks([by_name(separated(state, shape)) for state in states], spans, gated)

@@ -1,5 +1,6 @@
 """The C++ kernels behind the common interface. A program is one native call."""
 
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from types import ModuleType
@@ -19,15 +20,18 @@ from nemo_inference.kernels.ops import (
     Attention,
     Combine,
     Concat,
+    Gate,
     GroupedLinear,
     Linear,
     Norm,
     Op,
     Program,
+    Recurrence,
     Route,
     Scale,
     Select,
 )
+from nemo_inference.kernels.recurrent_weights import RecurrentWeights
 from nemo_inference.kernels.weights import WeightStore
 
 
@@ -41,7 +45,7 @@ class CpuKernels(Kernels):
         self._machine = native.Machine(path, threads)
         self._packer = Packer(native, path, torch.int8 if int8 else dtype)
         self._precise_packer = Packer(native, path, torch.float32)
-        self._block_words = 0
+        self._group_words, self._groups, self._state_floats = Counter[int](), 1, 0
 
     def compile(self, program: Program, weights: WeightStore, tp_group: Collectives) -> Compiled:
         program = fuse_norms(fuse_residuals(program))
@@ -53,7 +57,7 @@ class CpuKernels(Kernels):
         output = numbers[program.output]
 
         def run(input: Tensor, batch: Batch | None) -> Tensor:
-            step = batch and (self._cache, *(it.numpy() for it in batch[1:]))  # all but the token ids
+            step = batch and (self._cache, self._groups, self._states, *(_array(it) for it in batch[1:]))
             return torch.from_numpy(native.run(input.numpy(), output, step))
 
         return run
@@ -64,11 +68,16 @@ class CpuKernels(Kernels):
 
     @property
     def block_bytes(self) -> int:
-        return 4 * self._block_words
+        return 4 * max(self._group_words.values(), default=0)
 
-    def allocate_cache(self, blocks: int) -> None:
+    @property
+    def state_bytes(self) -> int:
+        return 4 * self._state_floats
+
+    def allocate_cache(self, blocks: int, states: int = 0) -> None:
         # A block's layers lie together, so the memory in use is one run from the first block.
-        self._cache = lazy_words(blocks * self._block_words).view(blocks, -1).numpy()
+        self._cache = _lazy_matrix(blocks, self.block_bytes // 4).numpy()
+        self._states = _lazy_matrix(states, self._state_floats).view(torch.float32).numpy()
 
     def log_softmax(self, logits: Tensor) -> Tensor:
         out = torch.empty(logits.shape)
@@ -91,6 +100,11 @@ class CpuKernels(Kernels):
                 native.linear(*ends, _matrix(packer, op.weight, op, weights), norm, op.accumulate)
             case Attention():
                 self._attention(native, ends, op, weights)
+            case Recurrence():
+                arrays = tuple(map(_array, RecurrentWeights.load(op, weights, self.device)))
+                self._state_floats += native.recurrence(*ends, op.spec, arrays, op.epsilon, self._state_floats)
+            case Gate():
+                native.gate(*ends)
             case Route():
                 vectors = (self._vector(name, weights) for name in (op.selection_bias, op.expert_scales))
                 native.route(*ends, op.spec, op.local.start, len(op.local), *vectors)
@@ -122,8 +136,9 @@ class CpuKernels(Kernels):
             if norms.value:
                 value = self._native.Norm(np.ones(op.spec.head_size, np.float32), None, norms.spec.epsilon, False)
         sinks, bfloat16 = self._vector(op.sinks, weights), self.dtype == torch.bfloat16
-        self._block_words += native.attention(
-            *ends, op.spec, op.latent_size, (query, key, value), sinks, bfloat16, self._block_words
+        (group, self._groups), used = op.group, self._group_words
+        used[group] += native.attention(
+            *ends, op.spec, op.latent_size, (query, key, value), sinks, bfloat16, op.group, used[group]
         )
 
     def _vector(self, name: str | None, weights: WeightStore) -> Any:
@@ -133,6 +148,14 @@ class CpuKernels(Kernels):
         norm = weights.norm(name, spec, self.device)
         bias = None if norm.bias is None else norm.bias.numpy()
         return self._native.Norm(norm.data.numpy(), bias, spec.epsilon, spec.kind == "layer")
+
+
+def _array(tensor: Tensor | None) -> Any:
+    return None if tensor is None else tensor.numpy()
+
+
+def _lazy_matrix(rows: int, words: int) -> Tensor:
+    return lazy_words(max(1, rows * words))[: rows * words].view(rows, words)
 
 
 def _matrix(packer: Packer, name: str, op: Linear | GroupedLinear, weights: WeightStore) -> Any:

@@ -5,7 +5,7 @@ them in order, whether one program walked through all the spans or each had a pr
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -37,7 +37,7 @@ class _Heads:
     padded: int
     extra: int  # the channels that a latent key and its queries have before those `size`
     extra_padded: int
-    entry: int  # a token's values in the cache
+    entry: int  # from one token's values in the cache to the next's
     entry_step: int  # from one key-value head's to the next
     scale: float  # for powers of 2
     soft_cap: float  # likewise
@@ -64,7 +64,7 @@ class AttentionKernel:
         narrow = dtype == torch.float32 or padded > 128  # or a tile would not fit in the registers
         keys = TILE_KEYS // (4 if padded > 256 else 2 if narrow else 1)
         scale = _LOG2_E / spec.head_size**0.5 if spec.scale is None else _LOG2_E * spec.scale
-        entry = (spec.head_size, 0) if latent_size else (kv_heads * 2 * size, 2 * size)
+        entry = 0, 0 if latent_size else 2 * size
         sizes = kv_heads, heads, size, padded, extra, extra_padded, *entry
         self._gpu = gpu
         self._heads = _Heads(*sizes, scale, _LOG2_E * spec.soft_cap, spec.window, keys)
@@ -78,7 +78,7 @@ class AttentionKernel:
         self.most_spans = max(_LEAST_SPANS, _SPAN_RESULT_BYTES // (4 * spec.num_heads * size))
 
     def __call__(self, work: Work, queries: Tensor, cache: Tensor) -> Tensor:
-        gpu, heads, sinks = self._gpu, self._heads, self._sinks
+        gpu, heads, sinks = self._gpu, replace(self._heads, entry=cache.stride(0)), self._sinks
         out = queries.new_empty(len(queries), heads.kv_heads * heads.heads * heads.size)
         shared = queries, cache, work.blocks, work.blocks.stride(0), work.counts
         if len(work.tiles):
@@ -131,6 +131,8 @@ def _span(
         key = start + tl.arange(0, H.keys)
         slot = tl.load(blocks + key // H.block, key < end, 0).to(tl.int64) * H.block + key % H.block
         entry, written = cache + slot[:, None] * H.entry, (key < end)[:, None] & (channel < H.size)
+        if H.window:  # an earlier block may be another sequence's by now
+            written &= (key > first - H.window)[:, None]
         keys = tl.load(entry + H.extra + channel, written, 0.0)
         values = tl.load(entry + H.size + channel, written, 0.0) if H.entry_step else keys
         scores = tl.dot(q, keys.T, input_precision="ieee")

@@ -13,23 +13,28 @@ from nemo_inference.kernels.cuda.attention import AttentionKernel
 from nemo_inference.kernels.cuda.gpu import Gpu
 from nemo_inference.kernels.cuda.matmul import Matrix, multiply
 from nemo_inference.kernels.cuda.norms import add_terms, normalize
+from nemo_inference.kernels.cuda.recurrence import RecurrenceKernel
 from nemo_inference.kernels.cuda.work import Work, cut
-from nemo_inference.kernels.eager import EagerKernels, EagerProgram, ForwardContext, Launch
+from nemo_inference.kernels.eager import EagerKernels, EagerProgram, ForwardContext, Launch, for_group
 from nemo_inference.kernels.fusion import fuse_all_reduces, fuse_residuals
 from nemo_inference.kernels.interface import Batch, Collectives
 from nemo_inference.kernels.ops import (
     AllReduce,
     AllReduceAdd,
     Attention,
+    CacheGroup,
     Combine,
+    Gate,
     GroupedLinear,
     Linear,
     Norm,
     Op,
     Program,
+    Recurrence,
     Route,
     Scale,
 )
+from nemo_inference.kernels.recurrent_weights import RecurrentWeights
 from nemo_inference.kernels.weights import Parameters, Weight, WeightStore, dense
 from nemo_inference.step import BLOCK_TOKENS
 
@@ -56,8 +61,13 @@ class TritonKernels(EagerKernels):
     def compile(self, program: Program, weights: WeightStore, tp_group: Collectives) -> EagerProgram:
         return super().compile(fuse_all_reduces(fuse_residuals(program)), weights, tp_group)
 
-    def allocate_cache(self, blocks: int) -> None:
-        super().allocate_cache(blocks)
+    @property
+    def block_bytes(self) -> int:
+        """With the rotary tables, which have at most a row for each slot."""
+        return super().block_bytes + BLOCK_TOKENS * sum(8 * len(spec.frequencies) for spec, _ in self._rotary_tables)
+
+    def allocate_cache(self, blocks: int, states: int = 0) -> None:
+        super().allocate_cache(blocks, states)
         for rotary, context_length in self._rotary_tables:
             positions = torch.arange(min(context_length, blocks * BLOCK_TOKENS), device=self.device)
             angles = positions[:, None] * torch.tensor(rotary.frequencies, device=self.device)
@@ -133,11 +143,25 @@ class TritonKernels(EagerKernels):
 
         def launch(context: ForwardContext) -> Tensor:
             qkv, cache = context.buffers[op.input], self._cache_layers[layer]
-            work = context.once(self._cut, spec.window, kernel.tile_tokens, kernel.most_spans)
+            work = context.once(self._cut_for, op.group, spec.window, kernel.tile_tokens, kernel.most_spans)
             queries = qkv.new_empty(len(qkv), spec.num_heads * spec.head_size, dtype=self.dtype)
             cos_sin = self._rotary_tables[rotary]
             pointwise.rotate_and_cache(self.gpu, spec, head_norms, cos_sin, qkv, work, queries, cache)
             return self._attend(kernel, work, queries, cache)
+
+        return launch
+
+    def _cut_for(self, batch: Batch, group: CacheGroup, *sizes: int) -> Work:
+        return self._cut(for_group(batch, group), *sizes)
+
+    def _recurrence(self, op: Recurrence, weights: WeightStore, layer: int, dtype: torch.dtype) -> Launch:
+        kernel = RecurrenceKernel(self.gpu, op, RecurrentWeights.load(op, weights, self.device))
+        return lambda context: kernel(context.buffers[op.input], context.batch, self._states[layer], dtype)
+
+    def _gate(self, op: Gate) -> Launch:
+        def launch(context: ForwardContext) -> Tensor:
+            pointwise.gate(self.gpu, context.buffers[op.input], x := context.buffers[op.output])
+            return x
 
         return launch
 

@@ -1,4 +1,4 @@
-"""Work on one token at a time: scaling, and rotary embedding with the cache write."""
+"""Work on one token at a time: scaling, gating, and rotary embedding with the cache write."""
 
 from typing import NamedTuple
 
@@ -25,6 +25,11 @@ class StackedNorms(NamedTuple):
 def scale(gpu: Gpu, x: Tensor, factor: float, weight: Tensor | None, soft_cap: float) -> None:
     if count := x.numel():
         gpu.launch(_scale, triton.cdiv(count, 1024), x, weight, count, FACTOR=factor, SOFT_CAP=soft_cap)
+
+
+def gate(gpu: Gpu, gates: Tensor, x: Tensor) -> None:
+    if count := x.numel():
+        gpu.launch(_gate, triton.cdiv(count, 1024), gates, x, count)
 
 
 def rotate_and_cache(
@@ -56,6 +61,7 @@ def rotate_and_cache(
         HEADS=spec.queries_per_kv,
         SIZE=spec.head_size,
         CACHED=cached,
+        ENTRY=cache.stride(0),
         NORMED=len(norms.scales) if norms else 0,
         TILE_HEADS=tile_heads,
         PADDED_SIZE=padded,
@@ -94,6 +100,14 @@ def _scale(
     tl.store(values + at, x, at < count)
 
 
+@triton.jit(do_not_specialize=["count"])
+def _gate(gates: tl.tensor, values: tl.tensor, count: tl.tensor, CHAINED: tl.constexpr) -> None:
+    at = tl.program_id(0).to(tl.int64) * 1024 + tl.arange(0, 1024)
+    take_turn(CHAINED)
+    divisor = 1 + tl.exp(-tl.load(gates + at, at < count, 0.0))
+    tl.store(values + at, tl.load(values + at, at < count, 0.0).to(tl.float32) / divisor, at < count)
+
+
 @triton.jit
 def _rotate_and_cache(
     qkv: tl.tensor,
@@ -108,6 +122,7 @@ def _rotate_and_cache(
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     CACHED: tl.constexpr,
+    ENTRY: tl.constexpr,
     NORMED: tl.constexpr,
     TILE_HEADS: tl.constexpr,
     PADDED_SIZE: tl.constexpr,
@@ -153,5 +168,5 @@ def _rotate_and_cache(
     if PERIOD:
         x = tl.where(head < HEADS, x * (1 + BETA * tl.log((1 + position // PERIOD).to(tl.float32))), x)
     tl.store(queries + (program * HEADS + head) * SIZE + channel, x, inside & (head < HEADS))
-    entry = cache + ((slot.to(tl.int64) * KV_HEADS + kv_head) * CACHED + head - HEADS) * SIZE + channel
+    entry = cache + slot.to(tl.int64) * ENTRY + (kv_head * CACHED + head - HEADS) * SIZE + channel
     tl.store(entry, x, inside & (head >= HEADS) & (slot >= 0))

@@ -22,8 +22,8 @@ def export(shape: Architecture, rope: Rope | None) -> dict[str, Any]:
     return {
         "n_layer": shape.num_layers,
         "n_embd": shape.hidden_size,
-        "n_head": shape.layers[0].attention.num_heads,
-        "n_inner": shape.layers[0].mlp.intermediate_size,
+        "n_head": shape.first_attention.num_heads,
+        "n_inner": shape.first_mlp.intermediate_size,
         "n_positions": shape.context_length,
         "layer_norm_epsilon": shape.norm.epsilon,
         "activation_function": keys.activation_name(shape),

@@ -14,7 +14,7 @@ def describe(config: Any) -> Architecture:
 
 
 def export(shape: Architecture, rope: Rope | None) -> dict[str, Any]:
-    biases = {"attention_bias": keys.has_attention_bias(shape), "mlp_bias": shape.layers[0].mlp.bias}
+    biases = {"attention_bias": keys.has_attention_bias(shape), "mlp_bias": shape.first_mlp.bias}
     return keys.exported(shape, rope, rms_norm_eps=shape.norm.epsilon, **biases)
 
 

@@ -15,7 +15,7 @@ def describe(config: Any) -> Architecture:
 
 
 def export(shape: Architecture, rope: Rope | None) -> dict[str, Any]:
-    window = shape.layers[0].attention.window or None
+    window = shape.first_attention.window or None
     return keys.exported(shape, rope, rms_norm_eps=shape.norm.epsilon, sliding_window=window)
 
 

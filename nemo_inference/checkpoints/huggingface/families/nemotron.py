@@ -16,7 +16,7 @@ def describe(config: Any) -> Architecture:
 
 
 def export(shape: Architecture, rope: Rope | None) -> dict[str, Any]:
-    biases = {"attention_bias": keys.has_attention_bias(shape), "mlp_bias": shape.layers[0].mlp.bias}
+    biases = {"attention_bias": keys.has_attention_bias(shape), "mlp_bias": shape.first_mlp.bias}
     return keys.exported(shape, rope, partly_rotary=True, norm_eps=shape.norm.epsilon, **biases)
 
 

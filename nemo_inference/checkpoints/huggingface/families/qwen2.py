@@ -16,7 +16,7 @@ def describe(config: Any) -> Architecture:
 
 
 def export(shape: Architecture, rope: Rope | None) -> dict[str, Any]:
-    windows = [layer.attention.window for layer in shape.layers]
+    windows = [layer.attention.window if layer.attention else 0 for layer in shape.layers]
     return keys.exported(
         shape,
         rope,

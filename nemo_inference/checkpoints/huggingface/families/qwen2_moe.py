@@ -8,7 +8,7 @@ from nemo_inference.checkpoints.huggingface import config_keys as keys
 from nemo_inference.checkpoints.huggingface.family import QWEN_MOE_MODULES, Family, stacked_experts
 
 
-def sparse_layer(config: Any, index: int, attention: AttentionSpec, **options: Any) -> LayerSpec:
+def sparse_layer(config: Any, index: int, attention: AttentionSpec | None, **options: Any) -> LayerSpec:
     """For Qwen3 too. `options` are further fields of the experts' spec."""
     if index in config.mlp_only_layers or not config.num_experts or (index + 1) % config.decoder_sparse_step:
         return LayerSpec(attention, keys.mlp(config))

@@ -42,7 +42,7 @@ void rotate(const PagedAttention& a, int token, float* head) {
 
 // Norms and rotates a token's queries and keys in place, and writes its keys and values to the cache.
 void cache_token(const PagedAttention& a, int token, TokenPlace place) {
-  const int size = a.head_size, block = place.blocks[place.position / kBlockTokens], slot = place.position % kBlockTokens;
+  const int size = a.head_size, block = a.block(place.blocks, place.position / kBlockTokens), slot = place.position % kBlockTokens;
   for (int kv_head = 0; kv_head < a.kv_heads; ++kv_head) {
     for (int h = 0; h <= a.queries_per_kv; ++h) {
       float* head = head_of(a, token, kv_head, h);
@@ -79,10 +79,10 @@ __attribute__((noinline)) void score_keys(const PagedAttention& a, const Sweep& 
   constexpr int kVectors = std::min(kWidest<Rows>, kBlockTokens / kLanes), kKeys = kVectors * kLanes;
   for (int at = s.begin / kKeys * kKeys; at < s.end; at += kKeys) {
     int index = at / kBlockTokens, slot = at % kBlockTokens;
-    const Word* next = (index + 1) * kBlockTokens < s.end ? keys_of(a, s.blocks[index + 1], s.kv_head)
-                                                          : values_of(a, s.blocks[s.begin / kBlockTokens], s.kv_head);
+    const Word* next = (index + 1) * kBlockTokens < s.end ? keys_of(a, a.block(s.blocks, index + 1), s.kv_head)
+                                                          : values_of(a, a.block(s.blocks, s.begin / kBlockTokens), s.kv_head);
     Vec sums[Rows][kVectors] = {};
-    accumulate<format>(sums, s.queries, s.width, keys_of(a, s.blocks[index], s.kv_head) + slot, kBlockTokens,
+    accumulate<format>(sums, s.queries, s.width, keys_of(a, a.block(s.blocks, index), s.kv_head) + slot, kBlockTokens,
                        a.key_depth, {next + slot, kBlockTokens * sizeof(Word), 64});
     UNROLL for (int r = 0; r < Rows; ++r)
       UNROLL for (int v = 0; v < kVectors; ++v) store(s.scores + r * s.score_stride + at + v * kLanes, sums[r][v]);
@@ -131,8 +131,8 @@ __attribute__((noinline)) void mix_values(const PagedAttention& a, const Sweep& 
   for (int at = s.begin, stop; at < s.end; at = stop) {
     int index = at / kBlockTokens;
     stop = std::min(s.end, (index + 1) * kBlockTokens);
-    const Word* values = values_of(a, s.blocks[index], s.kv_head) + at % kBlockTokens * a.value_words;
-    const Word* next = stop < s.end ? values_of(a, s.blocks[index + 1], s.kv_head) : values;
+    const Word* values = values_of(a, a.block(s.blocks, index), s.kv_head) + at % kBlockTokens * a.value_words;
+    const Word* next = stop < s.end ? values_of(a, a.block(s.blocks, index + 1), s.kv_head) : values;
     size_t channel = 0;
     for (; channel + kWidest<Rows> * kLanes <= s.value_width; channel += kWidest<Rows> * kLanes)
       mix_channels<format, Rows, kWidest<Rows>>(a, s, at, stop - at, channel, values, next);

@@ -115,6 +115,22 @@ class Machine {
     });
   }
 
+  // `row_of` has each token's row.
+  void recurrence(RecurrentLayer r, const std::vector<StateRow>& rows, const std::vector<int>& row_of) {
+    r.convolved = prepared_.reserve(row_of.size() * r.channels);
+    each_row(row_of.size(), [&](int token) {
+      const StateRow& row = rows[row_of[token]];
+      path.convolve(r, row, token - row.first_token);
+    });
+    pool_.run(rows.size() * (r.heads + 1), 1, [&](int index, int) {
+      const StateRow& row = rows[index % rows.size()];
+      if (int head = index / rows.size(); head < r.heads) return path.scan(r, row, head);
+      if (row.snapshot >= 0) keep_history(r, row, row.cut, row.snapshot);
+      keep_history(r, row, row.tokens, row.target);
+    });
+    each_row(row_of.size(), [&](int token) { path.gated_norm(r, token); });
+  }
+
   // One head over tokens that all see each other, as in a vision tower. `a` needs no cache.
   void attend_all(PagedAttention a, int rows) {
     std::vector<int32_t> blocks(ceil_div(rows, kBlockTokens));
@@ -162,6 +178,19 @@ class Machine {
   }
 
  private:
+  // Writes the convolution's last inputs after so many of a row's tokens. The slot may be the row's source.
+  static void keep_history(const RecurrentLayer& r, const StateRow& row, int tokens, int slot) {
+    for (int age = 0; age + 1 < r.conv_size; ++age) {
+      float* out = r.states + slot * r.slot_stride + age * r.channels;
+      if (const int from = tokens + age + 1 - r.conv_size; from >= 0)
+        std::copy_n(r.input + size_t(row.first_token + from) * r.width + r.conv_at, r.channels, out);
+      else if (row.source >= 0)
+        std::copy_n(r.states + row.source * r.slot_stride + (tokens + age) * r.channels, r.channels, out);
+      else
+        std::fill_n(out, r.channels, 0.0f);
+    }
+  }
+
   // A band of rows stays in the second-level cache while the panels pass.
   static int band_rows(int rows, size_t stride) {
     int most = std::max<int>(kFewestBandRows, kBandBytes / (stride * sizeof(float)));

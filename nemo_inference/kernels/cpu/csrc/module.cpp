@@ -85,7 +85,7 @@ PagedAttention attention_shape(const Path& path, int kv_heads, int queries_per_k
                                bool bfloat16) {
   PagedAttention a{};
   a.kv_heads = kv_heads, a.queries_per_kv = queries_per_kv, a.head_size = head_size, a.latent_size = latent_size;
-  a.scale = 1 / sqrtf(head_size), a.bfloat16 = bfloat16;
+  a.scale = 1 / sqrtf(head_size), a.bfloat16 = bfloat16, a.groups = 1;
   a.key_depth = ceil_div(head_size, bfloat16 ? 2 : 1);
   a.value_words = round_up(a.value_size(), 2 * path.lanes) / (bfloat16 ? 2 : 1);
   return a;
@@ -104,7 +104,7 @@ const float* values(const py::object& vector, int size) {
 
 // `norms` are the query's, the key's and the value's. Returns the words that the op needs in each block of the cache.
 size_t append_attention(OpList& program, int input, int output, py::handle spec, int latent_size, const py::tuple& norms,
-                        const py::object& sinks, bool bfloat16, size_t cache_offset) {
+                        const py::object& sinks, bool bfloat16, std::pair<int, int> group, size_t cache_offset) {
   const int size = field<int>(spec, "head_size");
   const py::object rotary = spec.attr("rotary"), scaling = spec.attr("query_scaling");
   auto frequencies = field<std::vector<float>>(rotary, "frequencies");
@@ -114,11 +114,33 @@ size_t append_attention(OpList& program, int input, int output, py::handle spec,
   a.window = field<int>(spec, "window"), a.scale = field<std::optional<float>>(spec, "scale").value_or(a.scale);
   a.soft_cap = field<float>(spec, "soft_cap"), a.sinks = values(sinks, a.kv_heads * a.queries_per_kv);
   if (!scaling.is_none()) a.scaling_beta = field<float>(scaling, "beta"), a.scaling_period = field<int>(scaling, "period");
+  std::tie(a.group, a.groups) = group;
+  require(a.group >= 0 && a.group < a.groups, "there is no such cache group");
   a.rotary_pairs = frequencies.size(), a.interleaved = field<bool>(rotary, "interleaved");
   auto norm = [&](int index) { return view(norms[index].cast<const HeldNorm*>(), size); };
   a.query_norm = norm(0), a.key_norm = norm(1), a.value_norm = norm(2);
   program.append(input, output, AttentionOp{a, std::move(frequencies), field<float>(rotary, "magnitude"), cache_offset});
   return a.block_words();
+}
+
+// `weights` are `RecurrentWeights`. Returns the floats that the op needs in each slot of the states.
+size_t append_recurrence(OpList& program, int input, int output, py::handle spec, const py::tuple& weights, float epsilon,
+                         size_t state_offset) {
+  auto start = [&](const char* part) { return spec.attr("start_of")(part).cast<int>(); };
+  RecurrentLayer r{field<std::string>(spec, "kind") == "gated_delta", field<int>(spec, "num_heads"), field<int>(spec, "num_groups"),
+                   field<int>(spec, "key_size"), field<int>(spec, "head_size"), field<int>(spec, "conv_size")};
+  const int outputs = r.heads * r.head_size;
+  r.conv_at = start(r.is_delta ? "query" : "value"), r.gate_at = start("gate"), r.dt_at = start("dt");
+  r.beta_at = r.is_delta ? start("beta") : 0, r.width = r.dt_at + r.heads, r.channels = outputs + 2 * r.groups * r.key_size;
+  r.query_at = start("query") - r.conv_at, r.key_at = start("key") - r.conv_at, r.value_at = start("value") - r.conv_at;
+  r.taps = values(weights[0], r.conv_size * r.channels), r.conv_bias = values(weights[1], r.channels);
+  r.dt_bias = values(weights[2], r.heads), r.a_log = values(weights[3], r.heads), r.skip = values(weights[4], r.heads);
+  r.norm = values(weights[5], r.is_delta ? r.head_size : outputs), r.epsilon = epsilon;
+  require(r.taps && r.dt_bias && r.a_log && r.norm, "a recurrent layer lacks a weight");
+  r.history_floats = round_up((r.conv_size - 1) * r.channels, 16);
+  r.head_floats = r.key_size * round_up(r.head_size, program.machine.path.lanes);
+  program.append(input, output, RecurrenceOp{r, state_offset});
+  return round_up(r.history_floats + r.heads * r.head_floats, 16);
 }
 
 void append_route(OpList& program, int input, int output, py::handle spec, int first_local, int num_local,
@@ -144,21 +166,31 @@ void append_grouped_linear(OpList& program, int input, int output, const py::tup
   program.append(input, output, std::move(op));
 }
 
-// The cache, [blocks][words], and a batch's positions, starts, blocks and wanted tokens.
-using StepArrays = std::tuple<py::array, Integers, Integers, Integers, Integers>;
+// The cache, [blocks][words]; its groups; the states, [slots][floats]; and the fields of a `Batch` after its tokens.
+using StepArrays = std::tuple<py::array, int, py::array, Integers, Integers, Integers, Integers, std::optional<Integers>>;
+
+void add_state_row(StepPlan& plan, const Integers& slots, int row, int begin, int end, int start, int count) {
+  const StateRow added{begin, end - begin, slots.at(row, 0), slots.at(row, 1), slots.at(row, 2), slots.at(row, 3) - start};
+  require(added.target >= 0 && std::max({added.source, added.target, added.snapshot}) < count, "a slot is outside the states");
+  require(added.snapshot < 0 || (added.cut > 0 && added.cut <= added.tokens), "a snapshot is outside its row");
+  plan.state_rows.push_back(added), plan.row_of.resize(end, row);
+}
 
 StepPlan make_plan(StepArrays& arrays) {
-  auto& [cache, positions, starts, blocks, wanted] = arrays;
+  auto& [cache, groups, states, positions, starts, blocks, wanted, slots] = arrays;
   require(Integers::check_(cache) && cache.ndim() == 2, "the cache has the wrong shape");
   StepPlan plan;
   plan.cache = static_cast<Word*>(cache.mutable_data()), plan.block_stride = cache.shape(1);
+  require(Floats::check_(states) && states.ndim() == 2, "the states have the wrong shape");
+  plan.groups = groups, plan.states = static_cast<float*>(states.mutable_data()), plan.slot_stride = states.shape(1);
   plan.wanted.assign(wanted.data(), wanted.data() + wanted.size());
   for (int row = 0; row + 1 < starts.size(); ++row) {
     int begin = starts.at(row), end = starts.at(row + 1), start = positions.at(begin), length = start + end - begin;
     require(begin == int(plan.places.size()) && end > begin && start >= 0, "a row's tokens are out of order");
-    for (int index = 0; index < ceil_div(length, kBlockTokens); ++index)
+    for (int index = 0; index < ceil_div(length, kBlockTokens) * groups; ++index)
       require(blocks.at(row, index) >= 0 && blocks.at(row, index) < cache.shape(0), "a block is outside the cache");
     plan.add_sequence(start, length, blocks.data(row, 0));
+    if (slots) add_state_row(plan, *slots, row, begin, end, start, states.shape(0));
   }
   return plan;
 }
@@ -313,6 +345,8 @@ PYBIND11_MODULE(_native, m) {
         self.append(input, output, LinearOp{view(matrix, self.machine.path), view(norm, matrix.inputs), add});
       }, py::keep_alive<1, 4>(), py::keep_alive<1, 5>())
       .def("attention", append_attention, py::keep_alive<1, 6>(), py::keep_alive<1, 7>())
+      .def("recurrence", append_recurrence, py::keep_alive<1, 5>())
+      .def("gate", [](OpList& self, int input, int output) { self.append(input, output, GateOp{}); })
       .def("route", append_route, py::keep_alive<1, 7>(), py::keep_alive<1, 8>())
       .def("grouped_linear", append_grouped_linear, py::keep_alive<1, 4>())
       .def("combine", [](OpList& self, int input, int output, int routes) { self.append(input, output, CombineOp{routes}); })

@@ -2,6 +2,7 @@
 #include "attention.h"
 #include "matmul.h"
 #include "probes.h"
+#include "recurrence.h"
 #include "sampling.h"
 
 #define QUOTE(name) #name
@@ -9,5 +10,5 @@
 
 namespace nemo {
 const Path PATH = {NAME(PATH), kLanes, kPanelColumns, normalize, scale, add_scaled, prepare, multiply, cache_token,
-                   attend, log_softmax, sample, read_through, keep_multiplying};
+                   attend, gate, convolve, scan, gated_norm, log_softmax, sample, read_through, keep_multiplying};
 }

@@ -74,9 +74,11 @@ struct PagedAttention {
   // In a block, each key-value head has keys [key depth][block tokens], then values [block tokens][value words].
   Word* cache;
   size_t block_stride;
+  int group, groups;  // its cache group, and how many the model has
   int key_depth, value_words;
   bool bfloat16;
 
+  int block(const int32_t* table, int index) const { return table[index * groups + group]; }
   int value_size() const { return latent_size ? latent_size : head_size; }
   int heads_per_kv() const { return queries_per_kv + (latent_size ? 1 : 2); }
   size_t block_words() const { return size_t(kv_heads) * kBlockTokens * (key_depth + value_words); }
@@ -85,12 +87,35 @@ struct PagedAttention {
 // Where a token of the step stands in its sequence.
 struct TokenPlace {
   int position;
-  const int32_t* blocks;
+  const int32_t* blocks;  // its sequence's table, with the cache groups interleaved
 };
 
 // Up to kTileRows queries of one key-value head and one sequence, numbered token * queries per kv + head.
 struct QueryTile {
   int kv_head, first, count;
+};
+
+// One recurrent layer over one step. `Recurrence` in kernels/ops.py says what it computes.
+struct RecurrentLayer {
+  bool is_delta;
+  int heads, groups, key_size, head_size, conv_size;
+  int width, conv_at, gate_at, dt_at, beta_at;     // the input's columns, and where its parts begin
+  int channels, query_at, key_at, value_at;        // likewise, of the convolution
+  const float *taps, *conv_bias, *dt_bias, *a_log, *skip, *norm;
+  float epsilon;
+  const float* input;
+  float *convolved, *out;
+
+  // A slot has the convolution's last inputs, and then each head's state in strips of [key size][up to 4 vectors].
+  float* states;
+  size_t slot_stride, history_floats, head_floats;
+};
+
+// A sequence's part of a step, and its `StateSlots` from step.py.
+struct StateRow {
+  int first_token, tokens;
+  int source, target, snapshot;  // -1: none
+  int cut;                       // the snapshot follows so many of these tokens
 };
 
 struct DrawSettings {
@@ -107,6 +132,10 @@ struct Path {
   void (*multiply)(const Product&, int panel, int first_row, int rows);
   void (*cache_token)(const PagedAttention&, int token, TokenPlace);
   void (*attend)(const PagedAttention&, const TokenPlace* places, QueryTile, float* scratch);
+  void (*gate)(const float* gates, int count, float* row);
+  void (*convolve)(const RecurrentLayer&, const StateRow&, int token);
+  void (*scan)(const RecurrentLayer&, const StateRow&, int head);
+  void (*gated_norm)(const RecurrentLayer&, int token);
   void (*log_softmax)(const float* logits, int count, float* out);
   int (*sample)(const float* logits, int count, const DrawSettings&, float* scratch);
   Word (*read_through)(const Word* words, size_t count);

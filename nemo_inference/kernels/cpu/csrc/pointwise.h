@@ -41,6 +41,11 @@ void add_scaled(const float* row, int count, float factor, float* sums) {
     store_some(sums + i, count - i, fma(load_some(row + i, count - i), splat(factor), load_some(sums + i, count - i)));
 }
 
+void gate(const float* gates, int count, float* row) {
+  for (int i = 0; i < count; i += kLanes)
+    store_some(row + i, count - i, load_some(row + i, count - i) / (1.0f + exp(-load_some(gates + i, count - i))));
+}
+
 // The normal distribution function, by Abramowitz and Stegun's 7.1.26: within 1e-7.
 INLINE Vec normal_cdf(Vec x) {
   Vec z = max(x, -x) * 0.70710678f, t = 1.0f / fma(z, splat(0.3275911f), splat(1));

@@ -33,6 +33,11 @@ class StepPlan {
   int longest = 0;
   std::vector<TokenPlace> places;
   std::vector<int32_t> wanted;
+  int groups = 1;
+  float* states = nullptr;
+  size_t slot_stride = 0;
+  std::vector<StateRow> state_rows;
+  std::vector<int> row_of;  // each token's, if there are states
 
   void add_sequence(int start, int length, const int32_t* blocks) {
     for (int position = start; position < length; ++position) places.push_back({position, blocks});
@@ -83,6 +88,11 @@ struct AttentionOp {
   float magnitude;
   size_t cache_offset;  // in words, within each block
 };
+struct RecurrenceOp {
+  RecurrentLayer layer;  // without the pointers that change from step to step
+  size_t state_offset;   // in floats, within each slot
+};
+struct GateOp {};
 struct RouteOp {
   Router router;
   int experts;  // that its vectors cover, or 0 if it has none
@@ -153,8 +163,8 @@ class OpList {
  private:
   struct Entry {
     int input, output;
-    std::variant<NormOp, LinearOp, AttentionOp, RouteOp, GroupedLinearOp, CombineOp, ScaleOp, ConcatOp, AllReduceOp,
-                 AddOp, SelectOp> op;
+    std::variant<NormOp, LinearOp, AttentionOp, RecurrenceOp, GateOp, RouteOp, GroupedLinearOp, CombineOp, ScaleOp,
+                 ConcatOp, AllReduceOp, AddOp, SelectOp> op;
   };
 
   // Another buffer that an op reads beside its input `x`.
@@ -180,11 +190,25 @@ class OpList {
     PagedAttention a = op.attention;
     require(x.count == int(plan.places.size()), "the batch is for other tokens");
     require(x.width == a.kv_heads * a.heads_per_kv() * a.head_size, "the weights are for other heads");
-    require(op.cache_offset + a.block_words() <= plan.block_stride, "the cache has no such layer");
+    require(op.cache_offset + a.block_words() <= plan.block_stride && a.groups == plan.groups, "the cache has no such layer");
     a.qkv = x.data, a.out = y.renew(x.count, a.kv_heads * a.queries_per_kv * a.value_size());
     a.cache = plan.cache + op.cache_offset, a.block_stride = plan.block_stride;
     a.cos_sin = plan.cos_sin(op.frequencies, op.magnitude);
     machine.attention(a, plan.places, plan.tiles(a.kv_heads, a.queries_per_kv), plan.longest);
+  }
+
+  void apply(const RecurrenceOp& op, Rows x, Buffer& y, StepPlan& plan) {
+    RecurrentLayer r = op.layer;
+    require(x.count == int(plan.row_of.size()) && x.width == r.width, "the batch has no states for these tokens");
+    require(op.state_offset + r.history_floats + r.heads * r.head_floats <= plan.slot_stride, "the states have no such layer");
+    r.input = x.data, r.out = y.renew(x.count, r.heads * r.head_size);
+    r.states = plan.states + op.state_offset, r.slot_stride = plan.slot_stride;
+    machine.recurrence(r, plan.state_rows, plan.row_of);
+  }
+
+  void apply(const GateOp&, Rows x, Buffer& y, StepPlan&) {
+    y.existing(x.count, x.width);
+    machine.each_row(x.count, [&](int row) { machine.path.gate(x[row], x.width, y.rows[row]); });
   }
 
   void apply(const RouteOp& op, Rows x, Buffer& y, StepPlan&) {

@@ -1,0 +1,84 @@
+"""Models whose cache is more than every token's keys and values: recurrent states, and sliding windows."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from nemo_inference.architecture import AttentionSpec, LayerSpec
+from nemo_inference.checkpoints.random_weights import SHAPES
+from nemo_inference.cli.main import app
+from nemo_inference.errors import StartupError
+from nemo_inference.model.cache_groups import cache_groups
+from nemo_inference.runner.memory import CacheSize, cache_size
+from nemo_inference.settings import Settings
+from tests.support.crowds import replies_alone, replies_together, varied_requests
+from tests.support.families import ALL
+from tests.support.models import save_tiny, tiny_config
+from tests.support.servers import in_process
+from tests.support.shapes import random_architecture
+
+OPENING = list(range(10, 110))
+
+
+@pytest.fixture(scope="module", params=["nemotron_3", "qwen3_5", "gemma4"])
+def folder(request, tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("hybrid"), **ALL[request.param])
+
+
+def test_a_reply_has_the_same_bytes_alone_in_a_crowd_and_after_preemption(folder):
+    requests = [it | {"tokens_to_generate": 70, "min_tokens_to_generate": 70} for it in varied_requests(12, 300, 70)]
+    with in_process(folder, threads=1, prefix_cache=False) as server:
+        alone = replies_alone(server, requests)
+    with in_process(folder, kv_cache_tokens=384, batch_wait_ms=50) as server:
+        assert replies_together(server, requests) == alone
+        assert server.engine.schedulers[0].preemptions
+
+
+def test_the_next_turn_hits_the_prefix_cache_and_a_scored_rollout_equals_the_sampled_one(folder):
+    options = {"max_tokens": 40, "min_tokens": 40, "seed": 1, "logprobs": 0}
+    with in_process(folder) as server:
+        rollout = server.generate(
+            OPENING, tokens_to_generate=40, min_tokens_to_generate=40, compute_logprob=True, random_seed=0
+        )
+        [ids], [sampled] = rollout["token_ids"], rollout["logprob"]
+        warm = server.complete([*ids, 5], **options)
+        assert server.generate(ids, tokens_to_generate=1, compute_logprob=True)["logprob"][0][:-1] == sampled
+        assert server.stats()["engine"]["speculation"] != server.frontend.architecture.is_recurrent
+    with in_process(folder, prefix_cache=False) as server:
+        assert server.complete([*ids, 5], **options)["choices"] == warm["choices"]
+    assert warm["usage"]["prompt_tokens_details"]["cached_tokens"] == 128
+
+
+@pytest.mark.parametrize(
+    ("windows", "groups"),
+    [
+        ([0] * 32, (0,)),
+        ([4096] * 32, (4096,)),
+        ([10**6] * 32, (0,)),  # a window that no sequence fills
+        ([128, 0] * 12, (0, 128)),
+        (([512] * 5 + [0]) * 5, (0, *[512] * 5)),
+        ([0] * 27 + [9], (*[0] * 7, 9)),
+    ],
+)
+def test_cache_groups_have_one_window_each_and_about_as_many_layers(windows, groups):
+    layers = tuple(LayerSpec(AttentionSpec(1, 1, 8, window=window), None) for window in windows)
+    found = cache_groups(replace(SHAPES["tiny"], layers=layers))
+    assert found.windows == groups
+    assert all(groups[found.of_layer[index]] == window % 10**6 for index, window in enumerate(windows))
+
+
+def test_states_take_up_to_half_of_the_cache_s_memory():
+    shape, unit = random_architecture(24), CacheSize(blocks=10, states=100)
+    assert cache_size(Settings(), shape, unit, 10_000, 20_000) == (500, 50)
+    assert cache_size(Settings(max_batch_size=2), shape, unit, 10_000, 20_000) == (2 * 7, 12)
+    with pytest.raises(StartupError, match="the states of 3 sequences need"):
+        cache_size(Settings(), shape, unit, 100, 200)
+
+
+def test_inspect_counts_a_state(tmp_path):
+    tiny_config(**ALL["nemotron_h"], dtype=torch.float32).save_pretrained(tmp_path)
+    text = CliRunner().invoke(app, ["inspect", str(tmp_path)], env={"COLUMNS": "200"}).output
+    assert "Mamba-2, 8 heads in 4 groups, states of 6 x 10 (in 2 of the layers)" in text
+    assert f"{2 * 4 * (3 * (80 + 2 * 24) + 8 * 6 * 10) / 1024:.1f} KiB" in text
