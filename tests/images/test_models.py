@@ -45,7 +45,7 @@ def test_the_processor_s_template_comes_before_the_tokenizer_s(folder):
     ("changes", "cause"),
     [
         ({"image_token_id": 50}, "not one of the tokenizer's special tokens"),
-        ({"text_config": {"model_type": "gemma"}}, "'gemma' is not supported"),
+        ({"text_config": {"model_type": "opt"}}, "'opt' is not supported"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"scale_factor": 4}, r"modality_projection.proj.weight has the shape \[48, 600\]"),
     ],
