@@ -62,6 +62,7 @@ setup(
     install_requires=[
         "anyio>=4.16,<5",
         "flask>=3.1,<4",
+        "gguf>=0.19,<1",
         "httpx2>=2.18,<3",
         "huggingface-hub>=1.3,<3",
         "hydra-core>=1.3.2,<2",
