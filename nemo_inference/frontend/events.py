@@ -20,6 +20,7 @@ class TokensEvent(NamedTuple):
     """The tokens from which the text and tool call events after it were read."""
 
     tokens: list[Token]
+    echoed: int = 0  # this many of the first are the prompt's
 
 
 class TextEvent(NamedTuple):
@@ -81,6 +82,10 @@ class GenerationResult(NamedTuple):
 
 def tokens_of(events: Sequence[Event]) -> list[Token]:
     return [token for event in events if isinstance(event, TokensEvent) for token in event.tokens]
+
+
+def new_ids_of(events: Sequence[Event]) -> list[int]:
+    return [token.id for event in events if isinstance(event, TokensEvent) for token in event.tokens[event.echoed :]]
 
 
 def text_of(events: Sequence[Event]) -> str:

@@ -69,7 +69,7 @@ class Choice:
 
     def _text_events(self, text: TextStream, outputs: list[Output]) -> list[Event]:
         tokens: list[Token] = []
-        events: list[Event] = []
+        events, echoed = list[Event](), 0
         for output in outputs:
             self._scores += zip(output.logprobs, output.top_logprobs, strict=True)
             if output.token is None:
@@ -77,6 +77,7 @@ class Choice:
             if self._in_prompt:
                 events += self._prompt_scores()
                 tokens += map(self._token, self.query.prompt, self._echo)
+                echoed = len(tokens)
             if self._request.max_tokens == 0:  # the query made a token only because it must
                 self._finish = Finish.LENGTH
                 break
@@ -84,7 +85,7 @@ class Choice:
             events += self._read(self._reader, settled, text.stopped) if self._reader else []
         if not self._reader and (plain := "".join([token.text for token in tokens])):
             events.append(TextEvent(plain))
-        return [TokensEvent(tokens), *events] if tokens else events
+        return [TokensEvent(tokens, echoed), *events] if tokens else events
 
     def _prompt_scores(self) -> list[Event]:
         """Leaves the prompt's scores in the queue if they are to be echoed."""

@@ -2,7 +2,7 @@
 
 import atexit
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import replace
 from typing import Any, Self
@@ -15,7 +15,7 @@ from nemo_inference.errors import InvalidRequestError, as_value_errors
 from nemo_inference.frontend.model import LoadedModel
 from nemo_inference.frontend.startup import template_text
 from nemo_inference.offline.prompts import check_defaults, to_line, to_request, with_defaults
-from nemo_inference.protocols.openai.batches.answering import OfflineJobs
+from nemo_inference.protocols.openai.batches.answering import Answers, OfflineJobs
 from nemo_inference.protocols.openai.batches.requests import JobRequest, new_seed
 from nemo_inference.settings import Settings
 
@@ -46,21 +46,35 @@ class Generator:
         """A result for each prompt, in order. `fields` are those of an OpenAI request, such as `max_tokens`.
 
         A prompt is a text, token ids, a list of messages, or a dict with `prompt` or `messages` and its own fields.
-        With `chat`, a text is a user's message. A prompt that the model cannot answer has an `error` in its result.
+        Token ids may be a numpy array, a tensor, or `{"prompt_token_ids": ids}`. With `chat`, a text is a user's
+        message. A prompt that the model cannot answer has an `error` in its result.
         """
+        return [result for _, result in sorted(self._results(prompts, chat, seed, fields))]
+
+    def as_completed(
+        self, prompts: Iterable[Any], *, chat: bool = False, seed: int | None = None, **fields: Any
+    ) -> Iterator[dict[str, Any]]:
+        """As `generate`, but yields each result soon after it is finished. Its `index` says which prompt's it is.
+
+        Prompts that are still running when the iterator is dropped are cancelled.
+        """
+        return (result for _, result in self._results(prompts, chat, seed, fields))
+
+    def _results(
+        self, prompts: Iterable[Any], chat: bool, seed: int | None, fields: dict[str, Any]
+    ) -> Iterator[tuple[int, dict[str, Any]]]:
+        """Checks the arguments at once. Generation begins with the iteration."""
         if not (opened := self._open):
             raise ValueError("the generator is closed")
         if isinstance(prompts, str | dict):
             raise TypeError("prompts must be a list; put a single prompt in one")
         try:
-            fields = from_json(to_json(fields))
-            check_defaults(fields | {"seed": from_json(to_json(seed))}, chat)
+            fields, seed = _plain(fields), _plain(seed)
+            check_defaults(fields | {"seed": seed}, chat)
         except (InvalidRequestError, PydanticSerializationError) as error:
             raise ValueError(str(error)) from None
         requests = [with_defaults(_request(n, prompt, chat), fields) for n, prompt in enumerate(prompts)]
-        with closing(opened[1].answers(requests, new_seed() if seed is None else seed)) as turns:
-            lines = {request.position: to_line(request, response) for ended in turns for request, response in ended}
-        return [from_json(to_json(lines[position])) for position in range(len(requests))]
+        return _lines(opened[1].answers(requests, new_seed() if seed is None else seed))
 
     def close(self) -> None:
         """Stop the engine and the other ranks, and let the model's memory go."""
@@ -85,8 +99,25 @@ def _settings(model: str, options: dict[str, Any]) -> Settings:
     return replace(settings, chat_template=template_text(settings.chat_template))
 
 
+def _plain(value: object) -> Any:
+    """As it would come out of JSON, with arrays and tensors as lists."""
+
+    def listed(array: Any) -> Any:
+        if not hasattr(array, "tolist"):
+            raise TypeError(f"a {type(array).__name__} cannot be part of a request")
+        return array.tolist()
+
+    return from_json(to_json(value, fallback=listed))
+
+
+def _lines(answers: Answers) -> Iterator[tuple[int, dict[str, Any]]]:
+    with closing(answers):
+        for ended in answers:
+            yield from ((request.position, _plain(to_line(request, response))) for request, response in ended)
+
+
 def _request(position: int, prompt: object, chat: bool) -> JobRequest:
     try:
-        return to_request(position, from_json(to_json(prompt)), chat)
+        return to_request(position, _plain(prompt), chat)
     except (InvalidRequestError, PydanticSerializationError) as error:
         raise ValueError(f"prompts[{position}]: {error}") from None

@@ -21,6 +21,8 @@ def to_request(position: int, value: object, chat: bool) -> JobRequest:
         raise InvalidRequestError(None, "a list is one prompt, of token ids or messages; give each prompt by itself")
     elif isinstance(value, str | list):
         value = {"prompt": value}
+    elif isinstance(value, dict) and "prompt_token_ids" in value:
+        value = _as_prompt(value)
     if not isinstance(value, dict) or not value.keys() & {"prompt", "messages"}:
         raise InvalidRequestError(None, "it must be a string, a list, or an object with prompt, messages or body")
     body = dict(value)
@@ -31,6 +33,15 @@ def to_request(position: int, value: object, chat: bool) -> JobRequest:
             raise InvalidRequestError("prompt", "for a chat it must be one text")
         body["messages"] = [{"role": "user", "content": text}]
     return JobRequest(position, custom_id, CHAT if "messages" in body else COMPLETIONS, body, is_plain=True)
+
+
+def _as_prompt(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """vLLM's form of a tokenised prompt."""
+    if other := fields.keys() & {"prompt", "messages"}:
+        raise InvalidRequestError("prompt_token_ids", f"it cannot be used together with {min(other)}")
+    if not isinstance(ids := fields["prompt_token_ids"], list) or not all(isinstance(it, int) for it in ids):
+        raise InvalidRequestError("prompt_token_ids", "it must be one list of token ids")
+    return {"prompt" if name == "prompt_token_ids" else name: it for name, it in fields.items()}
 
 
 def with_defaults(request: JobRequest, fields: Mapping[str, Any]) -> JobRequest:
@@ -66,4 +77,7 @@ def to_line(request: JobRequest, response: Json) -> Json:
     choices = body.get("choices", [])
     text = (choices[0]["message"]["content"] if request.url == CHAT else choices[0]["text"]) if choices else None
     outcome = {"text": text, "choices": choices, "usage": body.get("usage"), "error": body.get("error")}
-    return {"index": request.position, **named, **outcome}
+    first = body | (choices[0] if choices else {})
+    ids = {name: first[name] for name in ("prompt_token_ids", "token_ids") if name in first}
+    scores = {"prompt_logprobs": body["prompt_logprobs"]} if "prompt_logprobs" in body else {}  # of a chat
+    return {"index": request.position, **named, **outcome, **ids, **scores}

@@ -7,7 +7,9 @@ import sys
 import weakref
 from typing import Annotated
 
+import numpy as np
 import pytest
+import torch
 import typer
 
 from nemo_inference import Generator
@@ -134,6 +136,29 @@ def test_the_class_takes_every_form_of_prompt_and_gives_errors_in_place(generato
     assert (results[0]["text"], results[3]["custom_id"]) == (results[0]["choices"][0]["text"], "x")
     assert [result["error"] and result["error"]["param"] for result in results] == [None] * 4 + ["prompt"]
     assert generator.generate([]) == []
+
+
+def test_the_class_takes_and_returns_token_ids_and_scores_its_rollouts_exactly(generator):
+    ids, fields = [5, 6, 7], {"max_tokens": 40, "ignore_eos": True, "logprobs": 0, "return_token_ids": True}
+    forms = [ids, np.array(ids), torch.tensor(ids), [*np.array(ids)], {"prompt_token_ids": torch.tensor(ids)}]
+    rollouts = generator.generate(forms, seed=np.int64(3), **fields)
+    assert [(it["prompt_token_ids"], len(it["token_ids"])) for it in rollouts] == [(ids, 40)] * 5
+    whole = torch.tensor([ids + it["token_ids"] for it in rollouts])
+    for rollout, scored in zip(rollouts, generator.generate(whole, echo=True, logprobs=0, max_tokens=0), strict=True):
+        sampled, found = (it["choices"][0]["logprobs"]["token_logprobs"] for it in (rollout, scored))
+        assert found[len(ids) :] == sampled
+    [chat] = generator.generate(["fox"], chat=True, max_tokens=2, return_token_ids=True, prompt_logprobs=0)
+    assert len(chat["prompt_token_ids"]) == len(chat["prompt_logprobs"]) == chat["usage"]["prompt_tokens"]
+    for wrong in {"prompt_token_ids": "fox"}, {"prompt_token_ids": ids, "prompt": "fox"}, torch.ones(2), object():
+        with pytest.raises(ValueError, match=r"prompts\[0\]"):
+            generator.generate([wrong])
+
+
+def test_the_class_yields_results_as_they_finish(generator):
+    asked = [{"prompt": "fox", "max_tokens": count, "ignore_eos": True} for count in (60, 1)]
+    assert choices(generator.as_completed(asked, seed=1)) == choices(generator.generate(asked, seed=1))[::-1]
+    with pytest.raises(ValueError, match="max_token"):
+        generator.as_completed(["fox"], max_token=1)
 
 
 def test_a_line_gets_the_error_that_the_route_gives(generator, tiny):

@@ -96,6 +96,31 @@ def test_a_bad_word_is_barred_only_as_a_whole(scripted):
         assert not written.startswith(barred)
 
 
+@pytest.mark.parametrize("fields", [{}, {"stop": "YZ"}])
+def test_token_ids_are_the_sampled_ones_streamed_or_not(scripted, fields):
+    tokenizer, fields = scripted.frontend.tokenizer, fields | {"return_token_ids": True, "max_tokens": 99}
+    scripted.runner.script = script = tokenizer.encode("<think>\nQ\n</think>\n\n☃<|mine|> XYZ")
+    expected, prompt = script if "stop" in fields else [*script, tokenizer.eos_id], tokenizer.encode("a b", True)
+    reply, events = scripted.chat("a", **fields), scripted.chat("a", stream=True, **fields)
+    assert reply["prompt_token_ids"] == events[0]["prompt_token_ids"] == [*scripted.runner.prompt]
+    streamed = [id for event in events for id in event["choices"][0].get("token_ids", ())]
+    assert reply["choices"][0]["token_ids"] == streamed == expected
+    for echo in False, True:
+        [choice] = scripted.complete("a b", echo=echo, **fields)["choices"]
+        chunks = [event["choices"][0] for event in scripted.stream("a b", echo=echo, **fields)]
+        assert choice["token_ids"] == [id for chunk in chunks for id in chunk["token_ids"]] == expected
+        assert [it["prompt_token_ids"] for it in (choice, *chunks) if "prompt_token_ids" in it] == [prompt] * 2
+    assert "token_ids" not in scripted.complete("a")["choices"][0]
+
+
+def test_a_token_that_is_part_of_a_character_has_its_own_bytes(scripted):
+    snowman, letter = (scripted.frontend.tokenizer.encode(text) for text in "☃Q")
+    scripted.runner.script = [*snowman, snowman[0], *letter]
+    entries = scripted.chat("a", logprobs=True)["choices"][0]["logprobs"]["content"]
+    assert [entry["bytes"] for entry in entries] == [[0xE2], [0x98], [0x83], [0xE2], [*b"Q"], []]
+    assert "".join(entry["token"] for entry in entries) == "☃\ufffdQ"
+
+
 def test_only_allowed_tokens_are_sampled(tiny):
     ids = tiny.frontend.tokenizer.encode("QZ")
     assert set(text(tiny.complete("a", allowed_token_ids=ids, max_tokens=40, temperature=9, seed=0))) == {"Q", "Z"}

@@ -3,7 +3,16 @@
 from functools import partial
 
 from nemo_inference.errors import InvalidRequestError
-from nemo_inference.frontend.events import Event, Token, ToolCallEvent, finish_of, reasoning_of, text_of, tokens_of
+from nemo_inference.frontend.events import (
+    Event,
+    Token,
+    ToolCallEvent,
+    finish_of,
+    new_ids_of,
+    reasoning_of,
+    text_of,
+    tokens_of,
+)
 from nemo_inference.frontend.frontend import Frontend
 from nemo_inference.frontend.request import FunctionSpec, GenerationRequest, Reasoning, ToolChoice
 from nemo_inference.protocols.openai.generation import Json, ReplyWriter, alternative_text, common_request
@@ -31,13 +40,7 @@ def translate(frontend: Frontend, body: ChatBody, id_seed: int | None = None) ->
         reasoning=_reasoning(frontend, body),
     )
     kind = "chat.completion.chunk" if body.stream else "chat.completion"
-    writer = partial(
-        _MessageWriter,
-        frontend.tokenizer,
-        body.logprobs,
-        bool(tool_choice.functions),
-        body.include_reasoning is not False,
-    )
+    writer = partial(_MessageWriter, frontend.tokenizer, body, bool(tool_choice.functions))
     return request, ReplyWriter(frontend, body, "chatcmpl-", kind, writer)
 
 
@@ -70,9 +73,10 @@ def _tool_choice(body: ChatBody) -> ToolChoice:
 
 
 class _MessageWriter:
-    def __init__(self, tokenizer: Tokenizer, with_logprobs: bool, may_call: bool, with_reasoning: bool) -> None:
-        self._tokenizer, self._with_logprobs, self._may_call = tokenizer, with_logprobs, may_call
-        self._with_reasoning, self._started = with_reasoning, False
+    def __init__(self, tokenizer: Tokenizer, body: ChatBody, may_call: bool) -> None:
+        self._tokenizer, self._may_call, self._started = tokenizer, may_call, False
+        self._with_logprobs, self._with_ids = body.logprobs, body.return_token_ids
+        self._with_reasoning = body.include_reasoning is not False
 
     def whole(self, events: list[Event]) -> Json:
         content, calls = text_of(events), _calls(events)
@@ -80,7 +84,8 @@ class _MessageWriter:
         message |= self._reasoning(events)
         if calls:
             message["tool_calls"] = list(calls.values())
-        return {"message": message, "logprobs": self._logprobs(events), "finish_reason": _reason(events)}
+        choice = {"message": message, "logprobs": self._logprobs(events), "finish_reason": _reason(events)}
+        return choice | self._ids(events)
 
     def chunks(self, events: list[Event]) -> list[Json]:
         delta = self._reasoning(events) | ({"content": content} if (content := text_of(events)) else {})
@@ -88,9 +93,12 @@ class _MessageWriter:
             delta["tool_calls"] = [{"index": index, **call} for index, call in calls.items()]
         chunks = [] if self._started else [_chunk({"role": "assistant", "content": None if self._may_call else ""})]
         self._started = True
-        if delta or (self._with_logprobs and tokens_of(events)):
-            chunks.append(_chunk(delta, self._logprobs(events)))
+        if delta or ((self._with_logprobs or self._with_ids) and tokens_of(events)):
+            chunks.append(_chunk(delta, self._logprobs(events)) | self._ids(events))
         return [*chunks, _chunk({}, reason=reason)] if (reason := _reason(events)) else chunks
+
+    def _ids(self, events: list[Event]) -> Json:
+        return {"token_ids": new_ids_of(events)} if self._with_ids else {}
 
     def _reasoning(self, events: list[Event]) -> Json:
         """Clients know it by one name or the other."""
@@ -108,8 +116,16 @@ class _MessageWriter:
         return {"content": content, "refusal": None}
 
     def _entry(self, token: Token, id: int, logprob: float | None) -> Json:
-        data = token.text.encode() if id == token.id else self._tokenizer.visible_bytes(id)
-        return {"token": alternative_text(data), "logprob": logprob, "bytes": list(data)}
+        data = self._tokenizer.visible_bytes(id)
+        text, data = (token.text, _contributed(token.text, data)) if id == token.id else (alternative_text(data), data)
+        return {"token": text, "logprob": logprob, "bytes": list(data)}
+
+
+def _contributed(text: str, own: bytes) -> bytes:
+    """The bytes that a chosen token adds to the reply. Its `text` may stand for those of the tokens before it too."""
+    if "\ufffd" in own.decode(errors="replace"):
+        return own
+    return text.lstrip("\ufffd").encode()
 
 
 def _calls(events: list[Event]) -> dict[int, Json]:

@@ -5,7 +5,7 @@ from itertools import accumulate
 from typing import Any
 
 from nemo_inference.errors import InvalidRequestError
-from nemo_inference.frontend.events import Event, Token, finish_of, text_of, tokens_of
+from nemo_inference.frontend.events import Event, Token, finish_of, new_ids_of, text_of, tokens_of
 from nemo_inference.frontend.frontend import Frontend
 from nemo_inference.frontend.request import GenerationRequest
 from nemo_inference.protocols.openai.generation import Json, ReplyWriter, alternative_text, common_request
@@ -34,19 +34,20 @@ def translate(frontend: Frontend, body: CompletionBody) -> tuple[GenerationReque
         add_special_tokens=body.add_special_tokens,
         echo=body.echo,
     )
-    writer = partial(_TextWriter, frontend.tokenizer, body.logprobs is not None)
+    writer = partial(_TextWriter, frontend.tokenizer, body.logprobs is not None, body.return_token_ids)
     return request, ReplyWriter(frontend, body, "cmpl-", "text_completion", writer)
 
 
 class _TextWriter:
-    def __init__(self, tokenizer: Tokenizer, with_logprobs: bool) -> None:
+    def __init__(self, tokenizer: Tokenizer, with_logprobs: bool, with_ids: bool) -> None:
         self._tokenizer = tokenizer
-        self._with_logprobs = with_logprobs
+        self._with_logprobs, self._with_ids = with_logprobs, with_ids
         self._offset = 0
 
     def whole(self, events: list[Event]) -> Json:
         logprobs, finish = self._logprobs(tokens_of(events)) if self._with_logprobs else None, finish_of(events)
-        return {"text": text_of(events), "logprobs": logprobs, "finish_reason": finish and finish.reason.value}
+        choice = {"text": text_of(events), "logprobs": logprobs, "finish_reason": finish and finish.reason.value}
+        return choice | {"token_ids": new_ids_of(events)} if self._with_ids else choice
 
     def chunks(self, events: list[Event]) -> list[Json]:
         return [self.whole(events)] if events else []

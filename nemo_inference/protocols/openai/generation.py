@@ -108,6 +108,7 @@ class ReplyWriter:
         self._frontend, self._writer = frontend, writer
         self._with_usage = bool(body.stream_options and body.stream_options.include_usage)
         self._is_continuous = bool(body.stream_options and body.stream_options.continuous_usage_stats)
+        self._with_ids, self._is_chat = body.return_token_ids, kind.startswith("chat")
         id, model = id_prefix + uuid.uuid4().hex, body.model or frontend.name
         self._head = {"id": id, "object": kind, "created": int(time.time()), "model": model}
 
@@ -115,20 +116,26 @@ class ReplyWriter:
         choices = [{"index": n, **self._writer().whole(it), **self._pieces(it)} for n, it in enumerate(result.choices)]
         reply = self._head | {"choices": choices, "usage": _usage(result.usage)}
         for choice, events in zip(choices, result.choices, strict=True):
+            holder = reply if self._is_chat else choice  # a chat has one prompt, and vLLM gives it once
             for scores in (it for it in events if isinstance(it, PromptScoresEvent)):
-                # A chat has one prompt, and vLLM gives its scores once.
-                (reply if "message" in choice else choice)["prompt_logprobs"] = self._prompt_logprobs(scores)
+                holder["prompt_logprobs"] = self._prompt_logprobs(scores)
+            if self._with_ids and (finish := finish_of(events)):
+                holder["prompt_token_ids"] = list(finish.prompt_ids)
         return reply
 
     def stream(self, generation: Generation) -> Iterator[bytes]:
         """The server-sent events before `DONE`."""
         head = self._head | ({"usage": None} if self._with_usage else {})
         writers = [self._writer() for _ in generation.queries]
+        unsent = dict(enumerate(generation.queries)) if self._with_ids else {}  # choices that have had no chunk yet
         for index, events in generation.stream():
             if chunks := writers[index].chunks(events):
                 if self._with_usage and self._is_continuous:
                     head["usage"] = _usage(generation.usage(generation.call.cached_tokens))
-                yield b"".join(sse(head | {"choices": [{"index": index, **chunk}]}) for chunk in chunks)
+                bodies: list[Json] = [head | {"choices": [{"index": index, **chunk}]} for chunk in chunks]
+                if query := unsent.pop(index, None):
+                    (bodies[0] if self._is_chat else bodies[0]["choices"][0])["prompt_token_ids"] = list(query.prompt)
+                yield b"".join(map(sse, bodies))
         if self._with_usage:
             yield sse(head | {"choices": [], "usage": _usage(generation.usage(generation.call.cached_tokens))})
 

@@ -122,6 +122,7 @@ class GenerationBody(OpenAIBody):
     allowed_token_ids: Annotated[TokenIds, Field(min_length=1, max_length=MAX_BIASES)] | None = None
     bad_words: list[Annotated[str, Field(pattern=r"\S", max_length=256)]] = Field([], max_length=1024, fail_fast=True)
     prompt_logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
+    return_token_ids: bool = False
     truncate_prompt_tokens: Annotated[int, Field(ge=-1), AfterValidator(_not_zero)] | None = None
     truncation_side: Literal["left", "right"] = "left"
     cache_salt: str = Field("", max_length=1024)
