@@ -66,6 +66,14 @@ class EngineStoppedError(QueryError):
     """The engine takes no more queries."""
 
 
+class UnavailableError(QueryError):
+    """The model is asleep, or has only a part of its weights."""
+
+
+class CommandError(QueryError):
+    """A command failed after every rank had checked it."""
+
+
 class StorageError(Exception):
     """A job's files cannot be read or written."""
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+from nemo_inference.command import Command, CommandPhase, RankAnswer
 from nemo_inference.history import TokenHistory
 from nemo_inference.query import Output, Query, Ticket
 
@@ -80,3 +81,6 @@ class Runner(Protocol):
 
     def collect(self) -> list[Output]:
         """Wait for the oldest step, and return one output for each of its rows after `expand_drafts`."""
+
+    def command(self, phase: CommandPhase, command: Command) -> list[RankAnswer]:
+        """With no step in flight: each of the replica's ranks' answer."""

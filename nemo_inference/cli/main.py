@@ -55,6 +55,9 @@ def serve(
     api_key: Annotated[
         list[str] | None, option("api_key", "A key that callers must bring. Repeat it for several.")
     ] = None,
+    admin_key: Annotated[
+        str | None, option("admin_key", "Adds the routes that change the model, which take this key alone.")
+    ] = None,
     allow_origin: Annotated[
         list[str] | None, option("allow_origin", "An origin whose pages may call, or *. Repeat it for several.")
     ] = None,
@@ -68,7 +71,7 @@ def serve(
     warn_of_unread(signature(serve).parameters, "serve")
     settings = replace(settings, batch_wait_ms=batch_wait_ms, max_queue=max_queue)
     policy = Policy(
-        tuple(api_key or ()), tuple(allow_origin or ()), max_per_client, request_timeout, shutdown_grace
+        tuple(api_key or ()), tuple(allow_origin or ()), max_per_client, request_timeout, shutdown_grace, admin_key
     ).for_serving()
     launcher.check_size(settings.layout.size, str(settings.layout))
     claims = (Listener(host, port), StateFolder(state_dir)) if leads else None

@@ -9,15 +9,18 @@ import math
 import threading
 import time
 from collections.abc import Iterable, Sequence
+from concurrent.futures import InvalidStateError
+from contextlib import suppress
 from dataclasses import replace
 from itertools import count
 
+from nemo_inference.command import ModelState
 from nemo_inference.engine.admission import Admission
 from nemo_inference.engine.call import Call, Caller, QueryState
 from nemo_inference.engine.counts import Counts
 from nemo_inference.engine.pacing import StreamPacer
-from nemo_inference.engine.router import Drained, Router
-from nemo_inference.errors import QueryError
+from nemo_inference.engine.router import Drained, Order, Router
+from nemo_inference.errors import QueryError, UnavailableError
 from nemo_inference.query import Output, Owner, Query, Ticket
 from nemo_inference.step import Step
 
@@ -43,6 +46,10 @@ class BatchBuffer:
         self._requests = count()
         self._swept_at = -math.inf
         self._closed = False
+        self.model_state = ModelState()
+        self._held: dict[QueryState, None] | None = None  # during a pause, the queries that came since it began
+        self._query_ended = threading.Condition(self._lock)
+        self._orders: Sequence[Order] = ()
 
     def __len__(self) -> int:
         return len(self._slots)
@@ -66,10 +73,16 @@ class BatchBuffer:
         queries = [replace(query, owner=owner) for query in queries]
         with self._lock:
             self._admission.check(len(queries), caller)
+            if self.model_state.refusal and self._held is None:
+                raise UnavailableError(self.model_state.refusal)
+            call.weight_version = self.model_state.weight_version
             for index, query in enumerate(queries):
                 ticket = Ticket(self._generation, self._admission.take_id(owner))
                 self._slots[ticket.id] = state = QueryState(ticket, query, call, index, time.monotonic())
-                self._router.add(state)
+                if self._held is None:
+                    self._router.add(state)
+                else:
+                    self._held[state] = None
                 call.tickets.append(ticket)
             self._router.dispatch(time.monotonic())
         return call
@@ -82,9 +95,9 @@ class BatchBuffer:
         with self._lock:
             inbox = self._router.inboxes[replica]
             if wait:
-                inbox.changed.wait_for(lambda: self._closed or inbox.pending.arrived)
+                inbox.changed.wait_for(lambda: self._closed or inbox.pending.arrived or inbox.pending.order)
                 inbox.changed.wait_for(
-                    lambda: not self.admits or len(inbox.pending.arrived) >= self._batch_size,
+                    lambda: not self.admits or inbox.pending.order or len(inbox.pending.arrived) >= self._batch_size,
                     inbox.first_arrival + self._wait_window - time.monotonic(),
                 )
             if wait and inbox.pending.arrived:
@@ -143,6 +156,34 @@ class BatchBuffer:
                 if error := call.caller.lapse(now):
                     self.end(call, error)
 
+    def post(self, orders: Sequence[Order]) -> None:
+        """One for each replica's next drain. Those that are unanswered when the buffer closes get its error."""
+        with self._lock:
+            if self._closed and self._admission.refusal:
+                raise self._admission.refusal.copy()
+            self._orders = orders
+            for inbox, order in zip(self._router.inboxes, orders, strict=True):
+                inbox.pending = inbox.pending._replace(order=order)
+                inbox.changed.notify()
+
+    def pause(self) -> None:
+        """Hold later queries back until `resume`, and wait for the earlier ones to end."""
+        with self._lock:
+            self._held = held = dict[QueryState, None]()
+            self._query_ended.wait_for(lambda: len(self._slots) == len(held))
+
+    def resume(self, model_state: ModelState) -> None:
+        with self._lock:
+            self.model_state = model_state
+            for state in list(self._held or ()):
+                state.call.weight_version = model_state.weight_version
+                if model_state.refusal:
+                    self._abort(state, UnavailableError(model_state.refusal))
+                else:
+                    self._router.add(state)
+            self._held = None
+            self._router.dispatch(time.monotonic())
+
     def refuse(self, error: QueryError) -> None:
         """Refuse later queries with this error. Those that are here go on."""
         with self._lock:
@@ -157,6 +198,9 @@ class BatchBuffer:
             self.refuse(error)
             for state in list(self._slots.values()):
                 self._abort(state, error)
+            for order in self._orders:
+                with suppress(InvalidStateError):
+                    order.answers.set_exception(error.copy())
 
     def _find(self, ticket: Ticket) -> QueryState | None:
         state = self._slots.get(ticket.id)
@@ -172,5 +216,10 @@ class BatchBuffer:
         if output.is_last:
             del self._slots[state.ticket.id]
             self._admission.free_id(state.ticket.id, state.query.owner)
-            self._router.remove(state)
+            if self._held is not None and state in self._held:
+                del self._held[state]
+            else:
+                self._router.remove(state)
+            if self._held is not None:
+                self._query_ended.notify()
             self._pacer.flush(state, time.monotonic())

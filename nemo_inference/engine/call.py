@@ -51,6 +51,7 @@ class Call:
     prompt_tokens: int = 0
     new_tokens: int = 0
     cached_tokens: dict[int, int] = field(default_factory=dict)  # prefix cache hits by query, from its first token on
+    weight_version: str | None = None  # that all its queries run on; set before their first output
 
     def __iter__(self) -> Iterator[tuple[int, list[Output]]]:
         unfinished = len(self.tickets)

@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 
 from nemo_inference.engine.buffer import BatchBuffer
+from nemo_inference.engine.commands import Commander
 from nemo_inference.engine.replica_loop import ReplicaLoop
 from nemo_inference.engine.scheduler import Scheduler
 from nemo_inference.errors import EngineStoppedError, FatalError
@@ -20,6 +21,7 @@ class Engine:
     def __init__(self, buffer: BatchBuffer, replicas: Sequence[tuple[Scheduler, Runner]]) -> None:
         self.buffer = buffer
         self.schedulers = [scheduler for scheduler, _ in replicas]
+        self.commands = Commander(buffer, len(replicas))
         self.failed = False
         self._stopping = threading.Event()
         loops = [ReplicaLoop(buffer, index, *replica) for index, replica in enumerate(replicas)]

@@ -2,9 +2,12 @@
 
 import logging
 from collections import deque
+from concurrent.futures import InvalidStateError
 from contextlib import suppress
 
+from nemo_inference.command import CommandPhase
 from nemo_inference.engine.buffer import BatchBuffer
+from nemo_inference.engine.router import Order
 from nemo_inference.engine.scheduler import Scheduler
 from nemo_inference.errors import FatalError, StepError
 from nemo_inference.query import Output, Ticket
@@ -40,12 +43,23 @@ class ReplicaLoop:
             self._scheduler.drop(ticket)
         for ticket, query in drained.arrived.items():
             self._scheduler.add(ticket, query)
+        if drained.order:
+            self._obey(drained.order)
         self._step(self._suspects.pop() if self._suspects else None)
         return True
 
-    def _step(self, suspects: set[Ticket] | None) -> None:
+    def _obey(self, order: Order) -> None:
+        while self._in_flight:
+            self._step(None, submits=False)
+        answers = self._runner.command(order.phase, order.command)
+        if order.phase is CommandPhase.APPLY and order.command.clears_cache:
+            self._scheduler.clear_cache()
+        with suppress(InvalidStateError):  # the buffer has closed
+            order.answers.set_result(answers)
+
+    def _step(self, suspects: set[Ticket] | None, submits: bool = True) -> None:
         """Submit a step, and collect the oldest in flight, which is the same one if the runner's depth is 1."""
-        step, runner, in_flight = self._scheduler.plan(suspects), self._runner, self._in_flight
+        step, runner, in_flight = self._scheduler.plan(suspects) if submits else [], self._runner, self._in_flight
         steps = [*in_flight, step]
         try:
             if step:

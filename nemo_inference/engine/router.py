@@ -2,17 +2,28 @@
 
 import math
 import threading
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from nemo_inference.command import Command, CommandPhase, RankAnswer
 from nemo_inference.engine.call import QueryState
 from nemo_inference.engine.fairness import FairQueue
 from nemo_inference.query import Query, Ticket
 
 
+class Order(NamedTuple):
+    """One phase of a command, for one replica."""
+
+    phase: CommandPhase
+    command: Command
+    answers: Future[list[RankAnswer]]
+
+
 class Drained(NamedTuple):
     arrived: dict[Ticket, Query]
     aborted: list[Ticket]  # queries of earlier drains that nobody waits for any more
+    order: Order | None = None
 
 
 @dataclass(slots=True)

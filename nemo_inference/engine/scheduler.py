@@ -86,6 +86,12 @@ class Scheduler:
             self._paused.pop(sequence, None)
             sequence.release()
 
+    def clear_cache(self) -> None:
+        """Forget every cached prefix. It must have no sequence."""
+        assert self.idle
+        self._pool = BlockPool(self._pool.size)
+        self._states = self._states and StatePool(self._states.size)
+
     def plan(self, only: Container[Ticket] | None = None) -> Step:
         """The next step, which is empty if it must wait for those in flight. `only` is for a retry."""
         if self._states:

@@ -16,6 +16,8 @@ _STATUSES: dict[type[Exception], tuple[int, str]] = {
     errors.QueueFullError: (429, "queue_full"),
     errors.ClientFullError: (429, "client_limit"),
     errors.StepError: (500, "step_failed"),
+    errors.CommandError: (500, "command_failed"),
+    errors.UnavailableError: (503, "model_unavailable"),
     errors.CancelledError: (503, "cancelled"),
     errors.EngineStoppedError: (503, "engine_stopped"),
     errors.StorageError: (503, "storage_failed"),

@@ -24,7 +24,7 @@ _STEPS, _OUTPUTS, _HIDDEN_STATES, _ALL_REDUCE = range(4)  # what a link or a pie
 
 
 class Ranks:
-    """Rank 0 has a link to every rank, and one from each rank that samples. Each stage has a link to the next."""
+    """Rank 0 has a link to every rank, and one from it. Each stage has a link to the next."""
 
     from_stage: Link
     to_stage: Link
@@ -126,7 +126,7 @@ class Ranks:
     def _link(self, job: Job) -> None:
         layout, native, me = self.layout, shared.native_module(), self.rank
         pairs = [(_STEPS, 0, rank) for rank in range(1, self.size)]
-        pairs += [(_OUTPUTS, rank, 0) for rank in map(layout.sampler, range(layout.data)) if rank]
+        pairs += [(_OUTPUTS, rank, 0) for rank in range(1, self.size)]
         if not self.has_nccl:
             later_stages = [rank for rank in range(self.size) if layout.coordinates(rank).stage]
             pairs += [(_HIDDEN_STATES, rank - layout.tensor, rank) for rank in later_stages]

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from nemo_inference.command import Command, CommandPhase, RankAnswer
 from nemo_inference.query import Output
 from nemo_inference.runner.batch import DeltaCodec, awaited_tokens, image_inputs, row_inputs
+from nemo_inference.runner.commands import RankCommands
 from nemo_inference.runner.memory import CacheSize
 from nemo_inference.runner.ranks import Ranks
 from nemo_inference.runner.sampler import Sampler, SamplerOutput
@@ -30,7 +32,10 @@ class _InFlightStep:
 class Replica:
     """A `Runner`. Rank 0 computes as part of the first replica, and only schedules for the others."""
 
-    def __init__(self, index: int, ranks: Ranks, stage: Stage, step_tokens: int, cache: CacheSize) -> None:
+    def __init__(
+        self, index: int, ranks: Ranks, stage: Stage, step_tokens: int, cache: CacheSize, commands: RankCommands
+    ) -> None:
+        self._commands = commands
         self.step_tokens, (self.cache_blocks, self.cache_states) = step_tokens, cache
         # A rejected draft token cannot be taken out of a state, and keeping a copy for each costs more than it saves.
         self.draft_budget = 0 if cache.states else stage.model.kernels.draft_budget
@@ -59,6 +64,9 @@ class Replica:
             arrays = download.wait() if download else self._ranks.from_rank[self._sampling_rank].receive()
         assert pending.sampler
         return pending.sampler.outputs(SamplerOutput.from_arrays(arrays))
+
+    def command(self, phase: CommandPhase, command: Command) -> list[RankAnswer]:
+        return self._commands.lead(self._members, phase, command)
 
     @torch.inference_mode()
     def _send(self, step: Step, to_sample: _InFlightStep | None) -> None:

@@ -12,6 +12,7 @@ from nemo_inference.kernels.choice import Backend
 from nemo_inference.kernels.interface import Kernels
 from nemo_inference.model.cache_groups import cache_groups
 from nemo_inference.runner.batch import DeltaCodec
+from nemo_inference.runner.commands import COMMAND, RankCommands
 from nemo_inference.runner.ranks import Ranks
 from nemo_inference.runner.replica import DELTA, SAMPLE, Replica
 from nemo_inference.settings import Settings
@@ -41,7 +42,8 @@ class ModelRunner:
 
             self.stage, cache = load_stage(checkpoint, settings, kernels, ranks, step_tokens)
             ranks.barrier()
-        self.replicas = [Replica(index, ranks, self.stage, step_tokens, cache) for index in range(layout.data)]
+        self.commands = RankCommands(ranks)
+        self.replicas = [Replica(n, ranks, self.stage, step_tokens, cache, self.commands) for n in range(layout.data)]
         self._codec = DeltaCodec()
         log.info(
             "loaded %s: %s, %s kernels on %s, %d rank(s) of %d thread(s), a KV cache of %d tokens%s",
@@ -62,6 +64,9 @@ class ModelRunner:
         ranks.bind_thread()
         with ranks.working():
             while message := ranks.receive():
+                if COMMAND in message:
+                    self.commands.follow(message)
+                    continue
                 with ranks.step():
                     step = self._codec.decode(message.pop(DELTA)) if DELTA in message else []
                     if download := self.stage.run(step, message, samples=message.pop(SAMPLE, None) is not None):
@@ -69,6 +74,7 @@ class ModelRunner:
 
     def close(self) -> None:
         """Give the device's memory back, even if something still refers to this runner. No step may be in flight."""
+        self.commands.handlers.clear()
         self.stage.close()
         gc.collect()  # Megatron's modules refer to each other
         if self.ranks.device.type == "cuda":

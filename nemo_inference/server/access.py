@@ -18,6 +18,8 @@ from nemo_inference.server.wire import error_reply
 
 LOGIN = "nemo_inference.login"  # in a request's environment, if its port has one
 
+ADMIN = "admin"  # the blueprint whose routes take the admin key
+
 _PAGE_FILES = "page.file"  # the same on every server. The page itself asks for a key, and shows what is refused
 OPEN_ROUTES = ("health", _PAGE_FILES)
 
@@ -30,6 +32,7 @@ class Login:
 
 def guard(app: Flask, policy: Policy) -> None:
     keys = list(map(_digest, policy.api_key))
+    admin_keys = [_digest(policy.admin_key)] if policy.admin_key else []
     origins = {origin.lower().removesuffix("/") for origin in policy.allow_origin}
     hosts = {urlsplit(origin).hostname for origin in origins} - {None}
 
@@ -48,7 +51,10 @@ def guard(app: Flask, policy: Policy) -> None:
             raise Forbidden("Origin: pages from there have no access; --allow-origin grants it")
         if request.method == "OPTIONS" and granted_origin() and "Access-Control-Request-Method" in request.headers:
             return _preflight()
-        if keys and request.endpoint not in OPEN_ROUTES:
+        if ADMIN in request.blueprints:
+            if not _which_key(admin_keys, request.headers.get("Authorization", "")):
+                raise Unauthorized("this route needs the server's admin key, in the header 'Authorization: Bearer KEY'")
+        elif keys and request.endpoint not in OPEN_ROUTES:
             # A login never stands in for a key, and one header cannot hold both.
             if not (key := _which_key(keys, request.headers.get("Authorization", "")) or _which_x_api_key(keys)):
                 raise Unauthorized("this server needs one of its API keys, in the header 'Authorization: Bearer KEY'")

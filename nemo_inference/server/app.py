@@ -11,6 +11,7 @@ from nemo_inference.errors import EngineStoppedError
 from nemo_inference.frontend.frontend import Frontend
 from nemo_inference.protocols.openai.batches.manager import Batches
 from nemo_inference.server import access, context, openapi
+from nemo_inference.server.admin_routes import admin_routes
 from nemo_inference.server.batch_routes import batch_routes, file_routes
 from nemo_inference.server.connections import MAX_BODY_BYTES
 from nemo_inference.server.listener import READING_THREADS
@@ -41,6 +42,8 @@ def create_app(frontend: Frontend, policy: Policy, batches: Batches | None = Non
     app.register_blueprint(openai_routes(frontend))
     app.register_blueprint(response_routes(frontend))
     app.register_blueprint(anthropic_routes(frontend))
+    if policy.admin_key:
+        app.register_blueprint(admin_routes(frontend))
     if batches:
         app.register_blueprint(file_routes(batches))
         app.register_blueprint(batch_routes(batches))

@@ -8,7 +8,7 @@ from pydantic.json_schema import models_json_schema
 from werkzeug.routing import Rule
 
 from nemo_inference import __version__
-from nemo_inference.server.access import OPEN_ROUTES
+from nemo_inference.server.access import ADMIN, OPEN_ROUTES
 
 _ERROR = {
     "type": "object",
@@ -45,7 +45,7 @@ def document(app: Flask, rules: list[Rule], needs_key: bool) -> dict[str, Any]:
                 "default": {"description": "An error.", "content": _json({"$ref": "#/components/schemas/Error"})},
             },
         }
-        if needs_key and rule.endpoint not in OPEN_ROUTES:
+        if rule.endpoint.startswith(f"{ADMIN}.") or (needs_key and rule.endpoint not in OPEN_ROUTES):
             operation["security"] = [{"key": []}]
         if query := getattr(view, "query", None):
             fields = query.model_json_schema()["properties"].items()

@@ -23,10 +23,15 @@ class Policy:
     max_per_client: int | None = None
     request_timeout: float | None = None
     shutdown_grace: float = 20  # with the last step and the last replies, within the 30 s that launchers allow
+    admin_key: str | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         for key in self.api_key:
             check_key(key)
+        if self.admin_key is not None:
+            check_key(self.admin_key, "--admin-key")
+            if self.admin_key in self.api_key:
+                raise StartupError("--admin-key must differ from every --api-key")
         for origin in self.allow_origin:
             if not _ORIGIN.fullmatch(origin):
                 raise StartupError(f"--allow-origin {origin} must be * or an origin, such as https://example.com:8443")
@@ -55,6 +60,6 @@ class Policy:
             raise StartupError(f"{variable(str(problem['loc'][0]))}: {problem['msg']}") from None
 
 
-def check_key(key: str) -> None:
+def check_key(key: str, option: str = "--api-key") -> None:
     if not re.fullmatch("[!-~]+", key):
-        raise StartupError("--api-key must be printable ASCII, with no spaces, and not empty")
+        raise StartupError(f"{option} must be printable ASCII, with no spaces, and not empty")

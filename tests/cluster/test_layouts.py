@@ -42,14 +42,14 @@ def shared_mappings(pid):
 @pytest.mark.parametrize(
     ("layout", "nodes", "shared"),
     [
-        (Layout(tensor=2), 1, "1 of 1"),
+        (Layout(tensor=2), 1, "2 of 2"),
         (Layout(pipeline=2), 1, "3 of 3"),
-        (Layout(pipeline=3), 1, "5 of 5"),
+        (Layout(pipeline=3), 1, "6 of 6"),
         (Layout(data=2), 1, "2 of 2"),
-        (Layout(tensor=2, pipeline=2), 1, "6 of 6"),
-        (Layout(tensor=2), 2, "0 of 1"),
-        (Layout(tensor=2, pipeline=2), 2, "1 of 6"),
-        (Layout(tensor=2, pipeline=2, data=2), 2, "8 of 13"),
+        (Layout(tensor=2, pipeline=2), 1, "8 of 8"),
+        (Layout(tensor=2), 2, "0 of 2"),
+        (Layout(tensor=2, pipeline=2), 2, "2 of 8"),
+        (Layout(tensor=2, pipeline=2, data=2), 2, "10 of 18"),
     ],
     ids=str,
 )

@@ -46,7 +46,7 @@ def test_cancelling_twice_does_not_touch_the_next_owner_of_the_ticket():
     second = buffer.put([QUERY])
     assert second.tickets == first.tickets  # the first was never drained, so no output can carry its ticket
     first.cancel()
-    assert buffer.drain(wait=False) == ({second.tickets[0]: QUERY}, [])
+    assert buffer.drain(wait=False) == ({second.tickets[0]: QUERY}, [], None)
     buffer.deliver([last := Output(second.tickets[0], 7, finish=Finish.LENGTH)])
     assert second.results() == [[last]]
     with pytest.raises(CancelledError):
@@ -113,8 +113,8 @@ def test_a_cancelled_query_is_aborted_from_its_own_replica_alone():
         buffer.drain(False, replica)
     calls[2].cancel()  # it has no replica yet
     calls[0].cancel()
-    assert buffer.drain(False, 0) == ({}, [])
-    assert buffer.drain(False, 1) == ({calls[3].tickets[0]: QUERY}, calls[0].tickets)
+    assert buffer.drain(False, 0) == ({}, [], None)
+    assert buffer.drain(False, 1) == ({calls[3].tickets[0]: QUERY}, calls[0].tickets, None)
 
 
 def test_another_client_is_given_a_replica_though_all_are_full():
