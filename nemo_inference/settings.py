@@ -33,6 +33,8 @@ class DType(StrEnum):
 class Quantize(StrEnum):
     NONE = "none"
     INT8 = "int8"
+    INT4 = "int4"
+    FP8 = "fp8"
 
 
 class KernelChoice(StrEnum):

@@ -31,6 +31,7 @@ class Checkpoint:
     show_progress: Callable[[Architecture, range], None] = lambda shape, layers: None
     vision: Vision | None = None  # if it takes images
     generation_config: Mapping[str, Any] = field(default_factory=dict)  # its sampling defaults, by transformers' keys
+    quantization: str = ""  # the name of the scheme, if any of its tensors reads as `Quantized`
 
     @property
     def nemo_chat_formats(self) -> dict[str, Any]:

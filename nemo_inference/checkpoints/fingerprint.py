@@ -15,6 +15,7 @@ from nemo_inference.architecture import Architecture
 from nemo_inference.checkpoints.checkpoint import Checkpoint
 from nemo_inference.checkpoints.huggingface.weights import first_rows
 from nemo_inference.checkpoints.layout import slots
+from nemo_inference.storage.quantized import plain
 
 _SAMPLE_ROWS = 4
 _SAMPLE_TEXT = " Two  words,\n\t12345 naïve 東京."
@@ -83,7 +84,7 @@ def _sample(checkpoint: Checkpoint) -> Iterator[Tensor]:
         if slot.layer in (None, 0, layers // 2, layers - 1):
             for part in range(len(slot.parts)):
                 start = slot.rows_of(part)[0].start
-                yield checkpoint.tensors[slot.name].read(slice(start, start + _SAMPLE_ROWS))
+                yield plain(checkpoint.tensors[slot.name].read(slice(start, start + _SAMPLE_ROWS)))
 
 
 def _checksum(tensors: Iterable[Tensor]) -> str:

@@ -50,6 +50,8 @@ EXPERTS_NORM = "mlp.experts.pre_layernorm"
 POST_EXPERTS_NORM = "mlp.experts.post_layernorm"
 POST_SHARED_NORM = "mlp.shared_experts.post_layernorm"
 
+PRECISE = ROUTER, SHARED_GATE  # small matrices that decide much, and are never held quantised
+
 
 def layer_prefix(layer: int) -> str:
     return f"decoder.layers.{layer}."

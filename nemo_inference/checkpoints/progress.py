@@ -14,6 +14,7 @@ from nemo_inference.architecture import Architecture
 from nemo_inference.checkpoints.checkpoint import Checkpoint
 from nemo_inference.checkpoints.layout import slots
 from nemo_inference.checkpoints.names import FINAL_NORM, OUTPUT
+from nemo_inference.storage.quantized import Quantized
 from nemo_inference.storage.tensor import ALL, StoredTensor
 
 log = logging.getLogger(__name__)
@@ -94,7 +95,7 @@ class _Watched:
     progress: _Progress
     heap: _Heap
 
-    def read(self, rows: slice = ALL, columns: slice = ALL) -> Tensor:
+    def read(self, rows: slice = ALL, columns: slice = ALL) -> Tensor | Quantized:
         try:
             part = self.stored.read(rows, columns)
         except BaseException:

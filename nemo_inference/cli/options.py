@@ -36,7 +36,7 @@ def _option(name: str, help: str, **more: Any) -> Any:
 def _options(
     model: Annotated[str, typer.Argument(envvar=variable("model"), help=MODEL_HELP)] = Settings.model,
     dtype: Annotated[DType, _option("dtype", "Of the weights and the cache; auto is as stored.")] = Settings.dtype,
-    quantize: Annotated[Quantize, _option("quantize", "Round the weights at load, on a CPU.")] = Settings.quantize,
+    quantize: Annotated[Quantize, _option("quantize", "Round the weights at load.")] = Settings.quantize,
     tokenizer: Annotated[str | None, _option("tokenizer", TOKENIZER_HELP)] = None,
     revision: Annotated[str | None, _option("revision", REVISION_HELP)] = None,
     max_model_len: Annotated[int | None, _option("max_model_len", LENGTH_HELP)] = None,

@@ -13,7 +13,7 @@ from nemo_inference.kernels.cpu.built import native_module, runnable_paths
 from nemo_inference.kernels.cuda.requirements import prepare_triton, unusable_gpu
 from nemo_inference.kernels.interface import Kernels
 from nemo_inference.kernels.reference import TorchKernels
-from nemo_inference.settings import DType, KernelChoice, Quantize, Settings
+from nemo_inference.settings import DType, KernelChoice, Settings
 
 log = logging.getLogger(__name__)
 
@@ -43,10 +43,6 @@ class Backend:
         if self.on_gpu and not (dist.is_initialized() or assigned()) and (gpus := torch.cuda.device_count()) < ranks:
             raise StartupError(f"{settings.layout} needs {ranks} GPUs here, and there are {gpus}")
         self.path = None if self.on_gpu else _choose_path(settings.kernels)
-        self.int8 = settings.quantize is Quantize.INT8
-        if self.int8 and not self.path:
-            where = "a GPU (--kernels cpu leaves it unused)" if self.on_gpu else "the torch back end"
-            raise StartupError(f"--quantize int8 needs the CPU kernels, and is not implemented for {where}")
         self.dtype = stored_dtype if settings.dtype is DType.AUTO else getattr(torch, settings.dtype)
         if self.dtype == torch.float16 and not self.on_gpu:
             log.info("float16 runs as float32 on a CPU")
@@ -55,7 +51,7 @@ class Backend:
     def kernels(self, device: torch.device, threads: int) -> Kernels:
         if self.path and (native := native_module()):
             torch.set_num_threads(1)  # torch's idle threads spin, on the cores that ours need
-            return CpuKernels(self.dtype, native, self.path, threads, self.int8)
+            return CpuKernels(self.dtype, native, self.path, threads)
         if self.triton:
             from nemo_inference.kernels.cuda.backend import TritonKernels
             from nemo_inference.kernels.cuda.gpu import Gpu

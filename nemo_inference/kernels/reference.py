@@ -29,6 +29,7 @@ from nemo_inference.kernels.ops import (
 )
 from nemo_inference.kernels.recurrent_weights import RecurrentWeights
 from nemo_inference.kernels.reference_recurrence import recur
+from nemo_inference.kernels.reference_weights import hold, rows_of
 from nemo_inference.kernels.weights import Weight, WeightStore
 from nemo_inference.step import BLOCK_TOKENS
 
@@ -41,7 +42,7 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "swigluoai": lambda x: _ACTIVATIONS["gelu_sigmoid"](x.clamp(max=7)),
 }
-_WIDENED_AT_ONCE = 1 << 20  # elements of a 16-bit matrix; few enough to stay in a processor's cache
+_WIDENED_AT_ONCE = 1 << 20  # elements of a narrower matrix than float32; few enough to stay in a processor's cache
 
 
 class _Span(NamedTuple):
@@ -55,6 +56,9 @@ class _Span(NamedTuple):
 class TorchKernels(EagerKernels):
     name = "torch"
 
+    def embedding(self, name: str, weights: WeightStore) -> Callable[[Tensor], Tensor]:
+        return partial(rows_of, self._matrix(name, weights))
+
     def log_softmax(self, logits: Tensor) -> Tensor:
         return logits.log_softmax(-1)
 
@@ -67,7 +71,7 @@ class TorchKernels(EagerKernels):
         return lambda context: normalize(context.buffers[op.input])
 
     def _linear(self, op: Linear, weights: WeightStore, dtype: torch.dtype) -> Launch:
-        matrix = weights.table(op.weight, self.device, self.dtype)
+        matrix = self._matrix(op.weight, weights)
         return lambda context: _linear(context.buffers[op.input], matrix, op.activation, op.gated)
 
     def _attention(self, op: Attention, weights: WeightStore, layer: int) -> Launch:
@@ -106,7 +110,7 @@ class TorchKernels(EagerKernels):
         return lambda context: _route(op, context.buffers[op.input], bias, scales)
 
     def _grouped_linear(self, op: GroupedLinear, weights: WeightStore, dtype: torch.dtype) -> Launch:
-        matrices = [weights.table(name, self.device, self.dtype) for name in op.weights]
+        matrices = [self._matrix(name, weights) for name in op.weights]
 
         def launch(context: ForwardContext) -> Tensor:
             x = context.buffers[op.input]
@@ -135,6 +139,9 @@ class TorchKernels(EagerKernels):
             return _capped(context.buffers[op.input] * factor, op.soft_cap)
 
         return launch
+
+    def _matrix(self, name: str, weights: WeightStore) -> Weight:
+        return weights.load(name, partial(hold, device=self.device, dtype=self.dtype))
 
     def _normalizer(self, name: str, spec: NormSpec, weights: WeightStore) -> Callable[[Tensor], Tensor]:
         norm = weights.norm(name, spec, self.device)
@@ -175,18 +182,19 @@ def _rotate(heads: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tenso
     return rotated
 
 
-def _product(x: Tensor, weight: Tensor) -> Tensor:
+def _product(x: Tensor, matrix: Weight) -> Tensor:
     """x times the transposed weight, summed and returned in float32."""
-    if weight.dtype == torch.float32:
+    if (weight := matrix.data).dtype == torch.float32:
         return functional.linear(x, weight)
-    if weight.is_cuda:  # only there can torch give a float32 product of 16-bit matrices
+    if weight.is_cuda and weight.is_floating_point():  # only there can torch give a float32 product of 16-bit matrices
         return torch.mm(x.to(weight.dtype), weight.T, out_dtype=torch.float32)
-    parts = weight.split(max(1, _WIDENED_AT_ONCE // weight.shape[1]))
-    return torch.cat([functional.linear(x, part.float()) for part in parts], dim=-1)
+    step = max(1, _WIDENED_AT_ONCE // matrix.shape[1])
+    parts = (rows_of(matrix, slice(start, start + step)) for start in range(0, len(weight), step))
+    return torch.cat([functional.linear(x, part) for part in parts], dim=-1)
 
 
 def _linear(x: Tensor, matrix: Weight, activation: Activation | None, gated: bool) -> Tensor:
-    out = _product(x, matrix.data)
+    out = _product(x, matrix)
     if matrix.bias is not None:
         out += matrix.bias
     if not activation:

@@ -7,14 +7,15 @@ import torch
 from torch import Tensor
 
 from nemo_inference.architecture import NormSpec
+from nemo_inference.storage.quantized import BITS, Kind, Quantized, plain
 
-Format = Literal["float32", "bfloat16", "float16", "int8"]
+Format = Literal["float32", "bfloat16", "float16"] | Kind
 
 
 class Parameters(NamedTuple):
     """A module as the checkpoint has it: a linear layer's [outputs, inputs] or a norm's [size], and its bias."""
 
-    weight: Tensor
+    weight: Tensor | Quantized
     bias: Tensor | None = None
 
 
@@ -26,6 +27,9 @@ class Weight(NamedTuple):
     data: Tensor
     scales: Tensor | None = None  # float32: what a quantised value of 1 stands for
     bias: Tensor | None = None  # float32
+    group_size: int = 0  # this and the next two are as in `Quantized`
+    offsets: Tensor | None = None
+    order: Tensor | None = None
 
 
 class WeightStore:
@@ -62,7 +66,7 @@ class WeightStore:
         """In float32 on every back end, with the "1 +" already added."""
 
         def pack(norm: Parameters) -> Weight:
-            scale = norm.weight.to(device, torch.float32, copy=True) + float(spec.plus_one)
+            scale = plain(norm.weight).to(device, torch.float32, copy=True) + float(spec.plus_one)
             return Weight("float32", tuple(scale.shape), scale, bias=_float_copy(norm.bias, device))
 
         return self.load(name, pack)
@@ -71,9 +75,10 @@ class WeightStore:
         """In float32 on every back end."""
         return self.table(name, device, torch.float32).data
 
-    def itemsize(self, name: str) -> int:
+    def itemsize(self, name: str) -> float:
         """The bytes of one value of a loaded weight."""
-        return int(getattr(torch, self._weights[name].format).itemsize)
+        format = self._weights[name].format
+        return BITS[format] / 8 if format in BITS else int(getattr(torch, format).itemsize)
 
 
 def format_of(dtype: torch.dtype) -> Format:
@@ -81,7 +86,7 @@ def format_of(dtype: torch.dtype) -> Format:
 
 
 def dense(parameters: Parameters, device: torch.device, dtype: torch.dtype) -> Weight:
-    data = parameters.weight.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
+    data = plain(parameters.weight).to(device, dtype, copy=True, memory_format=torch.contiguous_format)
     return Weight(format_of(dtype), tuple(data.shape), data, bias=_float_copy(parameters.bias, device))
 
 

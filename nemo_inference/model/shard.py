@@ -2,13 +2,13 @@
 
 from enum import StrEnum
 
-import torch
 from torch import Tensor
-from torch.nn import functional
 
+from nemo_inference.checkpoints import names
 from nemo_inference.checkpoints.checkpoint import Checkpoint
 from nemo_inference.checkpoints.layout import Slot, slots
 from nemo_inference.kernels.weights import Parameters
+from nemo_inference.storage.quantized import Quantized, concatenate, pad_rows, plain
 from nemo_inference.storage.tensor import ALL
 
 
@@ -40,28 +40,30 @@ class Shard:
         match name.split(":"):
             case module, View.REPEATED, count:
                 weight, bias = self._module(module)
-                return Parameters(weight.repeat(int(count)), None if bias is None else bias.repeat(int(count)))
+                return Parameters(plain(weight).repeat(int(count)), None if bias is None else bias.repeat(int(count)))
             case module, View.KEYS | View.VALUES as kind, head:
                 whole, mine = self._slots[module + ".weight"]
                 rows = whole.rows_of(kind == View.VALUES)[self.rank * mine.groups + int(head)]
                 matrix = self._tensors[whole.name].read(rows)
-                return Parameters(matrix.T if kind == View.KEYS else matrix)
+                return Parameters(plain(matrix).T if kind == View.KEYS else matrix)
         return self._module(name)
 
     def _module(self, module: str) -> Parameters:
         """Where ranks split a matrix's columns, only rank 0 gets its bias, so that their sum holds it once."""
         whole, mine = self._slots[module + ".weight"]
         bias = self._slots.get(module + ".bias") if self.rank == 0 or whole.columns == mine.columns else None
-        return Parameters(self._read(whole, mine), self._read(*bias) if bias else None)
+        weight = self._read(whole, mine)
+        return Parameters(
+            plain(weight) if whole.module in names.PRECISE else weight, plain(self._read(*bias)) if bias else None
+        )
 
-    def _read(self, whole: Slot, mine: Slot) -> Tensor:
+    def _read(self, whole: Slot, mine: Slot) -> Tensor | Quantized:
         columns = ALL
         if whole.columns != mine.columns:
             columns = slice(self.rank * mine.columns[0], (self.rank + 1) * mine.columns[0])
-        parts = [self._tensors[whole.name].read(rows, columns) for rows in self._rows(whole, mine)]
-        tensor = parts[0] if len(parts) == 1 else torch.cat(parts)
+        tensor = concatenate([self._tensors[whole.name].read(rows, columns) for rows in self._rows(whole, mine)])
         missing = mine.shape[0] - len(tensor)  # the end of a vocabulary that the ranks do not divide
-        return functional.pad(tensor, [0, 0, 0, missing]) if missing else tensor
+        return pad_rows(tensor, missing) if missing else tensor
 
     def _rows(self, whole: Slot, mine: Slot) -> list[slice]:
         """This rank's share of each of the tensor's parts, such as queries, keys and values, in the stored order."""

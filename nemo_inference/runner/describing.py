@@ -25,7 +25,7 @@ def describe(settings: Settings, runner: ModelRunner) -> Description:
         vocab_size=shape.vocab_size,
         layer_weights=layer_weights,
         output_weights=output_weights,
-        weight_bytes=(layer_weights + output_weights) * runner.stage.model.weight_size,
+        weight_bytes=round((layer_weights + output_weights) * runner.stage.model.weight_size),
         attention_width=sum(it.num_heads * _multiply_adds(it) for it in attentions),
         window=max(windows, default=0) if all(windows) else 0,
     )

@@ -8,6 +8,7 @@ import torch
 from nemo_inference import __version__
 from nemo_inference.checkpoints.checkpoint import Checkpoint
 from nemo_inference.checkpoints.fingerprint import weights_fingerprint
+from nemo_inference.checkpoints.quantization import check_layout, quantize
 from nemo_inference.kernels.choice import Backend
 from nemo_inference.kernels.interface import Kernels
 from nemo_inference.model.cache_groups import cache_groups
@@ -15,7 +16,7 @@ from nemo_inference.runner.batch import DeltaCodec
 from nemo_inference.runner.commands import COMMAND, RankCommands
 from nemo_inference.runner.ranks import Ranks
 from nemo_inference.runner.replica import DELTA, SAMPLE, Replica
-from nemo_inference.settings import Settings
+from nemo_inference.settings import Quantize, Settings
 from nemo_inference.step import BLOCK_TOKENS
 
 log = logging.getLogger(__name__)
@@ -27,6 +28,7 @@ class ModelRunner:
     def __init__(self, checkpoint: Checkpoint, settings: Settings, backend: Backend | None = None) -> None:
         whole, layout = checkpoint.architecture, settings.layout
         whole.shard(layout.tensor), whole.stages(layout.pipeline)  # they refuse a layout before any rank starts
+        check_layout(checkpoint, layout.tensor)
         backend = backend or Backend(settings, checkpoint.dtype)
         self.warning = backend.warning
         if self.warning:
@@ -40,7 +42,8 @@ class ModelRunner:
             # Imported once the ranks are up, so that they all spend the seconds of Megatron's import at once.
             from nemo_inference.runner.loading import load_stage
 
-            self.stage, cache = load_stage(checkpoint, settings, kernels, ranks, step_tokens)
+            rounded = quantize(checkpoint, settings.quantize, ranks.device)
+            self.stage, cache = load_stage(rounded, settings, kernels, ranks, step_tokens)
             ranks.barrier()
         self.commands = RankCommands(ranks)
         self.replicas = [Replica(n, ranks, self.stage, step_tokens, cache, self.commands) for n in range(layout.data)]
@@ -48,7 +51,7 @@ class ModelRunner:
         log.info(
             "loaded %s: %s, %s kernels on %s, %d rank(s) of %d thread(s), a KV cache of %d tokens%s",
             settings.model,
-            str(backend.dtype).removeprefix("torch.") + " with int8 weights" * backend.int8,
+            str(backend.dtype).removeprefix("torch.") + _weights_in_words(checkpoint, settings),
             kernels.name,
             ranks.device.type,
             ranks.size,
@@ -79,6 +82,11 @@ class ModelRunner:
         gc.collect()  # Megatron's modules refer to each other
         if self.ranks.device.type == "cuda":
             torch.cuda.empty_cache()
+
+
+def _weights_in_words(checkpoint: Checkpoint, settings: Settings) -> str:
+    schemes = [name for name in (checkpoint.quantization, settings.quantize) if name and name != Quantize.NONE]
+    return f" with {' and '.join(schemes)} weights" if schemes else ""
 
 
 def _facts(checkpoint: Checkpoint, settings: Settings, kernels: Kernels) -> dict[str, object]:

@@ -16,7 +16,7 @@ from nemo_inference.checkpoints.formats import lacks_weights, open_checkpoint, r
 from nemo_inference.checkpoints.huggingface import hub
 from nemo_inference.errors import StartupError
 from nemo_inference.frontend.model import LoadedModel
-from nemo_inference.settings import KernelChoice, Quantize, Settings
+from nemo_inference.settings import KernelChoice, Settings
 from tests.checkpoints import builders as build
 from tests.checkpoints.builders import CONFIG, assert_holds, refusal
 from tests.support.models import edit_json
@@ -146,7 +146,7 @@ def test_a_revision_is_a_branch_or_a_commit_of_a_repository(server, model):
 
 def test_what_we_cannot_run_is_refused_before_its_weights_are_fetched(server, model):
     assert "--max-model-len 701 is more than the model's 700 positions" in refusal(NAME, max_model_len=701)
-    for option, value in ("tensor_parallel", 3), ("expert_parallel", True), ("quantize", Quantize.INT8):
+    for option, value in ("tensor_parallel", 3), ("expert_parallel", True):
         with pytest.raises(StartupError, match="--" + option.replace("_", "-")):
             LoadedModel(Settings(NAME, kernels=KernelChoice.TORCH, **{option: value}))
     edit_json(shutil.copytree(model, server.root / "odd") / "config.json", hidden_act="mish")

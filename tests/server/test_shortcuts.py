@@ -9,10 +9,10 @@ from statistics import fmean
 import pytest
 from safetensors.torch import load_file, save_file
 
-from nemo_inference.errors import NotFiniteError, StartupError
+from nemo_inference.errors import NotFiniteError
 from nemo_inference.query import Query, Sampling
 from nemo_inference.server.policy import Policy
-from nemo_inference.settings import DType, KernelChoice, Quantize
+from nemo_inference.settings import DType, Quantize
 from tests.support.models import SMOL, save_tiny
 from tests.support.servers import in_process, together
 
@@ -102,9 +102,3 @@ def test_int8_costs_at_most_2_percent_in_perplexity(smol):
     print(f"perplexity: {exact:.3f} in bfloat16, {rounded:.3f} in int8")
     assert rounded != exact
     assert rounded < 1.02 * exact
-
-
-def test_int8_is_refused_where_it_is_not_implemented(tiny_model):
-    settings = {"quantize": Quantize.INT8, "kernels": KernelChoice.TORCH}
-    with pytest.raises(StartupError, match="--quantize int8 needs the CPU kernels"), in_process(tiny_model, **settings):
-        pass

@@ -21,6 +21,7 @@ from nemo_inference.checkpoints.huggingface.reader import load_tokenizer
 from nemo_inference.checkpoints.huggingface.version4 import add_version_4_keys
 from nemo_inference.checkpoints.layout import lost_options, slots
 from nemo_inference.errors import StartupError
+from nemo_inference.storage.quantized import plain
 
 log = logging.getLogger(__name__)
 
@@ -83,7 +84,9 @@ def _config(checkpoint: Checkpoint) -> Any:
 def _tensors(checkpoint: Checkpoint, family: Family, shape: Architecture) -> Iterator[tuple[str, Tensor]]:
     for slot in slots(shape):
         if stored := checkpoint.tensors.get(slot.name):
-            parts = [torch.cat([stored.read(run) for run in slot.rows_of(part)]) for part in range(len(slot.parts))]
+            parts = [
+                torch.cat([plain(stored.read(run)) for run in slot.rows_of(part)]) for part in range(len(slot.parts))
+            ]
         else:
             parts = [torch.zeros(rows, dtype=checkpoint.dtype) for rows in slot.parts]
         sources, base = family.sources(slot), "" if slot.module == names.OUTPUT else family.base

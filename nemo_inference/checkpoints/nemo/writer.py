@@ -30,6 +30,7 @@ from nemo_inference.checkpoints.nemo.saved import CONFIG
 from nemo_inference.checkpoints.nemo.tokenizers import end_ids
 from nemo_inference.errors import StartupError
 from nemo_inference.storage.documents import to_yaml
+from nemo_inference.storage.quantized import plain
 from nemo_inference.tokenization.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -102,7 +103,7 @@ def _bands(checkpoint: Checkpoint, slot: Slot) -> Iterator[Tensor]:
     real = checkpoint.architecture.vocab_size if slot.module in (ours.WORDS, ours.OUTPUT) else rows
     step, dtype = max(1, CHUNK_BYTES // (4 * math.prod(slot.columns))), checkpoint.dtype
     for start in range(0, rows, step):
-        part = stored.read(slice(start, min(start + step, real))) if stored and start < real else None
+        part = plain(stored.read(slice(start, min(start + step, real)))) if stored and start < real else None
         dtype = dtype if part is None else part.dtype
         band = torch.zeros(min(step, rows - start), *slot.columns, dtype=dtype)
         if part is not None:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from nemo_inference.kernels.weights import Parameters, Weight, format_of
+from nemo_inference.storage.quantized import plain
 
 _ARENA_WORDS = 64 << 20
 _LINE_WORDS = 16
@@ -35,7 +36,7 @@ class Packer:
         self._arena = torch.empty(0, dtype=torch.int32)
 
     def pack(self, parameters: Parameters, gated: bool = False) -> Weight:
-        weight, bias = parameters
+        weight, bias = plain(parameters.weight), parameters.bias
         # Weights that were saved in bfloat16 stay so in a float32 model: the same bits, from half the bytes.
         held = weight.dtype if (self._dtype, weight.dtype) == (torch.float32, torch.bfloat16) else self._dtype
         words, scales = self._words(weight, held, gated)
