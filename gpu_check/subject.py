@@ -69,7 +69,7 @@ class _Unpaged:
     def __init__(self, runner: Runner) -> None:
         self.depth, self.stages = runner.depth, runner.stages
         self.step_tokens, self.draft_budget, self.cache_blocks = runner.step_tokens, 0, runner.cache_blocks
-        self.cache_states = runner.cache_states
+        self.cache_states, self.draft_model = runner.cache_states, runner.draft_model
         self._runner, self.command = runner, runner.command
 
     def collect(self) -> list[Output]:

@@ -79,6 +79,7 @@ class Settings:
     max_model_len: int | None = None
     generation_config: bool = False
     separate_reasoning: bool = False
+    draft_model: str | None = None
 
     def __post_init__(self) -> None:
         for name, (least, most) in _RANGES.items():
@@ -88,6 +89,10 @@ class Settings:
             raise StartupError("--gpu-memory-fraction must be above 0, and at most 1")
         if self.random_weights and self.tokenizer:
             raise StartupError("--tokenizer cannot go with --random-weights, which takes MODEL's or makes one up")
+        if self.draft_model and not self.speculation:
+            raise StartupError("--draft-model cannot go with --no-speculation")
+        if self.draft_model and self.data_parallel > 1:
+            raise StartupError("--draft-model cannot go with --data-parallel")
 
     @property
     def layout(self) -> Layout:

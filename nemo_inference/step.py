@@ -62,6 +62,21 @@ class Row:
 Step = Sequence[Row]
 
 
+class DraftRunner(Protocol):
+    """A draft model, with a KV cache of its own."""
+
+    step_tokens: int
+    cache_blocks: int
+    context_length: int
+
+    @property
+    def windows(self) -> Sequence[int]:
+        """Of its cache groups."""
+
+    def run(self, step: Step) -> list[Output]:
+        """One output for each row."""
+
+
 class Runner(Protocol):
     """Runs steps in order, so a block may go to another sequence while a step that uses it is still in flight.
 
@@ -73,6 +88,7 @@ class Runner(Protocol):
     stages: int  # of the pipeline; with only one, a row may await its token from the step before
     step_tokens: int  # the most tokens in a step
     draft_budget: int  # a step of this many tokens costs little more than a step of one; 0 without speculation
+    draft_model: DraftRunner | None
     cache_blocks: int
     cache_states: int  # slots for the state of the recurrent layers; 0 if there are none
 

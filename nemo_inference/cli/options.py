@@ -83,6 +83,9 @@ def _options(
     speculation: Annotated[
         bool, _option("speculation", "Speculative decoding, with draft tokens from a query's own text.")
     ] = Settings.speculation,
+    draft_model: Annotated[
+        str | None, _option("draft_model", "A smaller model with the same vocabulary, for speculative decoding.")
+    ] = None,
     gpu_memory_fraction: Annotated[
         float | None, _option("gpu_memory_fraction", "The share of a GPU's free memory to fill, if not 0.9.")
     ] = None,

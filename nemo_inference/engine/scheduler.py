@@ -12,12 +12,14 @@ import logging
 from collections.abc import Container, Mapping, Sequence
 
 from nemo_inference.engine.blocks import BlockPool
+from nemo_inference.engine.draft_proposer import DraftProposer
 from nemo_inference.engine.fairness import FairQueue
 from nemo_inference.engine.sequence import TokenSequence
+from nemo_inference.engine.speculation import PromptLookup, Proposer
 from nemo_inference.engine.states import StatePool
 from nemo_inference.errors import NotFiniteError, StepError
 from nemo_inference.query import Output, Query, Ticket
-from nemo_inference.step import BLOCK_TOKENS, NO_STATE, Row, StateSlots, Step, blocks_for
+from nemo_inference.step import BLOCK_TOKENS, NO_STATE, DraftRunner, Row, StateSlots, Step, blocks_for
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +47,7 @@ class Scheduler:
         *,
         prefix_cache: bool = True,
         draft_budget: int = 0,
+        draft_model: DraftRunner | None = None,
         windows: Sequence[int] = (0,),
         cache_states: int = 0,
     ) -> None:
@@ -56,6 +59,9 @@ class Scheduler:
         self._states = StatePool(cache_states) if cache_states else None
         self._batch_size, self._stages = batch_size, stages
         self._prefix_cache, self._draft_budget = prefix_cache, draft_budget
+        self.proposer: Proposer = (
+            DraftProposer(draft_model, draft_budget, prefix_cache) if draft_model else PromptLookup()
+        )
         self._sequences: dict[Ticket, TokenSequence] = {}
         self._queue: FairQueue[TokenSequence] = FairQueue()
         self._paused: dict[TokenSequence, None] = {}  # waiting again; they keep their blocks until others need them
@@ -84,6 +90,7 @@ class Scheduler:
         if sequence := self._sequences.pop(ticket, None):
             self._queue.remove(sequence)
             self._paused.pop(sequence, None)
+            self.proposer.forget(sequence)
             sequence.release()
 
     def clear_cache(self) -> None:
@@ -205,7 +212,8 @@ class Scheduler:
         if any(it.drafts for it in running):
             return True
         has_room = self.running < self._draft_budget and all(it.uncomputed <= 1 for it in running)
-        return has_room and any(it.may_draft_soon() for it in running)
+        soon = (it for it in running if it.may_draft_soon)
+        return has_room and any(self.proposer.is_likely_to_propose(it, self.running) for it in soon)
 
     def _rows(self, ready: list[TokenSequence], budget: int, is_retry: bool = False) -> list[Row]:
         decoding = [sequence for sequence in ready if sequence.uncomputed == 1]
@@ -215,9 +223,7 @@ class Scheduler:
         if len(decoding) >= budget:  # as when memory has run out
             decoding, prompts = [], decoding + prompts
         if not prompts and not is_retry and (spare := min(budget, self._draft_budget) - self.running) > 0:
-            for sequence in decoding:
-                sequence.propose_drafts(spare)
-                spare -= len(sequence.drafts)
+            self.proposer.propose(decoding, spare)
         rows = [self._advance(sequence, 1) for sequence in decoding]
         budget -= len(rows)
         for sequence in self._queue.round_robin(prompts) if budget > 0 else ():

@@ -28,15 +28,15 @@ class TokenSequence:
     prefix_hits: list[int] = field(default_factory=list)  # the indices of the blocks that were prefix hits
     reads_cache: bool = True  # False in a NaN retry
     drafts: list[int] = field(default_factory=list)  # the draft tokens that the step in flight verifies
-    proposer: NgramProposer = field(default_factory=NgramProposer)
+    lookup: NgramProposer = field(default_factory=NgramProposer)
     history: TokenHistory = field(default_factory=TokenHistory)
+    block_hash: "_BlockHashes" = field(init=False)
     _first_hits: int | None = None  # prefix hits before its first preemption; later ones may be its own blocks
-    _block_hash: "_BlockHashes" = field(init=False)
 
     def attach(self, pool: BlockPool, windows: Sequence[int], states: StatePool | None, prefix_cache: bool) -> None:
-        self._block_hash = _BlockHashes(self.query, self.tokens)
-        self.table = BlockTable(pool, windows, self._block_hash)
-        self.state = SequenceState(states, self.tokens, self._block_hash, prefix_cache) if states else None
+        self.block_hash = _BlockHashes(self.query, self.tokens)
+        self.table = BlockTable(pool, windows, self.block_hash)
+        self.state = SequenceState(states, self.tokens, self.block_hash, prefix_cache) if states else None
 
     @property
     def length(self) -> int:
@@ -81,18 +81,22 @@ class TokenSequence:
             self.failed_at = max(self.failed_at, row.stop - row.drafts)
             self.release()
 
-    def propose_drafts(self, most: int) -> None:
-        """Add draft tokens to its next decode row. Not under a grammar, whose state cannot run ahead."""
+    @property
+    def room_for_drafts(self) -> int:
+        """The most draft tokens that its next row can take. None under a grammar, whose state cannot run ahead."""
         if self.query.grammar or self.length > len(self.tokens):
-            return
-        room = self.table.room()
-        self.drafts = self.proposer.propose(self.tokens, min(most, min(room, self.max_length - 1) - self.length))
-        self.table.grow(self.length + len(self.drafts))
+            return 0
+        return min(self.table.room(), self.max_length - 1) - self.length
 
+    @property
     def may_draft_soon(self) -> bool:
-        """Whether it is likely to have draft tokens, once the step in flight has given its token."""
-        is_sampling = self.needs_step and self.length > len(self.tokens)
-        return is_sampling and not self.query.grammar and self.proposer.finds_match(self.tokens)
+        """Whether it can take draft tokens once the step in flight has given its token."""
+        return self.needs_step and self.length > len(self.tokens) and not self.query.grammar
+
+    def take_drafts(self, tokens: list[int]) -> None:
+        self.drafts = tokens
+        if tokens:
+            self.table.grow(self.length + len(tokens))
 
     def accept(self, token: int) -> bool:
         """Returns whether it is the next draft token, so that the step's next output is valid too."""

@@ -168,6 +168,7 @@ def start_engine(settings: Settings, checkpoint: Checkpoint, replicas: Sequence[
             *sizes,
             prefix_cache=settings.prefix_cache,
             draft_budget=draft_budget,
+            draft_model=runner.draft_model,
             windows=cache_groups(checkpoint.architecture).windows,
             cache_states=runner.cache_states,
         )

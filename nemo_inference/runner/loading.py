@@ -18,6 +18,8 @@ from nemo_inference.model.tensor_parallel import ShmTensorParallelGroup, TensorP
 from nemo_inference.runner import transfer
 from nemo_inference.runner.batch import to_batch
 from nemo_inference.runner.cuda_graphs import CudaGraphRunner, padded_sizes
+from nemo_inference.runner.draft_choice import DraftChoice
+from nemo_inference.runner.draft_model import DraftModel
 from nemo_inference.runner.dummy_run import DUMMY_STATES, PROBE_TOKENS, fullest_step, prompt_row, stream_for
 from nemo_inference.runner.kernel_check import KernelCheck, failed_step
 from nemo_inference.runner.memory import HOST_CACHE_SHARE, CacheSize, GpuMemory, cache_size
@@ -34,9 +36,14 @@ _PROFILED_LENGTH = 1 << 17  # attention sets memory aside by the longest block t
 
 @torch.inference_mode()
 def load_stage(
-    checkpoint: Checkpoint, settings: Settings, kernels: Kernels, ranks: Ranks, step_tokens: int
+    checkpoint: Checkpoint,
+    settings: Settings,
+    kernels: Kernels,
+    ranks: Ranks,
+    step_tokens: int,
+    draft: DraftChoice | None = None,
 ) -> tuple[Stage, CacheSize]:
-    """Also gives the size that every rank's cache has."""
+    """Also gives the size that every rank's cache has, in the memory that a `draft` model leaves."""
     whole, tp_group, pipe = checkpoint.architecture, *_connect(settings, ranks)
     layers = whole.stages(settings.pipeline_parallel)[ranks.coordinates.stage]
     memory = GpuMemory(settings, whole, kernels.dtype, kernels.device) if kernels.device.type == "cuda" else None
@@ -48,16 +55,17 @@ def load_stage(
         if ranks.rank == 0:
             checkpoint.show_progress(whole, layers)
         model = Model(checkpoint, kernels, tp_group, layers)
+        draft_model = DraftModel(*draft, settings, ranks, step_tokens) if draft else None
         unit = CacheSize(kernels.block_bytes, kernels.state_bytes)
         if memory:
             ranks.barrier()  # some take minutes longer to load, and a collective would time out
             size = memory.cache_size(unit, _profile(model, memory, settings, step_tokens))
         else:
-            room = usable_memory() // ranks.on_this_machine
+            room = max(0, usable_memory() // ranks.on_this_machine - (draft_model.bytes if draft_model else 0))
             size = cache_size(settings, whole, unit, int(HOST_CACHE_SHARE * room), room)
         kernels.allocate_cache(*(size := CacheSize(*map(ranks.minimum, size))))
         graphs = _graph_runner(model, settings, ranks, size.blocks, step_tokens) if kernels.supports_graphs else None
-    return Stage(model, graphs, pipe), size
+    return Stage(model, graphs, pipe, draft_model), size
 
 
 def _connect(settings: Settings, ranks: Ranks) -> tuple[TensorParallelGroup, Pipe]:

@@ -15,7 +15,7 @@ from nemo_inference.runner.ranks import Ranks
 from nemo_inference.runner.sampler import Sampler, SamplerOutput
 from nemo_inference.runner.stage import Stage
 from nemo_inference.runner.transfer import Arrays, Download
-from nemo_inference.step import Step
+from nemo_inference.step import DraftRunner, Step
 
 SAMPLE = "sample"  # marks a message that wants a `SamplerOutput` back, even if its sampling metadata is empty
 DELTA = "delta"
@@ -39,6 +39,7 @@ class Replica:
         self.step_tokens, (self.cache_blocks, self.cache_states) = step_tokens, cache
         # A rejected draft token cannot be taken out of a state, and keeping a copy for each costs more than it saves.
         self.draft_budget = 0 if cache.states else stage.model.kernels.draft_budget
+        self.draft_model: DraftRunner | None = stage.draft_model
         self.stages = ranks.layout.pipeline
         self.depth = 2 if stage.async_scheduling else self.stages
         self._ranks, self._stage = ranks, stage

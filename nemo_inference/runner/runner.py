@@ -14,6 +14,7 @@ from nemo_inference.kernels.interface import Kernels
 from nemo_inference.model.cache_groups import cache_groups
 from nemo_inference.runner.batch import DeltaCodec
 from nemo_inference.runner.commands import COMMAND, RankCommands
+from nemo_inference.runner.draft_choice import open_draft
 from nemo_inference.runner.ranks import Ranks
 from nemo_inference.runner.replica import DELTA, SAMPLE, Replica
 from nemo_inference.settings import Quantize, Settings
@@ -37,13 +38,14 @@ class ModelRunner:
         step_tokens = max(backend.step_tokens, settings.max_batch_size)
         with ranks.waiting():
             kernels = backend.kernels(ranks.device, ranks.threads)
+            draft = open_draft(settings, checkpoint, backend, ranks)
             if ranks.size > 1:
                 ranks.connect(_facts(checkpoint, settings, kernels))
             # Imported once the ranks are up, so that they all spend the seconds of Megatron's import at once.
             from nemo_inference.runner.loading import load_stage
 
             rounded = quantize(checkpoint, settings.quantize, ranks.device)
-            self.stage, cache = load_stage(rounded, settings, kernels, ranks, step_tokens)
+            self.stage, cache = load_stage(rounded, settings, kernels, ranks, step_tokens, draft)
             ranks.barrier()
         self.commands = RankCommands(ranks)
         self.replicas = [Replica(n, ranks, self.stage, step_tokens, cache, self.commands) for n in range(layout.data)]

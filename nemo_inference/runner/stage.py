@@ -17,6 +17,7 @@ from nemo_inference.runner.transfer import Arrays, Download, upload
 if TYPE_CHECKING:  # they bring Megatron
     from nemo_inference.model.gpt import Model
     from nemo_inference.runner.cuda_graphs import CudaGraphRunner
+    from nemo_inference.runner.draft_model import DraftModel
 
 
 class Pipe:
@@ -64,8 +65,14 @@ class Stage:
     """With `async_scheduling`, the sampling metadata that comes with a step is the previous step's. The tokens that
     it samples pass to this step on the device, so the host need not wait for them. Otherwise it is this step's."""
 
-    def __init__(self, model: "Model", graph_runner: "CudaGraphRunner | None", pipe: Pipe) -> None:
-        self.model, self.graph_runner = model, graph_runner
+    def __init__(
+        self,
+        model: "Model",
+        graph_runner: "CudaGraphRunner | None",
+        pipe: Pipe,
+        draft_model: "DraftModel | None" = None,
+    ) -> None:
+        self.model, self.graph_runner, self.draft_model = model, graph_runner, draft_model
         self.async_scheduling = graph_runner is not None and model.is_first and model.is_last
         self._pipe = pipe
         self._logits = torch.empty(0)
@@ -105,4 +112,6 @@ class Stage:
         """Let go of the graphs, the weights and the KV cache."""
         if self.graph_runner:
             self.graph_runner.release()
+        if self.draft_model:
+            self.draft_model.close()
         del self.model, self.graph_runner, self._logits

@@ -57,9 +57,11 @@ def test_a_layout_changes_no_bit_exposes_only_its_http_port_and_leaves_no_memory
     model, expected, layout, nodes, shared
 ):
     is_public = (layout.size, nodes) == (4, 2)  # one is enough to show that --host opens no other port
-    with serving(model, layout, *SMALL_CACHE, *["--host", "0.0.0.0"] * is_public, nodes=nodes) as job:
+    draft = ["--draft-model", model] * (layout == Layout(tensor=2, pipeline=2) and nodes == 1)
+    with serving(model, layout, *SMALL_CACHE, *draft, *["--host", "0.0.0.0"] * is_public, nodes=nodes) as job:
         server = job.client()
         assert (replies_together(server, REQUESTS), other_replies(server)) == expected[layout.tensor]
+        assert not draft or (server.stats()["spec_decode_num_accepted_tokens_total"] and "failed" not in job.log())
         assert f"{shared} links are in shared memory" in job.log()
         addresses = [address for rank in job.ranks for address in listening_addresses(rank.pid)]
         assert [it for it in addresses if not it.startswith("0100007F:")] == [f"00000000:{server.port:04X}"] * is_public

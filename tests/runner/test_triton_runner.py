@@ -18,7 +18,7 @@ from nemo_inference.checkpoints.random_weights import random_tensors
 from nemo_inference.errors import StartupError, StepError
 from nemo_inference.frontend.model import LoadedModel
 from nemo_inference.query import LogitBias, Query, Sampling, Scoring
-from nemo_inference.runner import loading
+from nemo_inference.runner import draft_choice, loading
 from nemo_inference.runner.loading import differing_sizes
 from nemo_inference.runner.runner import ModelRunner, _facts
 from nemo_inference.settings import KernelChoice, Settings
@@ -26,6 +26,7 @@ from tests.checkpoints.recordings import assert_gives_recordings, fixture
 from tests.runner.triton_engine import CHECKPOINT, QUERIES, VOCAB_SIZE, asking, make_runner
 from tests.support.backends import HAS_GPU, TRITON_MARKS, triton_kernels
 from tests.support.crowds import replies_alone, replies_together, varied_requests
+from tests.support.drafts import free_drafts
 from tests.support.graphs import StandInGraph, capturing, stand_in_gpu
 from tests.support.servers import PATIENCE, command, in_process
 
@@ -82,6 +83,20 @@ def test_speculation_on_triton_changes_no_bit(loaded):
             submit.reset_mock()
     (answer, drafts), (plain_answer, no_drafts) = steps
     assert (answer, drafts, no_drafts) == (plain_answer, [0, 2, 0], [0] * 5)
+
+
+def test_a_draft_model_replays_its_own_graphs_and_changes_no_bit(loaded, monkeypatch):
+    query = Query([5, 6], 9, Sampling(temperature=0.8, seed=2), Scoring())
+    with asking(*loaded) as ask:
+        expected = ask([query])
+    monkeypatch.setattr(draft_choice, "random_checkpoint", lambda name: CHECKPOINT)
+    settings, runner = make_runner(triton=True, draft_model="tiny", random_weights=True)
+    with free_drafts() as timed, patch.object(runner.replicas[0], "submit", wraps=runner.replicas[0].submit) as submit:
+        runner.replicas = list(map(timed, runner.replicas))
+        with asking(settings, runner) as ask:
+            assert ask([query]) == expected
+    assert submit.call_count < 8
+    assert HAS_GPU or all(graph.replays for graph in runner.stage.draft_model.graph_runner._graphs.values())
 
 
 @pytest.mark.parametrize(

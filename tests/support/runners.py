@@ -38,7 +38,7 @@ class HashRunner:
     Its cache groups have these `windows`. A recurrent state holds all the tokens before it.
     A position's log-probability is its number."""
 
-    draft_budget = 0
+    draft_budget, draft_model = 0, None
 
     def __init__(self, depth=1, windows=(0,)):
         self.depth, self.windows, self.states = depth, windows, {NO_STATE: []}
