@@ -82,7 +82,7 @@ def test_pydantic_ai(provider, get_weather):
         typed = await agent.run("What is the capital of France?", output_type=Capital)
         assert isinstance(typed.output, Capital)
         agent.tool_plain(get_weather)
-        return (await agent.run(QUESTION, model_settings={"temperature": 0})).output
+        return (await agent.run(QUESTION, model_settings={"extra_body": {"temperature": 0}})).output
 
     assert_loop(get_weather.cities, asyncio.run(run()))
 
@@ -119,7 +119,8 @@ def test_guidellm(server, route, tmp_path):
     options += " --data kind=synthetic_text,prompt_tokens=32,output_tokens=16 --constraint kind=max_requests,count=8"
     options += " --output kind=json,path=report.json --disable-console"
     line = [sys.executable, "-m", "guidellm", "run", *options.split()]
-    subprocess.run(line, check=True, cwd=tmp_path, env=os.environ | {"HF_HUB_OFFLINE": "1"})
+    variables = {"HF_HUB_OFFLINE": "1", "GUIDELLM__MAX_WORKER_PROCESSES": "1"}  # each worker takes long to start
+    subprocess.run(line, check=True, cwd=tmp_path, env=os.environ | variables)
     requests = json.loads((tmp_path / "report.json").read_text())["benchmarks"][0]["requests"]
     assert requests["errored"] == []
     assert [request["output_tokens"] for request in requests["successful"]] == [16] * 8
