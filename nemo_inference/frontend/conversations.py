@@ -26,6 +26,8 @@ _INSTRUCTIONS = """You can call these functions:
 </tools>
 To call one, reply with:
 {call}"""
+# Without it, SmolLM2-1.7B answers a result by making the same call again.
+_AFTER_RESULTS = "Now answer in plain words, unless you need a different call."
 _TAGGED = "<tool_call>\n{}\n</tool_call>"
 _HELLO: dict[str, Any] = {"role": "user", "content": "Hello"}
 _TAIL_TOKENS = 32  # enough for a marker and the whitespace after it
@@ -210,13 +212,15 @@ def _with_calls_as_list(messages: Messages) -> Messages:
 def _with_calls_as_text(originals: Messages) -> Messages:
     """For a template that knows no tools, the calls and results are written into ordinary messages."""
     messages: Messages = []
-    for message in map(dict, originals):
+    for after, message in enumerate(map(dict, originals), 1):
         if calls := [_TAGGED.format(_json(call["function"])) for call in message.pop("tool_calls", [])]:
             message["content"] = joined("\n", filter(None, [message["content"], *calls]))
         if message["role"] != "tool":
             messages.append(message)
             continue
         result = joined("\n", ["<tool_response>", message["content"], "</tool_response>"])
+        if after == len(originals) or originals[after]["role"] == "assistant":
+            result = joined("\n", [result, _AFTER_RESULTS])
         if messages and messages[-1]["role"] == "user":  # templates may insist that turns alternate
             messages[-1]["content"] = joined("\n", [messages[-1]["content"], result])
         else:

@@ -208,3 +208,4 @@ def test_any_other_template_gets_tools_calls_and_results_as_text(tiny):
     prompt = prompt_of(tiny)
     assert json.dumps(WEATHER["function"]) in prompt
     assert f"Rain?</s><s>assistant\n<tool_call>\n{CALL}\n</tool_call></s><s>user\n<tool_response>\nsleet\n" in prompt
+    assert "sleet\n</tool_response>\nNow answer" in prompt
