@@ -20,3 +20,6 @@ class Description:
     weight_bytes: int  # of both
     attention_width: int  # a token's multiply-adds for each position that it sees
     window: int  # the most positions that it sees; 0 is all
+    expert_bytes: int = 0  # of all the routed experts; `weight_bytes` has only one token's
+    expert_share: float = 0  # of those bytes, which one token reads
+    draft_model: str | None = None

@@ -17,6 +17,8 @@ from nemo_inference.server.policy import check_key
 
 _STREAMED = {"ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
 _EVENT = re.compile(rb"^data: ?(\{.*)", re.MULTILINE)
+_ANY_EVENT = re.compile(rb"data:")
+_CHAT_TEXT = re.compile(rb'"(content|reasoning|reasoning_content)": ?"[^"]')  # a role may come before any token
 _MOST_BYTES = 16 << 20  # of one reply; the longest workload's has about 100 kB
 
 
@@ -63,12 +65,16 @@ class Endpoint:
             return json.loads(response.read(_MOST_BYTES))
 
     def complete(self, model: str | None, request: Request, due: float, given_up: threading.Event) -> Answer:
-        body = {"model": model, "prompt": request.prompt, "max_tokens": request.tokens, **request.sampling, **_STREAMED}
+        path, asked, token = "/v1/completions", dict[str, object](prompt=request.prompt), _ANY_EVENT
+        if request.is_chat:
+            path, token = "/v1/chat/completions", _CHAT_TEXT
+            asked = {"messages": [{"role": "user", "content": request.prompt}]}
+        body = {"model": model, **asked, "max_tokens": request.tokens, **request.sampling, **_STREAMED}
         stream, first = bytearray(), 0.0
-        with self._exchange("/v1/completions", json.dumps(body).encode()) as response:
+        with self._exchange(path, json.dumps(body).encode()) as response:
             while len(stream) < _MOST_BYTES and not given_up.is_set() and (piece := response.read1()):
                 stream += piece
-                if not first and b"data:" in stream:
+                if not first and token.search(stream):
                     first = time.perf_counter()
             end = time.perf_counter()
             prompt, output, cached = _usage(stream)
@@ -78,7 +84,7 @@ class Endpoint:
                     f"the server must honour ignore_eos, and have a context of {prompt + request.tokens}"
                 )
         kept = bytes(stream) if isinstance(request.prompt, str) else b""
-        return Answer(first - due, end - due, prompt, output, cached, kept)
+        return Answer((first or end) - due, end - due, prompt, output, cached, kept)
 
     @contextmanager
     def _exchange(self, path: str, body: bytes | None = None) -> Iterator[HTTPResponse]:

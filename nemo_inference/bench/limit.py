@@ -63,9 +63,16 @@ def matrix_work(engine: Description, lengths: Lengths, callers: int, shared: int
     ]
 
 
-def least_seconds(engine: Description, hardware: Hardware, work: Sequence[int]) -> float:
-    reading = engine.weight_bytes / hardware.bytes_per_second
-    return sum(max(reading, step / hardware.multiply_adds_per_second) for step in work)
+def bytes_read(engine: Description, tokens: int) -> float:
+    """By a step. Its tokens choose their experts independently and evenly, and each chosen expert is read once."""
+    chosen = 1 - (1 - engine.expert_share) ** tokens
+    return engine.weight_bytes + (chosen - engine.expert_share) * engine.expert_bytes
+
+
+def least_seconds(engine: Description, hardware: Hardware, lengths: Lengths, callers: int, shared: int) -> float:
+    reading = (bytes_read(engine, tokens) / hardware.bytes_per_second for tokens, _ in steps(lengths, callers, shared))
+    arithmetic = (work / hardware.multiply_adds_per_second for work in matrix_work(engine, lengths, callers, shared))
+    return sum(map(max, reading, arithmetic))
 
 
 def attention_work(engine: Description, lengths: Lengths, shared: int) -> int:

@@ -86,7 +86,7 @@ def _description(endpoint: Endpoint) -> Description | None:
 def _limit(engine: Description, hardware: limit.Hardware, load: Load, driven: Driven[Answer]) -> Limit:
     lengths = [(answer.prompt_tokens, answer.output_tokens) for answer in driven.answers]
     work = limit.matrix_work(engine, lengths, load.callers or 1, load.shared_tokens)
-    seconds = limit.least_seconds(engine, hardware, work)
+    seconds = limit.least_seconds(engine, hardware, lengths, load.callers or 1, load.shared_tokens)
     return Limit(
         output_tokens_per_second=sum(output for _, output in lengths) / seconds,
         share=seconds / driven.seconds,

@@ -4,10 +4,13 @@ import random
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
-from itertools import accumulate
+from itertools import accumulate, cycle
 from typing import NamedTuple
 
+from nemo_inference.bench.prompts import CHAT_PROMPTS
+
 SAMPLED = {"temperature": 0.8, "top_p": 0.95, "top_k": 0, "min_p": 0.0}  # llama.cpp would default the last two to on
+GREEDY = {"temperature": 0}
 LONG_PROMPT = 2000
 USUAL_IDS = range(100, 30_000)  # ordinary tokens in nearly every vocabulary
 
@@ -29,15 +32,17 @@ class Workload(StrEnum):
     PREFIX = "prefix"
     REPEAT = "repeat"
     LONG = "long"
+    CHAT = "chat"
 
 
-_CALLERS_AND_REQUESTS = {Workload.MIXED: (32, 64), Workload.PREFIX: (16, 48)}
+_CALLERS_AND_REQUESTS = {Workload.MIXED: (32, 64), Workload.PREFIX: (16, 48), Workload.CHAT: (1, len(CHAT_PROMPTS))}
 
 
 class Request(NamedTuple):
     prompt: list[int] | str
     tokens: int
     sampling: Mapping[str, float] = SAMPLED
+    is_chat: bool = False  # the prompt is a user's message, for the server's chat template
 
 
 @dataclass(frozen=True)
@@ -50,10 +55,12 @@ class Load:
     rate: float | None = None  # requests a second
     prompt_tokens: int | None = None  # for `long`
     seed: int = 0
+    temperature: float | None = None  # if not the workload's own
 
     @property
     def title(self) -> str:
-        return f"{self.workload} {self.prompt_tokens}" if self.prompt_tokens else str(self.workload)
+        title = f"{self.workload} {self.prompt_tokens}" if self.prompt_tokens else str(self.workload)
+        return title if self.temperature is None else f"{title} T={self.temperature:g}"
 
     @property
     def pressure(self) -> str:
@@ -72,9 +79,12 @@ def sized(
     requests: int | None = None,
     prompt_tokens: int | None = None,
     seed: int = 0,
+    half: bool = False,
 ) -> Load:
     """Fills in what is not given. More callers than usual get more requests in proportion."""
     usual_callers, usual_requests = _CALLERS_AND_REQUESTS.get(workload, (1, 3))
+    if half:
+        usual_callers, usual_requests = max(1, usual_callers // 2), usual_requests // 2
     callers = None if rate else callers or min(usual_callers, requests or usual_callers)
     requests = requests or max(usual_requests, (callers or 0) * usual_requests // usual_callers)
     length = (prompt_tokens or LONG_PROMPT) if workload == Workload.LONG else None
@@ -87,9 +97,10 @@ def mixed_lengths(sizes: random.Random) -> tuple[int, int]:
 
 
 def make_requests(load: Load, ids: range = USUAL_IDS, reuse_prompts: bool = False) -> list[Request]:
-    """The seed fixes the lengths. The words are new each time, or a prefix cache would have them from the last."""
+    """The seed fixes the lengths. Random words are new each time, or a prefix cache would have them already."""
     sizes, words = random.Random(load.seed), random.Random(load.seed if reuse_prompts else None)
     shared = words.choices(ids, k=load.shared_tokens)
+    messages = cycle(CHAT_PROMPTS)
 
     def drawn(length: int, tokens: int) -> Request:
         return Request(shared + words.choices(ids, k=length), tokens)
@@ -98,10 +109,15 @@ def make_requests(load: Load, ids: range = USUAL_IDS, reuse_prompts: bool = Fals
         Workload.SINGLE: lambda: drawn(32, 128),
         Workload.MIXED: lambda: drawn(*mixed_lengths(sizes)),
         Workload.PREFIX: lambda: drawn(16, 32),
-        Workload.REPEAT: lambda: Request(_to_be_copied(words.randrange(10**9)), 128, {"temperature": 0}),
+        Workload.REPEAT: lambda: Request(_to_be_copied(words.randrange(10**9)), 128, GREEDY),
         Workload.LONG: lambda: drawn(load.prompt_tokens or LONG_PROMPT, 16),
+        Workload.CHAT: lambda: Request(next(messages), 128, GREEDY, is_chat=True),
     }
-    return [makers[load.workload]() for _ in range(load.requests)]
+    requests = [makers[load.workload]() for _ in range(load.requests)]
+    if load.temperature is None:
+        return requests
+    sampling = SAMPLED | {"temperature": load.temperature} if load.temperature else GREEDY
+    return [request._replace(sampling=sampling) for request in requests]
 
 
 def _to_be_copied(number: int) -> str:

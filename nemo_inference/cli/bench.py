@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from typing import Annotated, Any
@@ -39,6 +40,10 @@ def bench(
     rate: Annotated[list[float] | None, _several("Requests a second, as Poisson arrivals.")] = None,
     requests: Annotated[int | None, typer.Option(help="In a run, if not the workload's.", min=1, max=100_000)] = None,
     prompt_tokens: Annotated[list[int] | None, _several(f"For long, if not {LONG_PROMPT}.", min=1)] = None,
+    half: Annotated[
+        bool, typer.Option("--half", help="Halve the workload's callers and requests, for a large model.")
+    ] = False,
+    temperature: Annotated[list[float] | None, _several("If not the workload's; 0 is greedy.")] = None,
     rounds: Annotated[int, typer.Option(help="How often to run it all; servers take turns.", min=1)] = 1,
     seed: Annotated[int, typer.Option(help="Of the lengths and the arrivals.")] = 0,
     reuse_prompts: Annotated[
@@ -57,7 +62,11 @@ def bench(
     """Measure the throughput and latency of OpenAI-compatible servers, or show saved results."""
     set_up_log(True)
     warn_of_unread((), "bench")
-    loads = _loads(workload or [Workload.MIXED], callers or [], rate or [], requests, prompt_tokens or [], seed)
+    loads = _loads(workload or [Workload.MIXED], callers or [], rate or [], requests, prompt_tokens or [], seed, half)
+    if not all(0 <= it <= 2 for it in temperature or ()):
+        raise typer.BadParameter("it must be from 0 to 2", param_hint="--temperature")
+    if temperature:
+        loads = [replace(load, temperature=it) for load, it in product(loads, dict.fromkeys(temperature))]
     runs, endpoints = _open(servers, api_key, timeout)
     if not endpoints:
         _refuse_idle_options(context)
@@ -85,6 +94,7 @@ def _loads(
     requests: int | None,
     lengths: list[int],
     seed: int,
+    half: bool,
 ) -> list[Load]:
     if not all(0 < rate < math.inf for rate in rates):
         raise typer.BadParameter("it must be a number above 0", param_hint="--rate")
@@ -92,9 +102,13 @@ def _loads(
         raise typer.BadParameter("it is for --workload long", param_hint="--prompt-tokens")
     if requests and requests < max(callers, default=1):
         raise typer.BadParameter("there must be one for each caller at least", param_hint="--requests")
+    if half and requests and (callers or rates):
+        raise typer.BadParameter("the other options leave it nothing to halve", param_hint="--half")
     paces = [*((count, None) for count in callers), *((None, rate) for rate in rates)] or [(None, None)]
     choices = product(workloads, lengths or [0], paces)
-    loads = list(dict.fromkeys(sized(workload, *pace, requests, length, seed) for workload, length, pace in choices))
+    loads = list(
+        dict.fromkeys(sized(workload, *pace, requests, length, seed, half) for workload, length, pace in choices)
+    )
     if any(load.requests * (load.prompt_tokens or 0) > _MOST_PROMPT_TOKENS for load in loads):
         raise typer.BadParameter(f"a run's prompts may have {_MOST_PROMPT_TOKENS} in all", param_hint="--prompt-tokens")
     return loads

@@ -12,6 +12,12 @@ def describe(settings: Settings, runner: ModelRunner) -> Description:
     layer_weights, output_weights = shape.layer_weights, shape.vocab_size * shape.hidden_size
     attentions = [layer.attention for layer in shape.layers if layer.attention]
     windows = [it.window for it in attentions]
+    routed = [
+        (it.experts, it.mlp.matrix_weights(it.experts.latent_size or shape.hidden_size))
+        for it in shape.layers
+        if it.experts and it.mlp
+    ]
+    expert_weights = sum(spec.num_experts * weights for spec, weights in routed)
     return Description(
         kernels=kernels.name,
         device=kernels.device.type,
@@ -28,6 +34,9 @@ def describe(settings: Settings, runner: ModelRunner) -> Description:
         weight_bytes=round((layer_weights + output_weights) * runner.stage.model.weight_size),
         attention_width=sum(it.num_heads * _multiply_adds(it) for it in attentions),
         window=max(windows, default=0) if all(windows) else 0,
+        expert_bytes=round(expert_weights * runner.stage.model.weight_size),
+        expert_share=sum(spec.router.top_k * weights for spec, weights in routed) / max(1, expert_weights),
+        draft_model=settings.draft_model,
     )
 
 

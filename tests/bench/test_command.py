@@ -3,12 +3,14 @@ import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import patch
 from xml.etree import ElementTree
 
 import pytest
 from typer.testing import CliRunner
 
 from nemo_inference.bench import chart, results
+from nemo_inference.bench.prompts import CHAT_PROMPTS
 from nemo_inference.bench.workloads import arrivals
 from nemo_inference.cli.main import app
 from nemo_inference.errors import FatalError, StartupError
@@ -102,6 +104,24 @@ def test_the_default_model_really_repeats_its_prompt(smol):
     assert run["repeated_share"] > 0.95
 
 
+def test_chat_sends_messages_at_each_temperature(tiny):
+    with patch.object(tiny.engine.buffer, "put", wraps=tiny.engine.buffer.put) as put:
+        shown = bench(tiny.url, "--workload", "chat", "--half", "--temperature", 0, "--temperature", 0.8, "--no-limit")
+    assert [line.split()[1:5] for line in shown.splitlines()[2:]] == [["chat", f"T={it}", "1", "4"] for it in (0, 0.8)]
+    queries = [call.args[0][0] for call in put.call_args_list[1:]]
+    assert [(it.sampling.temperature, it.sampling.top_p) for it in queries] == [(0, 1)] * 4 + [(0.8, 0.95)] * 4
+    assert tiny.frontend.tokenizer.decode(queries[1].prompt) == f"user\n{CHAT_PROMPTS[1]}assistant\n"
+
+
+def test_results_without_the_newer_fields_still_open(saved, tmp_path):
+    stored = json.loads(saved.read_text())
+    for run in stored["runs"]:
+        del run["load"]["temperature"]
+        del run["engine"]["expert_bytes"], run["engine"]["expert_share"], run["engine"]["draft_model"]
+    (path := tmp_path / "old.json").write_text(json.dumps(stored))
+    assert results.read(path) == results.read(saved)
+
+
 def test_servers_take_turns_and_saved_runs_become_medians(tiny, saved):
     runs = measure(f"a={tiny.url}", f"b={tiny.url}", *QUICK, "--rounds", 2)
     assert [run["server"] for run in runs] == ["a", "b", "a", "b"]
@@ -152,7 +172,17 @@ def test_a_file_that_holds_something_else_is_neither_shown_nor_overwritten(tiny,
 
 
 @pytest.mark.parametrize(
-    "options", ["--rate 0", "--rate nan", "--prompt-tokens 9", "--requests 2 --callers 3", "--seed 0", "--save x.json"]
+    "options",
+    [
+        "--rate 0",
+        "--rate nan",
+        "--prompt-tokens 9",
+        "--requests 2 --callers 3",
+        "--temperature nan",
+        "--half --requests 2 --callers 2",
+        "--seed 0",
+        "--save x.json",
+    ],
 )
 def test_an_option_that_cannot_have_its_effect_is_refused(tiny, saved, options):
     result = invoke(saved if options.startswith("--s") else tiny.url, *options.split())

@@ -1,12 +1,13 @@
 import random
 from dataclasses import replace
+from statistics import fmean
 
 import pytest
 
 from nemo_inference.bench import limit
 from nemo_inference.description import Description
 from nemo_inference.settings import KernelChoice
-from tests.support.models import load_reference
+from tests.support.models import load_reference, save_tiny
 from tests.support.servers import in_process
 
 
@@ -27,11 +28,22 @@ def test_a_step_takes_its_reading_or_its_arithmetic_whichever_is_longer(engine):
     lengths = [(10, 2), (12, 3), (9, 1)]
     assert list(limit.steps(lengths, 2, 8)) == [(14, 2), (2, 2), (2, 2)]
     engine = replace(engine, layer_weights=100, output_weights=50, weight_bytes=40)
-    work = limit.matrix_work(engine, lengths, 2, 8)
-    assert (
-        limit.least_seconds(engine, limit.Hardware(bytes_per_second=10, multiply_adds_per_second=100), work)
-        == 15 + 4 + 4
-    )
+    hardware = limit.Hardware(bytes_per_second=10, multiply_adds_per_second=100)
+    assert limit.least_seconds(engine, hardware, lengths, 2, 8) == 15 + 4 + 4
+    experts = replace(engine, expert_bytes=80, expert_share=0.25)
+    assert limit.least_seconds(experts, hardware, lengths, 2, 8) == 15 + 5.5 + 5.5
+
+
+def test_a_step_reads_each_expert_that_any_of_its_tokens_chooses(tmp_path):
+    folder = save_tiny(tmp_path, "mixtral", num_local_experts=8, num_experts_per_tok=2)
+    with in_process(folder) as server:
+        engine = Description(**server.stats()["engine"])
+    sizes = {name: it.nbytes for name, it in load_reference(folder).named_parameters() if it.dim() > 1}
+    experts, rng = sum(size for name, size in sizes.items() if ".experts." in name), random.Random(0)
+    others = sum(sizes.values()) - experts - sizes["model.embed_tokens.weight"]
+    for tokens in 1, 3, 100:
+        chosen = fmean(len({it for _ in range(tokens) for it in rng.sample(range(8), 2)}) for _ in range(500))
+        assert limit.bytes_read(engine, tokens) == pytest.approx(others + experts * chosen / 8, rel=0.02)
 
 
 @pytest.mark.parametrize("seed", range(30))

@@ -11,7 +11,7 @@ def lengths(load):
 
 
 def test_the_workloads_keep_the_sizes_that_published_figures_rest_on():
-    assert [sized(workload).callers for workload in Workload] == [1, 32, 16, 1, 1]
+    assert [sized(workload).callers for workload in Workload] == [1, 32, 16, 1, 1, 1]
     assert lengths(sized(Workload.SINGLE)) == [(32, 128)] * 3
     assert lengths(sized(Workload.PREFIX)) == [(528, 32)] * 48
     assert lengths(sized(Workload.LONG, prompt_tokens=800)) == [(800, 16)] * 3
@@ -25,7 +25,13 @@ def test_the_workloads_keep_the_sizes_that_published_figures_rest_on():
     assert sized(Workload.MIXED, callers=320).requests == 640
 
 
-@pytest.mark.parametrize("workload", Workload)
+def test_half_keeps_the_first_half_of_the_callers_and_requests():
+    halves = [sized(workload, half=True) for workload in (Workload.SINGLE, Workload.MIXED, Workload.PREFIX)]
+    assert [(load.callers, load.requests) for load in halves] == [(1, 1), (16, 32), (8, 24)]
+    assert lengths(halves[1]) == lengths(sized(Workload.MIXED))[:32]
+
+
+@pytest.mark.parametrize("workload", [it for it in Workload if it != Workload.CHAT])
 def test_prompts_begin_anew_in_each_run_unless_they_are_to_be_reused(workload):
     load = sized(workload)
     first, second = ({tuple(request.prompt[:9]) for request in make_requests(load)} for _ in range(2))
