@@ -12,7 +12,7 @@ from setuptools.errors import CompileError
 
 SOURCES = Path("nemo_inference/kernels/cpu/csrc")
 FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden", "-pthread"]
-AVX2 = ["-mavx2", "-mfma"]
+AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 # Plainest first: of an inline function that several objects hold, the linker keeps the first copy.
 PATHS: dict[str, list[str]] = {"portable": []}

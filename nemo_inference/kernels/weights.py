@@ -1,7 +1,7 @@
 """The weight store: one rank's weights by name, each in the format in which its back end holds it."""
 
 from collections.abc import Callable, Sequence
-from typing import Literal, NamedTuple, cast
+from typing import Any, Literal, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -30,6 +30,7 @@ class Weight(NamedTuple):
     group_size: int = 0  # this and the next two are as in `Quantized`
     offsets: Tensor | None = None
     order: Tensor | None = None
+    handle: Any = None  # what native code knows of it
 
 
 class WeightStore:

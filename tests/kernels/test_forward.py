@@ -8,6 +8,9 @@ import torch
 from nemo_inference.checkpoints import names
 from nemo_inference.kernels.cpu.built import native_module
 from nemo_inference.kernels.reference import TorchKernels
+from nemo_inference.query import Query, Ticket
+from nemo_inference.runner.batch import to_batch
+from nemo_inference.step import Row
 from tests.support.shapes import all_logits, build, changed, random_architecture, random_checkpoint, random_prompts
 
 CPU = torch.device("cpu")
@@ -68,8 +71,27 @@ def test_float32_has_the_same_bits_from_weights_that_stay_in_bfloat16(cpu_kernel
 
 def test_a_step_of_several_bands_of_rows_has_the_same_bits(cpu_kernels):
     shape = random_architecture(1, mlp={"intermediate_size": 1500})
-    model, prompts = build(cpu_kernels(torch.bfloat16), shape), random_prompts(shape, [40, 45, 46])
+    model, prompts = build(cpu_kernels(torch.bfloat16), shape), random_prompts(shape, [60, 75, 76])
     assert all(map(torch.equal, all_logits(model, prompts), [all_logits(model, [prompt])[0] for prompt in prompts]))
+
+
+@DTYPES
+@pytest.mark.parametrize("attention", [{"window": 0}, {"window": 301, "sinks": True}], ids=["full", "window"])
+def test_long_sequences_match_and_have_the_same_bits_when_they_share_blocks(cpu_kernels, dtype, attention):
+    shape = changed(random_architecture(0, attention=attention), num_layers=1, context_length=1024)
+    prefix, *ends = random_prompts(shape, [544, 1, 2, 1, 9, 1, 1, 1, 230])
+    prompts, model = [prefix + end for end in ends], build(cpu_kernels(dtype), shape)
+    [expected] = all_logits(build(TorchKernels(dtype, CPU), shape), prompts[-1:])
+    [logits] = all_logits(model, prompts[-1:], random.Random(0), chunks=(1, 7, 150))
+    assert (logits - expected).abs().mean() < (1e-5 if dtype == torch.float32 else 1e-2)
+    alone = [all_logits(model, [prompt])[0][544:] for prompt in prompts]  # this leaves the prefix in blocks 47 to 63
+    assert torch.equal(alone[-1], logits[544:])
+    step = [
+        Row(Ticket(0, n), Query(it, 1), it, 544, len(it), [*range(63, 46, -1), *range(n, n + 8)], len(it) - 544, False)
+        for n, it in enumerate(prompts)
+    ]
+    with torch.inference_mode():
+        assert torch.equal(model(to_batch(step, CPU)), torch.cat(alone))
 
 
 def test_interleaved_rotation_is_rotation_by_halves_with_the_channels_reordered():

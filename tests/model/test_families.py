@@ -15,12 +15,14 @@ from nemo_inference.checkpoints.huggingface.config import read_model_config
 from nemo_inference.checkpoints.huggingface.families import FAMILIES
 from nemo_inference.checkpoints.huggingface.reader import open_checkpoint
 from nemo_inference.checkpoints.layout import lost_options, rank_parameters
+from nemo_inference.checkpoints.quantization import quantize
 from nemo_inference.errors import StartupError
 from nemo_inference.kernels.reference import TorchKernels
 from nemo_inference.model.gpt import Model
 from nemo_inference.model.tensor_parallel import TensorParallelGroup
 from nemo_inference.runner.batch import to_batch
 from nemo_inference.runner.dummy_run import DUMMY_STATES, prompt_row
+from nemo_inference.settings import Quantize
 from nemo_inference.tokenization.chat import Conversation
 from tests.support import families
 from tests.support.backends import HAS_GPU, TRITON_MARKS, fastest_cpu_kernels, triton_kernels
@@ -64,8 +66,8 @@ def test_a_family_matches_transformers_and_has_the_same_bits_in_company(saved, n
     for kernels in TorchKernels(torch.float32, torch.device("cpu")), fastest_cpu_kernels():
         assert_gives(kernels, checkpoint, expected)
     prompts = [PROMPT, PROMPT[50:51], PROMPT[20:60]]
-    for kernels in fastest_cpu_kernels(torch.bfloat16), fastest_cpu_kernels(torch.bfloat16, int8=True):
-        model = build(kernels, checkpoint)
+    for choice in Quantize.NONE, Quantize.INT4:
+        model = build(fastest_cpu_kernels(torch.bfloat16), quantize(checkpoint, choice))
         alone = [all_logits(model, [prompt])[0] for prompt in prompts]
         assert all(map(torch.equal, all_logits(model, prompts, random.Random(0)), alone))
 

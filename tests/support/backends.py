@@ -31,8 +31,8 @@ def cpu_path(request):
     return partial(CpuKernels, native=native, path=path, threads=2)
 
 
-def fastest_cpu_kernels(dtype=torch.float32, threads=2, **options):
-    return CpuKernels(dtype, native_module(), runnable_paths()[0], threads, **options)
+def fastest_cpu_kernels(dtype=torch.float32, threads=2):
+    return CpuKernels(dtype, native_module(), runnable_paths()[0], threads)
 
 
 def interpreted(kernels):

@@ -38,13 +38,13 @@ from nemo_inference.kernels.weights import WeightStore
 class CpuKernels(Kernels):
     draft_budget = 12
 
-    def __init__(self, dtype: torch.dtype, native: ModuleType, path: str, threads: int, int8: bool = False) -> None:
+    def __init__(self, dtype: torch.dtype, native: ModuleType, path: str, threads: int) -> None:
         super().__init__(dtype, torch.device("cpu"))
         self.name = path
         self._native = native
         self._machine = native.Machine(path, threads)
-        self._packer = Packer(native, path, torch.int8 if int8 else dtype)
-        self._precise_packer = Packer(native, path, torch.float32)
+        self._packer = Packer(native, path, dtype, self._machine)
+        self._precise_packer = Packer(native, path, torch.float32, self._machine)
         self._group_words, self._groups, self._state_floats = Counter[int](), 1, 0
 
     def compile(self, program: Program, weights: WeightStore, tp_group: Collectives) -> Compiled:
@@ -159,4 +159,4 @@ def _lazy_matrix(rows: int, words: int) -> Tensor:
 
 
 def _matrix(packer: Packer, name: str, op: Linear | GroupedLinear, weights: WeightStore) -> Any:
-    return packer.matrix(weights.load(name, partial(packer.pack, gated=op.gated)), op.gated, op.activation)
+    return packer.matrix(weights.load(name, partial(packer.pack, gated=op.gated)), op.activation)

@@ -1,21 +1,19 @@
-"""Lays weights out once as the C++ kernels read them (`PackedMatrix` in csrc/path.h), on huge pages."""
+"""Chooses how the C++ kernels store a matrix (csrc/matrix.h), and has them pack it, on huge pages."""
 
 import math
 import mmap
 from contextlib import suppress
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from nemo_inference.kernels.weights import Parameters, Weight, format_of
-from nemo_inference.storage.quantized import plain
+from nemo_inference.kernels.weights import Format, Parameters, Weight, format_of
+from nemo_inference.storage.quantized import Quantized
 
 _ARENA_WORDS = 64 << 20
 _LINE_WORDS = 16
-_ROWS_AT_ONCE = 256  # that are widened to float32
 
 
 def lazy_words(count: int) -> Tensor:
@@ -26,68 +24,87 @@ def lazy_words(count: int) -> Tensor:
     return torch.frombuffer(memory, dtype=torch.int32)
 
 
+class _Source(NamedTuple):
+    """A matrix as the native packer reads it. A weight's scale is its group's times its row's."""
+
+    format: Format
+    values: Tensor
+    row_scales: Tensor | None = None
+    order: Tensor | None = None
+    group_size: int = 0
+    scales: Tensor | None = None
+    offsets: Tensor | None = None
+
+
 class Packer:
     """Matrices lie end to end in the order of packing, so fetching past one's end fetches the next."""
 
-    def __init__(self, native: ModuleType, path: str, dtype: torch.dtype) -> None:
-        machine = native.Machine(path, 1)
+    def __init__(self, native: ModuleType, path: str, dtype: torch.dtype, machine: Any = None) -> None:
         self._native, self._dtype = native, dtype
-        self._lanes, self._panel_columns = machine.lanes, machine.panel_columns
+        self._machine = machine or native.Machine(path, 1)
+        self._compresses = path != "portable"  # with narrow vectors, unpacking 12 bits costs more than it saves
         self._arena = torch.empty(0, dtype=torch.int32)
 
     def pack(self, parameters: Parameters, gated: bool = False) -> Weight:
-        weight, bias = plain(parameters.weight), parameters.bias
-        # Weights that were saved in bfloat16 stay so in a float32 model: the same bits, from half the bytes.
-        held = weight.dtype if (self._dtype, weight.dtype) == (torch.float32, torch.bfloat16) else self._dtype
-        words, scales = self._words(weight, held, gated)
-        bias = None if bias is None else self._columns(bias.to(torch.float32, copy=True), gated)
-        return Weight(format_of(held), tuple(weight.shape), words, scales, bias)
+        return self._pack(self._native.Weights(), None, parameters, gated)
 
-    def matrix(self, weight: Weight, gated: bool = False, activation: str | None = None) -> Any:
+    def repack(self, weight: Weight, parameters: Parameters) -> Weight:
+        """Give a packed weight new values, which compiled programs see. Those of one format reuse its memory."""
+        return self._pack(weight.handle, weight.data, parameters, weight.handle.gated)
+
+    def matrix(self, weight: Weight, activation: str | None = None) -> Any:
         """The native `Matrix` that multiplies by a packed weight."""
-        native, (rows, inputs) = self._native, weight.shape
-        arrays = [None if it is None else it.numpy() for it in (weight.data, weight.bias, weight.scales)]
-        widened = weight.format == "bfloat16" and self._dtype == torch.float32
-        storage = getattr(native.Storage, "widened" if widened else weight.format)
-        function = getattr(native.Activation, activation or "none")
-        return native.Matrix(*arrays, inputs, rows // (1 + gated), storage, gated, function)
+        return self._native.Matrix(weight.handle, getattr(self._native.Activation, activation or "none"))
 
-    def _words(self, weight: Tensor, dtype: torch.dtype, gated: bool) -> tuple[Tensor, Tensor | None]:
-        """Int32, [panels, depth, panel columns], and for int8 the scale of each packed column."""
-        weight, scales = self._columns(_pad(weight, 1, 4 // dtype.itemsize), gated), None
-        if dtype == torch.int8:
-            weight, scales = to_int8(weight)
-            weight = weight.unflatten(1, (-1, 2, 2)).transpose(2, 3).flatten(1)  # 0, 2, 1, 3
-        weight = weight.to(dtype)
-        panels = weight.contiguous().view(torch.int32).unflatten(0, (-1, self._panel_columns)).transpose(1, 2)
-        return self._allocate(panels.shape).copy_(panels), scales
+    def _pack(self, handle: Any, words: Tensor | None, parameters: Parameters, gated: bool) -> Weight:
+        weight, bias = parameters
+        source = _quantized(weight) if isinstance(weight, Quantized) else self._plain(weight)
+        storage = "packed12" if source.format == "bfloat16" and self._compresses else source.format
+        layout = self._native.Layout(
+            self._machine,
+            getattr(self._native.Storage, storage),
+            self._dtype == torch.bfloat16,
+            *weight.shape,
+            gated,
+            source.group_size,
+            half_scales=source.scales is not None and source.scales.dtype == torch.float16,
+            has_offsets=source.offsets is not None,
+        )
+        if words is None or len(words) != layout.words:
+            words = self._allocate(layout.words)
+        values = source.values.detach().cpu()
+        if values.stride(1) != 1:
+            values = values.clone(memory_format=torch.contiguous_format)
+        vectors = source.scales, source.offsets, source.row_scales, None if bias is None else bias.float(), source.order
+        arrays = (None if it is None else it.detach().cpu().contiguous().numpy() for it in vectors)
+        self._machine.pack(handle, layout, words.numpy(), values.view(torch.uint8).numpy(), *arrays)
+        return Weight(source.format, tuple(weight.shape), words, handle=handle)
 
-    def _columns(self, values: Tensor, gated: bool) -> Tensor:
-        """Put the first dimension in the order of the packed columns, and fill the last panel."""
-        if gated:
-            halves = [_pad(half, 0, self._lanes).unflatten(0, (-1, self._lanes)) for half in values.chunk(2)]
-            values = torch.stack(halves, dim=1).flatten(0, 2)
-        return _pad(values, 0, self._panel_columns)
+    def _plain(self, weight: Tensor) -> _Source:
+        # Weights that were saved in bfloat16 stay so in a float32 model: the same bits, from fewer bytes.
+        held = weight.dtype if weight.dtype == torch.bfloat16 else self._dtype
+        return _Source(format_of(held), weight.to(held))
 
-    def _allocate(self, shape: torch.Size) -> Tensor:
-        count = math.prod(shape)
+    def _allocate(self, count: int) -> Tensor:
         if len(self._arena) < count:
             self._arena = lazy_words(max(count, _ARENA_WORDS))
         words, self._arena = self._arena[:count], self._arena[count + -count % _LINE_WORDS :]
-        return words.view(shape)
+        return words
 
 
-def to_int8(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row, and the float32 scale at which its largest weight is 127."""
-    rounded = torch.empty(weight.shape, dtype=torch.int8)
-    scales = torch.empty(len(weight))
-    for first in range(0, len(weight), _ROWS_AT_ONCE):
-        rows = weight[part := slice(first, first + _ROWS_AT_ONCE)].float()
-        scales[part] = (rows.abs().amax(1) / 127).clamp(min=1e-30)
-        rounded[part] = (rows / scales[part, None]).round_()
-    return rounded, scales
-
-
-def _pad(values: Tensor, dimension: int, multiple: int) -> Tensor:
-    missing = -values.shape[dimension] % multiple
-    return functional.pad(values, [0, 0] * (values.dim() - 1 - dimension) + [0, missing]) if missing else values
+def _quantized(weight: Quantized) -> _Source:
+    """Groups are cut to a size that divides a chunk, and their scales are held in 16 bits where that loses nothing."""
+    inputs, chunk = weight.shape[1], 128 if weight.kind == "fp8" else 256
+    scales, offsets = weight.scales / (2 if weight.kind == "fp4" else 1), weight.offsets  # the kernels double an fp4
+    if scales.shape[1] == 1 and offsets is None:
+        return _Source(weight.kind, weight.codes, scales[:, 0], weight.order)
+    size = chunk if scales.shape[1] == 1 else math.gcd(weight.group_size, chunk)
+    if size != weight.group_size:
+        groups = torch.arange(0, inputs, size) // weight.group_size
+        scales, offsets = scales[:, groups], None if offsets is None else offsets[:, groups]
+    # A power of two that brings each row's largest scale near the top of float16's range.
+    row_scales = torch.ldexp(torch.ones(1), (scales.abs().amax(1, keepdim=True).frexp().exponent - 15).clamp(-60, 60))
+    scales, offsets = scales / row_scales, None if offsets is None else offsets / row_scales
+    if torch.equal((halves := scales.half()).float(), scales) and halves.isfinite().all():
+        scales = halves
+    return _Source(weight.kind, weight.codes, row_scales[:, 0], weight.order, size, scales, offsets)

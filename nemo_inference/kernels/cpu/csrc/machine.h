@@ -41,19 +41,33 @@ class Machine {
 
   const Path& path;
 
+  int threads() const { return pool_.threads(); }
+
+  void pack(PackedWeights& weights, const SourceMatrix& source) {
+    weights.escapes.assign(weights.storage == Storage::kPacked12 ? weights.panels() : 0, {});
+    std::atomic<bool> failed{false};
+    pool_.run(weights.panels(), 1, [&](int panel, int) {
+      try {
+        path.pack_panel(weights, source, panel);
+      } catch (const std::bad_alloc&) {
+        failed = true;
+      }
+    });
+    if (failed) throw std::bad_alloc();
+  }
+
   void linear(const PackedMatrix& matrix, const NormWeights& norm, const float* x, int rows, float* y, bool add) {
     if (rows == 0) return;
-    // An odd number of cache lines, so that the rows of a tile never share a cache set.
-    size_t stride = prepared_floats(matrix.inputs) + 16;
-    float* prepared = prepared_.reserve(rows * stride);
-    pool_.run(rows, kRowGrain, [&](int row, int) {
-      path.prepare(matrix, norm, x + size_t(row) * matrix.inputs, prepared + row * stride);
+    float* prepared = prepared_.reserve(rows * path.prepared_floats(*matrix.weights));
+    const auto scratch = product_scratch(matrix.inputs);
+    pool_.run(rows, kRowGrain, [&](int row, int thread) {
+      path.prepare(*matrix.weights, norm, x + size_t(row) * matrix.inputs, row, rows, prepared, scratch(thread));
     });
-    int band = band_rows(rows, stride), bands = ceil_div(rows, band);
-    Product product{matrix, prepared, stride, y, add};
-    pool_.run(bands * matrix.panels, 1, [&](int index, int) {
+    int band = band_rows(rows), bands = ceil_div(rows, band);
+    Product product{matrix, prepared, rows, y, add};
+    pool_.run(bands * matrix.panels, 1, [&](int index, int thread) {
       int first = index / matrix.panels * band;
-      path.multiply(product, index % matrix.panels, first, std::min(band, rows - first));
+      path.multiply(product, index % matrix.panels, first, std::min(band, rows - first), scratch(thread));
     });
   }
 
@@ -70,23 +84,29 @@ class Machine {
     for (int slot = 0; slot < slots; ++slot)
       if (chosen(slot) >= 0) sorted[starts[chosen(slot) + 1]++] = slot;
 
-    const int inputs = matrices[0].inputs, panels = matrices[0].panels;
-    size_t stride = prepared_floats(inputs) + 16;
-    float* prepared = prepared_.reserve(sorted.size() * stride);
-    pool_.run(sorted.size(), 4 * kRowGrain, [&](int row, int) {
-      const int slot = sorted[row];
-      path.prepare(matrices[chosen(slot)], {}, x + size_t(slot / slots_per_input) * inputs, prepared + row * stride);
-    });
     struct Band {
       int matrix, first, rows;
     };
     std::vector<Band> bands;
+    size_t each = 0;  // the matrices may differ in storage
     for (int matrix = 0; matrix < int(matrices.size()); ++matrix)
-      for (int first = starts[matrix], end = starts[matrix + 1]; first < end; first += bands.back().rows)
-        bands.push_back({matrix, first, std::min(band_rows(end - first, stride), end - first)});
-    pool_.run(bands.size() * panels, 1, [&](int index, int) {
-      const Band band = bands[index / panels];
-      path.multiply({matrices[band.matrix], prepared, stride, y, false, sorted.data()}, index % panels, band.first, band.rows);
+      for (int first = 0, count = starts[matrix + 1] - starts[matrix]; first < count; first += bands.back().rows) {
+        bands.push_back({matrix, first, std::min(band_rows(count), count - first)});
+        each = std::max(each, path.prepared_floats(*matrices[matrix].weights));
+      }
+    const int inputs = matrices[0].inputs, panels = matrices[0].panels;
+    float* prepared = prepared_.reserve(sorted.size() * each);
+    const auto scratch = product_scratch(inputs);
+    pool_.run(sorted.size(), 4 * kRowGrain, [&](int row, int thread) {
+      const int slot = sorted[row], matrix = chosen(slot), start = starts[matrix];
+      path.prepare(*matrices[matrix].weights, {}, x + size_t(slot / slots_per_input) * inputs, row - start,
+                   starts[matrix + 1] - start, prepared + start * each, scratch(thread));
+    });
+    pool_.run(bands.size() * panels, 1, [&](int index, int thread) {
+      const auto [matrix, first, rows] = bands[index / panels];
+      const int start = starts[matrix];
+      const Product product{matrices[matrix], prepared + start * each, starts[matrix + 1] - start, y, false, &sorted[start]};
+      path.multiply(product, index % panels, first, rows, scratch(thread));
     });
   }
 
@@ -104,15 +124,9 @@ class Machine {
     pool_.run(rows, kRowGrain, [&](size_t row, int) { work(row); });
   }
 
-  // `longest` is the most keys that a sequence of the step has.
-  void attention(const PagedAttention& a, const std::vector<TokenPlace>& places, const std::vector<QueryTile>& tiles,
-                 int longest) {
-    size_t each = round_up(attend_scratch(a.head_size, longest), 16);
-    float* scratch = per_thread_.reserve(each * pool_.threads());
-    pool_.run(places.size(), kRowGrain, [&](int token, int) { path.cache_token(a, token, places[token]); });
-    pool_.run(tiles.size(), 1, [&](int index, int thread) {
-      path.attend(a, places.data(), tiles[index], scratch + thread * each);
-    });
+  void attention(const PagedAttention& a, const std::vector<TokenPlace>& places, const AttentionPlan& plan) {
+    cache(a, places);
+    attend(a, places, plan);
   }
 
   // `row_of` has each token's row.
@@ -137,14 +151,12 @@ class Machine {
     std::iota(blocks.begin(), blocks.end(), 0);
     a.block_stride = a.block_words();
     a.cache = reinterpret_cast<Word*>(own_cache_.reserve(blocks.size() * a.block_stride));
-    size_t each = round_up(attend_scratch(a.head_size, rows), 16);
-    float* scratch = per_thread_.reserve(each * pool_.threads());
-    pool_.run(rows, kRowGrain, [&](int token, int) { path.cache_token(a, token, {token, blocks.data()}); });
-    std::vector<TokenPlace> at_the_end(rows, {rows - 1, blocks.data()});
-    pool_.run(ceil_div(rows, kTileRows), 1, [&](int tile, int thread) {
-      int first = tile * kTileRows;
-      path.attend(a, at_the_end.data(), {0, first, std::min(kTileRows, rows - first)}, scratch + thread * each);
-    });
+    std::vector<TokenPlace> places;
+    AttentionPlan plan;
+    for (int token = 0; token < rows; ++token) places.push_back({token, blocks.data()}), plan.rows.push_back({token, 0});
+    for (int first = 0; first < rows; first += kTaskRows) plan.tasks.push_back({0, first, std::min(kTaskRows, rows - first)});
+    cache(a, places);
+    attend(a, std::vector<TokenPlace>(rows, places.back()), plan);
   }
 
   void log_softmax(const float* logits, int rows, int count, float* out) {
@@ -191,11 +203,39 @@ class Machine {
     }
   }
 
-  // A band of rows stays in the second-level cache while the panels pass.
-  static int band_rows(int rows, size_t stride) {
-    int most = std::max<int>(kFewestBandRows, kBandBytes / (stride * sizeof(float)));
-    return round_up(ceil_div(rows, ceil_div(rows, most)), kTileRows);
+  // A token at an odd position goes with the one before it, with which it may share words.
+  void cache(const PagedAttention& a, const std::vector<TokenPlace>& places) {
+    auto follows = [&](size_t token) {
+      return token > 0 && token < places.size() && places[token].position % 2 && places[token].blocks == places[token - 1].blocks;
+    };
+    pool_.run(places.size(), kRowGrain, [&](int token, int) {
+      if (follows(token)) return;
+      path.cache_token(a, token, places[token]);
+      if (follows(token + 1)) path.cache_token(a, token + 1, places[token + 1]);
+    });
   }
+
+  void attend(const PagedAttention& a, const std::vector<TokenPlace>& places, const AttentionPlan& plan) {
+    const size_t each = attend_scratch(a.head_size);
+    float* scratch = per_thread_.reserve(each * pool_.threads());
+    pool_.run(plan.tasks.size(), 1, [&](int index, int thread) {
+      path.attend(a, places.data(), plan.rows.data(), plan.tasks[index], scratch + thread * each);
+    });
+  }
+
+  // Each thread's memory for `prepare` and for `multiply`.
+  struct ThreadMemory {
+    float* first;
+    size_t each;
+    float* operator()(int thread) const { return first + thread * each; }
+  };
+  ThreadMemory product_scratch(int inputs) {
+    const size_t each = std::max<size_t>(prepare_scratch(inputs), kBandRows * path.panel_columns);
+    return {per_thread_.reserve(each * pool_.threads()), each};
+  }
+
+  // The rows of a band share one unpacking of the weights. Their sums stay in the second-level cache.
+  static int band_rows(int rows) { return round_up(ceil_div(rows, ceil_div(rows, kBandRows)), kTileRows); }
 
   template <class Work>
   static double best_rate(Work work) {
@@ -209,8 +249,7 @@ class Machine {
   }
 
   static constexpr int kRowGrain = 4;
-  static constexpr int kFewestBandRows = 48;
-  static constexpr size_t kBandBytes = 256 << 10;
+  static constexpr int kBandRows = 32 * kTileRows;
 
   Pool pool_;
   Scratch prepared_, own_cache_, per_thread_;

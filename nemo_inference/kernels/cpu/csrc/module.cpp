@@ -11,16 +11,12 @@
 #include <optional>
 #include <string>
 
-#include "program.h"
+#include "held_weights.h"
 
-namespace py = pybind11;
 using namespace nemo;
 using namespace pybind11::literals;
 
 namespace {
-
-using Floats = py::array_t<float, py::array::c_style>;
-using Integers = py::array_t<int32_t, py::array::c_style>;
 
 int rows_of(const Floats& array, int width) {
   require(array.ndim() == 2 && array.shape(1) == width, "an array has the wrong width");
@@ -59,26 +55,6 @@ NormWeights view(const HeldNorm* norm, int width) {
   if (!norm) return {};
   require(norm->scale.size() == width && (!norm->bias || norm->bias->size() == width), "a norm has the wrong width");
   return {norm->scale.data(), norm->bias ? norm->bias->data() : nullptr, norm->epsilon, norm->centered};
-}
-
-struct HeldMatrix {
-  Integers words;
-  std::optional<Floats> bias, scales;
-  int inputs, outputs;
-  Storage storage;
-  bool gated;
-  Activation activation;
-};
-
-PackedMatrix view(const HeldMatrix& m, const Path& path) {
-  require(m.words.ndim() == 3 && m.words.shape(2) == path.panel_columns, "a matrix is packed for another path");
-  int panels = m.words.shape(0), depth = m.words.shape(1), columns = panels * path.panel_columns;
-  require(depth == ceil_div(m.inputs, inputs_in_word(m.storage)) && columns >= m.outputs * (m.gated ? 2 : 1) &&
-              (!m.bias || m.bias->size() == columns) &&
-              (m.storage == Storage::kInt8 ? m.scales && m.scales->size() == columns : !m.scales),
-          "a packed matrix does not have the stated shape");
-  return {reinterpret_cast<const Word*>(m.words.data()), m.bias ? m.bias->data() : nullptr,
-          m.scales ? m.scales->data() : nullptr, panels, depth, m.inputs, m.outputs, m.storage, m.gated, m.activation};
 }
 
 PagedAttention attention_shape(const Path& path, int kv_heads, int queries_per_kv, int head_size, int latent_size,
@@ -233,28 +209,6 @@ Floats attend_all(Machine& machine, const Floats& qkv) {
   return out;
 }
 
-// The weights of these outputs, as float32: a tied matrix is the embedding too.
-Floats lookup(const Machine& machine, const HeldMatrix& held, const Integers& ids) {
-  const PackedMatrix m = view(held, machine.path);
-  const int columns = machine.path.panel_columns;
-  Floats rows({int(ids.size()), m.inputs});
-  for (int row = 0; row < ids.size(); ++row) {
-    const int id = ids.at(row);
-    require(id >= 0 && id < m.outputs, "a token is outside the vocabulary");
-    const Word* words = m.words + size_t(id / columns) * m.depth * columns + id % columns;
-    float* out = rows.mutable_data(row);
-    for (int i = 0; i < m.inputs; ++i) {
-      if (m.storage == Storage::kInt8) {
-        out[i] = int8_t(words[i / 4 * columns] >> (i % 2 * 16 + i / 2 % 2 * 8)) * m.scales[id];
-      } else {
-        Word bits = m.storage == Storage::kFloat32 ? words[i * columns] : words[i / 2 * columns] >> (i % 2 * 16) << 16;
-        std::memcpy(out + i, &bits, sizeof bits);
-      }
-    }
-  }
-  return rows;
-}
-
 void log_softmax(Machine& machine, const Floats& logits, Floats out) {
   int count = logits.shape(1), rows = rows_of(logits, count);
   require(rows_of(out, count) == rows, "the output has the wrong number of rows");
@@ -275,7 +229,8 @@ std::vector<int> sample(Machine& machine, const Floats& logits, const std::vecto
 }
 
 const std::map<std::string, Storage> kStorages = {
-    {"float32", Storage::kFloat32}, {"widened", Storage::kWidened}, {"bfloat16", Storage::kBfloat16}, {"int8", Storage::kInt8}};
+    {"float32", Storage::kFloat32}, {"bfloat16", Storage::kBfloat16}, {"packed12", Storage::kPacked12}, {"fp8", Storage::kFp8},
+    {"int8", Storage::kInt8},       {"int6", Storage::kInt6},         {"int4", Storage::kInt4},         {"fp4", Storage::kFp4}};
 
 // Over memory that is like the weights': on huge pages, and far more than the caches hold.
 double bandwidth(Machine& machine) {
@@ -312,8 +267,14 @@ PYBIND11_MODULE(_native, m) {
   for (auto& [name, value] : kStorages) storage.value(name.c_str(), value);
 
   py::class_<HeldNorm>(m, "Norm", py::module_local()).def(py::init<Floats, std::optional<Floats>, float, bool>());
-  py::class_<HeldMatrix>(m, "Matrix", py::module_local())
-      .def(py::init<Integers, std::optional<Floats>, std::optional<Floats>, int, int, Storage, bool, Activation>());
+  py::class_<Layout>(m, "Layout", py::module_local())
+      .def(py::init(&make_layout), "machine"_a, "storage"_a, "rounds_inputs"_a, "rows"_a, "inputs"_a, "gated"_a,
+           "scale_group"_a, "half_scales"_a, "has_offsets"_a)
+      .def_property_readonly("words", [](const Layout& self) { return self.panels() * self.panel_words(); });
+  py::class_<HeldWeights, std::shared_ptr<HeldWeights>>(m, "Weights", py::module_local())
+      .def(py::init<>())
+      .def_property_readonly("gated", [](const HeldWeights& self) { return self.packed.gated; });
+  py::class_<HeldMatrix>(m, "Matrix", py::module_local()).def(py::init<std::shared_ptr<HeldWeights>, Activation>());
 
   // An array that is written, or pointed into later, must not be converted: that would copy it.
   py::class_<Machine>(m, "Machine", py::module_local())
@@ -323,8 +284,8 @@ PYBIND11_MODULE(_native, m) {
           if (name == path->name) return std::make_unique<Machine>(*path, threads);
         throw py::value_error("no such path: " + name);
       }))
-      .def_property_readonly("lanes", [](const Machine& self) { return self.path.lanes; })
-      .def_property_readonly("panel_columns", [](const Machine& self) { return self.path.panel_columns; })
+      .def("pack", pack, "weights"_a, "layout"_a, "words"_a.noconvert(), "values"_a.noconvert(), "scales"_a, "offsets"_a,
+           "row_scales"_a, "bias"_a, "order"_a)
       .def("linear", linear, "matrix"_a, "x"_a, "y"_a.noconvert())
       .def("attend_all", attend_all)
       .def("lookup", lookup)
@@ -342,7 +303,7 @@ PYBIND11_MODULE(_native, m) {
         self.append(input, output, NormOp{view(&norm, width), width});
       }, py::keep_alive<1, 4>())
       .def("linear", [](OpList& self, int input, int output, const HeldMatrix& matrix, const HeldNorm* norm, bool add) {
-        self.append(input, output, LinearOp{view(matrix, self.machine.path), view(norm, matrix.inputs), add});
+        self.append(input, output, LinearOp{view(matrix, self.machine.path), view(norm, matrix.weights->packed.inputs), add});
       }, py::keep_alive<1, 4>(), py::keep_alive<1, 5>())
       .def("attention", append_attention, py::keep_alive<1, 6>(), py::keep_alive<1, 7>())
       .def("recurrence", append_recurrence, py::keep_alive<1, 5>())

@@ -4,54 +4,20 @@
 // However the pieces are cut and whichever thread runs them, a row gets the same bits.
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
+#include "matrix.h"
 
 namespace nemo {
 
-using Word = uint32_t;  // one float32, two bfloat16, or four int8
-
 constexpr int kBlockTokens = 32;  // tokens in a block of the KV cache
 constexpr int kTileRows = 6;      // rows that share one pass over a panel, or over keys and values
-
-constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
-
-enum class Activation { kNone, kGelu, kGeluTanh, kGeluSigmoid, kRelu, kSquaredRelu, kSilu, kSwigluOai };
+constexpr int kTaskRows = 8 * kTileRows;
+constexpr int kSpanKeys = 256;  // the softmax is updated after each such run of positions, counted from 0
 
 struct NormWeights {
   const float* scale = nullptr;  // null: no norm
   const float* bias = nullptr;
   float epsilon = 0;
   bool centered = false;  // LayerNorm; otherwise RMSNorm
-};
-
-// kWidened holds bfloat16, and on every path gives the bits of kFloat32.
-enum class Storage { kFloat32, kWidened, kBfloat16, kInt8 };
-
-constexpr int inputs_in_word(Storage storage) { return storage == Storage::kFloat32 ? 1 : storage == Storage::kInt8 ? 4 : 2; }
-
-// A linear layer. A word holds neighbouring inputs of one column; four int8 are in the order 0, 2, 1, 3.
-// In a gated matrix, a vector of gate columns and the matching vector of up columns alternate.
-struct PackedMatrix {
-  const Word* words;  // [panels][depth][panel columns]
-  const float* bias;  // [panels][panel columns], or null
-  const float* scales;  // likewise: what an int8 of 1 stands for in each column
-  int panels, depth, inputs, outputs;
-  Storage storage;
-  bool gated;
-  Activation activation;
-};
-
-struct Product {
-  PackedMatrix matrix;
-  const float* x;  // rows as `prepare` leaves them
-  size_t x_stride;
-  float* y;  // [rows][outputs]
-  bool add;  // add to y, instead of replacing it
-  const int* y_rows = nullptr;  // the row of y for each row of x; null: the same
-
-  float* output(int row) const { return y + size_t(y_rows ? y_rows[row] : row) * matrix.outputs; }
 };
 
 // One layer's attention over one step.
@@ -72,6 +38,7 @@ struct PagedAttention {
   float* out;          // [tokens][kv_heads][queries per kv][value size]
 
   // In a block, each key-value head has keys [key depth][block tokens], then values [block tokens][value words].
+  // Where the processor multiplies pairs of bfloat16, a word of values holds one channel of two neighbouring tokens.
   Word* cache;
   size_t block_stride;
   int group, groups;  // its cache group, and how many the model has
@@ -90,9 +57,20 @@ struct TokenPlace {
   const int32_t* blocks;  // its sequence's table, with the cache groups interleaved
 };
 
-// Up to kTileRows queries of one key-value head and one sequence, numbered token * queries per kv + head.
-struct QueryTile {
+// One of a key-value head's queries.
+struct QueryRow {
+  int token, head;
+};
+
+// Up to kTaskRows queries that attend together, so that keys which several of them see are read from memory once.
+struct AttentionTask {
   int kv_head, first, count;
+};
+
+// The step's queries, with each sequence's in order, and sequences that begin with the same block side by side.
+struct AttentionPlan {
+  std::vector<QueryRow> rows;
+  std::vector<AttentionTask> tasks;
 };
 
 // One recurrent layer over one step. `Recurrence` in kernels/ops.py says what it computes.
@@ -128,10 +106,13 @@ struct Path {
   void (*normalize)(const NormWeights&, const float* row, int count, float* out);
   void (*scale)(float* row, int count, float factor, float soft_cap);
   void (*add_scaled)(const float* row, int count, float factor, float* sums);
-  void (*prepare)(const PackedMatrix&, const NormWeights&, const float* row, float* prepared);
-  void (*multiply)(const Product&, int panel, int first_row, int rows);
+  void (*pack_panel)(PackedWeights&, const SourceMatrix&, int panel);
+  void (*read_row)(const PackedWeights&, int output, float* row);
+  size_t (*prepared_floats)(const Layout&);  // of one row
+  void (*prepare)(const PackedWeights&, const NormWeights&, const float* row, int index, int rows, float* prepared, float* scratch);
+  void (*multiply)(const Product&, int panel, int first_row, int rows, float* scratch);
   void (*cache_token)(const PagedAttention&, int token, TokenPlace);
-  void (*attend)(const PagedAttention&, const TokenPlace* places, QueryTile, float* scratch);
+  void (*attend)(const PagedAttention&, const TokenPlace* places, const QueryRow* rows, AttentionTask, float* scratch);
   void (*gate)(const float* gates, int count, float* row);
   void (*convolve)(const RecurrentLayer&, const StateRow&, int token);
   void (*scan)(const RecurrentLayer&, const StateRow&, int head);
@@ -143,11 +124,9 @@ struct Path {
 };
 
 // Floats of memory that `prepare`, `attend` and `sample` need.
-constexpr size_t prepared_floats(int inputs) { return round_up(inputs + 1, 32); }
+constexpr size_t prepare_scratch(int inputs) { return round_up(2 * inputs, 16); }
 constexpr int kSumChunk = 256;
-constexpr size_t attend_scratch(int head_size, int length) {
-  return kTileRows * (2 * round_up(head_size, 32) + round_up(length, kBlockTokens) + 16);
-}
+constexpr size_t attend_scratch(int head_size) { return kTaskRows * 2 * round_up(head_size, 32); }
 constexpr size_t sample_scratch(int count) { return 4 * round_up(count, kSumChunk); }
 
 // A build holds the portable path, and each other one that its compiler could make.

@@ -6,6 +6,8 @@
 namespace nemo {
 namespace {
 
+constexpr size_t kFetchDistance = 4096;
+
 // Reads `count` words, a multiple of 1,024.
 Word read_through(const Word* words, size_t count) {
   Words seen = {};
@@ -26,12 +28,12 @@ int64_t repeat_products(int rounds) {
       add_words<format>(sum, a, b);
     }
   UNROLL for (Vec& sum : sums) opaque(sum);
-  return int64_t(rounds) * kAccumulators * kLanes * (format == Format::kFloat32 ? 1 : 2);
+  return int64_t(rounds) * kAccumulators * kLanes * (format == Format::kFloat32 ? 1 : format == Format::kByteDot ? 4 : 2);
 }
 
 // Multiplies in registers with the instructions that such weights get, and returns the number of multiply-adds.
 int64_t keep_multiplying(Storage storage, int rounds) {
-  return with_format(storage, [&](auto format) {
+  return with_format({storage, true}, [&](auto format) {
     return repeat_products<format == Format::kInputPairs ? Format::kFloat32 : format.value>(rounds);
   });
 }

@@ -30,7 +30,6 @@ class StepPlan {
  public:
   Word* cache = nullptr;
   size_t block_stride = 0;
-  int longest = 0;
   std::vector<TokenPlace> places;
   std::vector<int32_t> wanted;
   int groups = 1;
@@ -42,18 +41,28 @@ class StepPlan {
   void add_sequence(int start, int length, const int32_t* blocks) {
     for (int position = start; position < length; ++position) places.push_back({position, blocks});
     ends_.push_back(places.size());
-    longest = std::max(longest, length);
   }
 
-  const std::vector<QueryTile>& tiles(int kv_heads, int queries_per_kv) {
-    auto [entry, is_new] = tiles_.try_emplace({kv_heads, queries_per_kv});
-    for (size_t row = 0; is_new && row < ends_.size(); ++row) {
-      int begin = (row ? ends_[row - 1] : 0) * queries_per_kv, end = ends_[row] * queries_per_kv;
-      for (int kv_head = 0; kv_head < kv_heads; ++kv_head)
-        for (int first = begin; first < end; first += kTileRows)
-          entry->second.push_back({kv_head, first, std::min(kTileRows, end - first)});
+  // Tasks are small enough for each of `threads` to have several.
+  const AttentionPlan& attention(const PagedAttention& a, int threads) {
+    auto [entry, is_new] = plans_.try_emplace({a.kv_heads, a.queries_per_kv, a.group});
+    AttentionPlan& plan = entry->second;
+    if (!is_new) return plan;
+    auto first_block = [&](int row) { return a.block(places[ends_[row] - 1].blocks, 0); };
+    std::vector<int> order(ends_.size());
+    std::iota(order.begin(), order.end(), 0);
+    std::stable_sort(order.begin(), order.end(), [&](int one, int other) { return first_block(one) < first_block(other); });
+    const int tiles = places.size() * a.queries_per_kv * a.kv_heads / (4 * threads * kTileRows);
+    const int most = std::clamp(tiles * kTileRows, kTileRows, kTaskRows);
+    for (size_t at = 0; at < order.size();) {
+      const int begin = plan.rows.size(), block = first_block(order[at]);
+      for (; at < order.size() && first_block(order[at]) == block; ++at)
+        for (int token = order[at] ? ends_[order[at] - 1] : 0; token < ends_[order[at]]; ++token)
+          for (int head = 0; head < a.queries_per_kv; ++head) plan.rows.push_back({token, head});
+      for (int kv_head = 0, end = plan.rows.size(); kv_head < a.kv_heads; ++kv_head)
+        for (int first = begin; first < end; first += most) plan.tasks.push_back({kv_head, first, std::min(most, end - first)});
     }
-    return entry->second;
+    return plan;
   }
 
   // The angle is rounded to float32 first, as it was when the models were trained.
@@ -69,7 +78,7 @@ class StepPlan {
 
  private:
   std::vector<int> ends_;  // of each sequence's tokens
-  std::map<std::pair<int, int>, std::vector<QueryTile>> tiles_;
+  std::map<std::array<int, 3>, AttentionPlan> plans_;
   std::map<std::pair<std::vector<float>, float>, std::vector<float>> cos_sin_;
 };
 
@@ -194,7 +203,7 @@ class OpList {
     a.qkv = x.data, a.out = y.renew(x.count, a.kv_heads * a.queries_per_kv * a.value_size());
     a.cache = plan.cache + op.cache_offset, a.block_stride = plan.block_stride;
     a.cos_sin = plan.cos_sin(op.frequencies, op.magnitude);
-    machine.attention(a, plan.places, plan.tiles(a.kv_heads, a.queries_per_kv), plan.longest);
+    machine.attention(a, plan.places, plan.attention(a, machine.threads()));
   }
 
   void apply(const RecurrenceOp& op, Rows x, Buffer& y, StepPlan& plan) {

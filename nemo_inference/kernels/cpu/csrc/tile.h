@@ -14,28 +14,28 @@ enum class Format {
   kInputPairs,   // two inputs of one column, widened in registers
   kPairDot,      // the same, multiplied as they are by a left-hand side that is paired too
   kColumnPairs,  // one input of two columns, a vector apart
-  kBytes,        // four int8 inputs of one column, times pairs of int16; the sums are int32
-  kFusedBytes,   // the same, in fewer instructions
+  kBytes,        // four unsigned bytes of one column, times two pairs of int16; the sums are int32
+  kByteDot,      // the same, times four signed bytes
 };
 
-constexpr size_t kFetchDistance = 4096;
-
-// Calls `body` with the format of a matrix's words, as a compile-time constant.
+// Calls `body` with the format of a matrix's unpacked words, as a compile-time constant.
 template <class Body>
-INLINE auto with_format(Storage storage, Body body) {
+INLINE auto with_format(const Layout& layout, Body body) {
+  if (layout.storage == Storage::kFloat32) return body(std::integral_constant<Format, Format::kFloat32>{});
   if constexpr (kHasPairDot)
-    if (storage == Storage::kBfloat16) return body(std::integral_constant<Format, Format::kPairDot>{});
-  if (inputs_in_word(storage) == 2) return body(std::integral_constant<Format, Format::kInputPairs>{});
-  if (storage == Storage::kFloat32) return body(std::integral_constant<Format, Format::kFloat32>{});
-  if constexpr (kMayFuseShortDot)
-    if (fuses_short_dot()) return body(std::integral_constant<Format, Format::kFusedBytes>{});
+    if (!is_integer(layout.storage) && layout.rounds_inputs) return body(std::integral_constant<Format, Format::kPairDot>{});
+  if (!is_integer(layout.storage)) return body(std::integral_constant<Format, Format::kInputPairs>{});
+  if constexpr (kMayHaveByteDot)
+    if (has_byte_dot()) return body(std::integral_constant<Format, Format::kByteDot>{});
   return body(std::integral_constant<Format, Format::kBytes>{});
 }
 
 template <Format format>
 INLINE void add_words(Vec& sum, Words a, Words b) {
-  if constexpr (format == Format::kBytes || format == Format::kFusedBytes)
-    add_short_dot<format == Format::kFusedBytes>(sum, a, b);
+  if constexpr (format == Format::kByteDot)
+    add_byte_dot(sum, a, b);
+  else if constexpr (format == Format::kBytes)
+    add_short_dot(sum, a, b);
   else if constexpr (format == Format::kPairDot)
     sum = pair_dot(a, b, sum);
   else
@@ -62,9 +62,10 @@ INLINE void accumulate(Vec (&sums)[Rows][Vectors], const float* x, size_t x_stri
   };
   auto words = [&](int v) { return load<Words>(w + v * kLanes); };
   auto* next = static_cast<const char*>(ahead.from);
+  if (depth <= 0) __builtin_unreachable();
   for (int k = 0; k < depth; ++k, w += w_stride, next += ahead.step) {
     UNROLL for (int line = 0; line < kLines; ++line) __builtin_prefetch(next + line * ahead.gap);
-    if constexpr (format == Format::kFloat32 || format == Format::kPairDot) {
+    if constexpr (format == Format::kFloat32 || format == Format::kPairDot || format == Format::kByteDot) {
       add_term(words);
     } else if constexpr (format == Format::kColumnPairs) {
       add_term([&](int v) { return v % 2 ? high_half(words(v / 2)) : low_half(words(v / 2)); });
