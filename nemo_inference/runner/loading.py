@@ -13,7 +13,7 @@ from nemo_inference.kernels.cuda.requirements import WITHOUT_TRITON
 from nemo_inference.kernels.eager import EagerKernels
 from nemo_inference.kernels.interface import Kernels
 from nemo_inference.model.cache_groups import cache_groups
-from nemo_inference.model.gpt import Model, start_group
+from nemo_inference.model.gpt import Model
 from nemo_inference.model.tensor_parallel import ShmTensorParallelGroup, TensorParallelGroup
 from nemo_inference.runner import transfer
 from nemo_inference.runner.batch import to_batch
@@ -71,6 +71,8 @@ def load_stage(
 def _connect(settings: Settings, ranks: Ranks) -> tuple[TensorParallelGroup, Pipe]:
     if ranks.size == 1:
         return (alone := TensorParallelGroup()), Pipe(ranks, None, alone)
+    from nemo_inference.model.megatron_core import start_group  # a single rank imports it while it reads its weights
+
     ranks.barrier()
     tensor = start_group(ranks.layout, "tp", settings.step_timeout)
     pipeline = start_group(ranks.layout, "pp", settings.step_timeout) if ranks.has_nccl else None

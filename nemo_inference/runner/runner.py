@@ -15,6 +15,7 @@ from nemo_inference.model.cache_groups import cache_groups
 from nemo_inference.runner.batch import DeltaCodec
 from nemo_inference.runner.commands import COMMAND, RankCommands
 from nemo_inference.runner.draft_choice import open_draft
+from nemo_inference.runner.loading import load_stage
 from nemo_inference.runner.ranks import Ranks
 from nemo_inference.runner.replica import DELTA, SAMPLE, Replica
 from nemo_inference.settings import Quantize, Settings
@@ -41,9 +42,6 @@ class ModelRunner:
             draft = open_draft(settings, checkpoint, backend, ranks)
             if ranks.size > 1:
                 ranks.connect(_facts(checkpoint, settings, kernels))
-            # Imported once the ranks are up, so that they all spend the seconds of Megatron's import at once.
-            from nemo_inference.runner.loading import load_stage
-
             rounded = quantize(checkpoint, settings.quantize, ranks.device)
             self.stage, cache = load_stage(rounded, settings, kernels, ranks, step_tokens, draft)
             ranks.barrier()

@@ -1,23 +1,20 @@
 """One rank's part in a step: its pipeline stage's forward pass, and sampling if it has the logits."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from nemo_inference.kernels.interface import Batch
+from nemo_inference.model.gpt import Model
 from nemo_inference.model.tensor_parallel import TensorParallelGroup
 from nemo_inference.runner.batch import AWAITED, EMBEDDED_AT, EMBEDDINGS, RowInputs, pack, unpack
+from nemo_inference.runner.cuda_graphs import CudaGraphRunner
+from nemo_inference.runner.draft_model import DraftModel
 from nemo_inference.runner.ranks import Ranks
 from nemo_inference.runner.sampler import SamplingMetadata, sample
 from nemo_inference.runner.transfer import Arrays, Download, upload
-
-if TYPE_CHECKING:  # they bring Megatron
-    from nemo_inference.model.gpt import Model
-    from nemo_inference.runner.cuda_graphs import CudaGraphRunner
-    from nemo_inference.runner.draft_model import DraftModel
 
 
 class Pipe:
@@ -67,10 +64,10 @@ class Stage:
 
     def __init__(
         self,
-        model: "Model",
-        graph_runner: "CudaGraphRunner | None",
+        model: Model,
+        graph_runner: CudaGraphRunner | None,
         pipe: Pipe,
-        draft_model: "DraftModel | None" = None,
+        draft_model: DraftModel | None = None,
     ) -> None:
         self.model, self.graph_runner, self.draft_model = model, graph_runner, draft_model
         self.async_scheduling = graph_runner is not None and model.is_first and model.is_last

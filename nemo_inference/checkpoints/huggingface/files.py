@@ -16,6 +16,7 @@ from nemo_inference.storage.pickles import SavedTensor, load_torch
 
 DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 SAFETENSORS_FILE, PICKLE_FILE = "model.safetensors", "pytorch_model.bin"
+_MOST_HEADER_MIB = 100
 _INDEX = ".index.json"
 _DTYPE_NAMES = {str(dtype).removeprefix("torch."): name for name, dtype in DTYPES.items()}
 
@@ -26,6 +27,7 @@ class Entry(NamedTuple):
     shape: tuple[int, ...]
     dtype: str  # by safetensors' names
     pickled: ChunkedTensor | None = None  # where its values lie, if the file is torch's
+    span: Span | None = None  # likewise, if it is safetensors
 
     def read(self, *index: slice) -> Tensor:
         """`index` has a slice for each of the first axes."""
@@ -59,11 +61,21 @@ def entries(folder: Path) -> Iterator[Entry]:
 def _safetensors(path: Path) -> Iterator[Entry]:
     try:
         with safe_open(path, "pt") as file:
+            spans = _spans(path)
             for name in file.keys():  # noqa: SIM118 (not a dict)
                 part = file.get_slice(name)
-                yield Entry(path, name, tuple(part.get_shape()), part.get_dtype())
+                yield Entry(path, name, tuple(part.get_shape()), part.get_dtype(), span=spans[name])
     except (SafetensorError, OSError) as error:
         raise StartupError(f"cannot read {path}: {error}") from error
+
+
+def _spans(path: Path) -> dict[str, Span]:
+    """Of a file whose header safetensors has checked."""
+    whole = Span.of(path)
+    size = int.from_bytes(whole.part(0, 8).read(1), "little")
+    header = json.loads(whole.part(8, size).read(_MOST_HEADER_MIB))
+    ends = {name: it["data_offsets"] for name, it in header.items() if name != "__metadata__"}
+    return {name: whole.part(8 + size + start, stop - start) for name, (start, stop) in ends.items()}
 
 
 def _pickled(path: Path) -> Iterator[Entry]:

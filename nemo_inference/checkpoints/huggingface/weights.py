@@ -1,5 +1,6 @@
 """Presents Hugging Face weight files in Megatron's layout, without reading them yet."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -16,6 +17,8 @@ from nemo_inference.checkpoints.huggingface.family import Family, StoredModule
 from nemo_inference.checkpoints.huggingface.files import DTYPES, Entry, entries
 from nemo_inference.checkpoints.layout import Slot, slots
 from nemo_inference.errors import StartupError
+from nemo_inference.storage.files import Span
+from nemo_inference.storage.gathering import gather
 from nemo_inference.storage.tensor import ALL
 
 _WRAPPERS = re.compile(r"^((model|language_model)\.)*")  # around the language model of a multimodal one
@@ -34,6 +37,14 @@ class StoredMatrix(NamedTuple):
         part = self.entry.read(*stack, *(index[::-1] if self.transposed else index))
         part = part[0] if stack else part
         return (part.t() if self.transposed else part)[:: rows.step]
+
+    def span(self, rows: range) -> Span | None:
+        """The bytes of these rows, if they lie together."""
+        if not (span := self.entry.span) or self.transposed or rows.step != 1:
+            return None
+        shape, is_stack = self.entry.shape, self.expert is not None
+        size = span.size // math.prod(shape[: 1 + is_stack])
+        return span.part(((self.expert or 0) * shape[is_stack] + rows[0]) * size, len(rows) * size)
 
 
 _Items = TypeVar("_Items", range, list[tuple[StoredMatrix, range]])
@@ -55,11 +66,16 @@ class JoinedTensor:
 
     def read(self, rows: slice = ALL, columns: slice = ALL) -> Tensor:
         start, stop, _ = rows.indices(sum(len(run) for _, run in self.runs))
-        parts = []
+        runs = []
         for matrix, run in self.runs:
             if wanted := run[max(0, start) : max(0, stop)]:
-                parts.append(matrix.read(wanted, columns))
+                runs.append((matrix, wanted))
             start, stop = start - len(run), stop - len(run)
+        first = self.runs[0][0]
+        spans = [span for it, run in runs if it.entry.dtype == first.entry.dtype and (span := it.span(run))]
+        if columns == ALL and 0 < len(spans) == len(runs):
+            return gather(spans, self.dtype).view(-1, *first.entry.shape[1 + (first.expert is not None) :])
+        parts = [matrix.read(run, columns) for matrix, run in runs]
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
