@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
 
+from nemo_inference.checkpoints.huggingface import weights
 from nemo_inference.checkpoints.huggingface.reader import open_checkpoint
 from nemo_inference.checkpoints.huggingface.weights import StoredMatrix
 from nemo_inference.checkpoints.layout import slots
@@ -23,18 +24,21 @@ from tests.support.shapes import build, random_architecture
 
 
 def test_each_rank_reads_only_its_own_shard(tiny_model, monkeypatch):
-    checkpoint, read, counts = open_checkpoint(tiny_model), StoredMatrix.read, []
+    checkpoint, counts = open_checkpoint(tiny_model), []
 
-    def counted(*arguments):
-        part = read(*arguments)
-        counts[-1] += part.numel() if part.dim() == 2 else 0
-        return part
+    def counting(read):
+        def counted(*arguments):
+            counts[-1] += (part := read(*arguments)).numel()
+            return part
 
-    monkeypatch.setattr(StoredMatrix, "read", counted)
+        return counted
+
+    monkeypatch.setattr(StoredMatrix, "read", counting(StoredMatrix.read))
+    monkeypatch.setattr(weights, "gather", counting(weights.gather))
     for rank, size in (0, 1), (0, 2), (1, 2):
         counts.append(0)
         shard = Shard(checkpoint, rank, size)
-        for slot in slots(shard.architecture):
+        for slot in filter(lambda slot: slot.columns, slots(shard.architecture)):
             shard.read(slot.name.removesuffix(slot.ending))
     whole, first, second = counts
     assert first + second == whole
