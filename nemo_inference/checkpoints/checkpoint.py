@@ -11,6 +11,7 @@ from nemo_inference.checkpoints.names import POSITIONS
 from nemo_inference.checkpoints.rope import Rope
 from nemo_inference.checkpoints.vision.family import Vision
 from nemo_inference.errors import StartupError
+from nemo_inference.settings import Quantize
 from nemo_inference.storage.tensor import FirstRows, StoredTensor
 from nemo_inference.tokenization.chat import ChatTemplate
 from nemo_inference.tokenization.tokenizer import Tokenizer
@@ -31,7 +32,8 @@ class Checkpoint:
     show_progress: Callable[[Architecture, range], None] = lambda shape, layers: None
     vision: Vision | None = None  # if it takes images
     generation_config: Mapping[str, Any] = field(default_factory=dict)  # its sampling defaults, by transformers' keys
-    quantization: str = ""  # the name of the scheme, if any of its tensors reads as `Quantized`
+    quantization: str = ""  # the name of the scheme, if any of its tensors is stored quantised
+    rounding: Quantize = Quantize.NONE  # of the other matrices, as they are read
 
     @property
     def nemo_chat_formats(self) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """A checkpoint's quantised matrices: which ones `--quantize` rounds, and which layouts the stored ones allow."""
 
-import logging
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import cast
 
@@ -13,11 +13,9 @@ from nemo_inference.checkpoints.checkpoint import Checkpoint
 from nemo_inference.checkpoints.layout import Slot, slots
 from nemo_inference.errors import StartupError
 from nemo_inference.settings import Quantize
-from nemo_inference.storage.quantized import GROUP_MULTIPLE, Kind, Quantized, concatenate
+from nemo_inference.storage.quantized import BITS, GROUP_MULTIPLE, Kind, Quantized, concatenate
 from nemo_inference.storage.rounding import INT4_GROUP, round_matrix
 from nemo_inference.storage.tensor import ALL, StoredTensor
-
-log = logging.getLogger(__name__)
 
 # Latent attention multiplies by the transpose of part of KV_UP, in which a row's scale would be a column's.
 _NEVER_ROUNDED = *names.PRECISE, names.POSITIONS, names.KV_UP
@@ -34,13 +32,11 @@ def quantize(checkpoint: Checkpoint, choice: Quantize, device: torch.device | No
     """Its matrices are rounded on `device` as they are read. Those that are stored quantised keep their values."""
     if choice == Quantize.NONE:
         return checkpoint
-    if checkpoint.quantization:
-        log.warning("--quantize %s rounds only the matrices that are not stored as %s", choice, checkpoint.quantization)
     tensors = dict(checkpoint.tensors)
     for slot in slots(checkpoint.architecture):
         if kind := rounded_kind(slot, choice):
             tensors[slot.name] = _Rounded(tensors[slot.name], kind, slot.columns[0], device)
-    return replace(checkpoint, tensors=tensors)
+    return replace(checkpoint, tensors=tensors, rounding=choice)
 
 
 @dataclass(frozen=True)
@@ -60,6 +56,8 @@ class _Rounded:
         weight = self.stored.read(rows, ALL if last - first == self.inputs else slice(first, last))
         if not isinstance(weight, Quantized):
             weight = round_matrix(weight.to(self.device), self.kind)
+        elif self.device:
+            weight = weight.to(self.device)
         return weight.columns(slice(start - first, stop - first))
 
 
@@ -73,22 +71,51 @@ def stored_forms(checkpoint: Checkpoint) -> Iterator[tuple[Slot, Quantized]]:
                 yield slot, sample
 
 
+class WeightSizes:
+    """The memory that each of a model's tensors takes, scales included."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._stored = {(slot.layer, slot.module): form for slot, form in stored_forms(checkpoint)}
+        self._bits = {key: form.bits_per_weight for key, form in self._stored.items()}
+        self._rounding = checkpoint.rounding
+
+    def kind(self, slot: Slot) -> Kind | None:
+        if slot.ending != ".weight" or slot.module in names.PRECISE:
+            return None
+        form = self._stored.get((slot.layer, slot.module))
+        return rounded_kind(slot, self._rounding) if form is None else form.kind
+
+    def total(self, tensors: Iterable[Slot], plain_bytes: float) -> int:
+        """In bytes, with `plain_bytes` for each value that is not quantised."""
+        return round(sum(math.prod(slot.shape) * self._bytes(slot, plain_bytes) for slot in tensors))
+
+    def _bytes(self, slot: Slot, plain_bytes: float) -> float:
+        if not (kind := self.kind(slot)):
+            return plain_bytes
+        if (key := (slot.layer, slot.module)) in self._bits:
+            return self._bits[key] / 8
+        return (BITS[kind] + (16 / INT4_GROUP if kind == "int4" else 32 / slot.columns[0])) / 8
+
+
 def check_layout(checkpoint: Checkpoint, ranks: int) -> None:
     """Refuse a tensor-parallel size that would cut a stored group where it cannot be cut."""
     forms = dict(stored_forms(checkpoint)) if ranks > 1 else {}
-    if forms and (slot := miscut(checkpoint, forms, ranks)):
-        sizes = [
-            size for size in checkpoint.architecture.tensor_parallel_sizes() if not miscut(checkpoint, forms, size)
-        ]
+    if forms and (slot := _miscut(checkpoint, forms, ranks)):
         shuffled = " that are shuffled (act-order)" * (forms[slot].order is not None)
         raise StartupError(
             f"--tensor-parallel {ranks} cannot split the {slot.columns[0]} inputs of {slot.name}, which "
             f"{checkpoint.quantization} stores in groups of {forms[slot].group_size}{shuffled}; the sizes that can are "
-            f"{', '.join(map(str, sizes))}, and --pipeline-parallel cuts no group"
+            f"{', '.join(map(str, tensor_parallel_sizes(checkpoint)))}, and --pipeline-parallel cuts no group"
         )
 
 
-def miscut(checkpoint: Checkpoint, forms: dict[Slot, Quantized], ranks: int) -> Slot | None:
+def tensor_parallel_sizes(checkpoint: Checkpoint) -> list[int]:
+    """Those that both the architecture and the stored groups allow."""
+    forms, sizes = dict(stored_forms(checkpoint)), checkpoint.architecture.tensor_parallel_sizes()
+    return [size for size in sizes if not (forms and _miscut(checkpoint, forms, size))]
+
+
+def _miscut(checkpoint: Checkpoint, forms: dict[Slot, Quantized], ranks: int) -> Slot | None:
     """The first of `forms` that so many tensor-parallel ranks cannot split."""
     shape = checkpoint.architecture
     pairs = zip(slots(shape), slots(shape.shard(ranks)), strict=True)

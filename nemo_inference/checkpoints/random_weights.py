@@ -18,9 +18,12 @@ from nemo_inference.checkpoints.generation import sampling_defaults
 from nemo_inference.checkpoints.huggingface import hub, reader
 from nemo_inference.checkpoints.huggingface.config import read_model_config
 from nemo_inference.checkpoints.huggingface.files import DTYPES
+from nemo_inference.checkpoints.huggingface.schemes import Form, read_scheme
 from nemo_inference.checkpoints.layout import slots
+from nemo_inference.checkpoints.names import PRECISE
 from nemo_inference.checkpoints.rope import Rope
 from nemo_inference.errors import StartupError
+from nemo_inference.storage.quantized import BITS, Quantized
 from nemo_inference.storage.tensor import ALL, StoredTensor
 from nemo_inference.tokenization.chat import ChatTemplate
 from nemo_inference.tokenization.tokenizer import Origin, Tokenizer
@@ -66,6 +69,25 @@ class _Random:
         return matrix.view(self.size)[rows, columns].contiguous()
 
 
+@dataclass(frozen=True)
+class _RandomCodes:
+    """The same draws, taken for the codes of a quantised matrix whose weights are about as large."""
+
+    draws: _Random
+    form: Form
+
+    def read(self, rows: slice = ALL, columns: slice = ALL) -> Quantized:
+        kind, inputs = self.form.kind, self.draws.size[1]
+        size, spread = min(self.form.columns or inputs, inputs), 2 ** (BITS[kind] - 3)
+        values = (self.draws.read(rows).float() * math.sqrt(inputs)).clamp(-3.5, 3.5) * spread
+        if kind == "fp4":
+            codes = values.abs().round().char() + 8 * (values < 0).char()
+        else:
+            codes = values.to(torch.float8_e4m3fn).view(torch.int8) if kind == "fp8" else values.round().char()
+        scales = torch.full((len(codes), -(-inputs // size)), inputs**-0.5 / spread).bfloat16().float()
+        return Quantized(kind, codes, scales, size, None if self.form.symmetric else scales / 2).columns(columns)
+
+
 def random_checkpoint(
     model: str, chat_template: str | None = None, revision: str | None = None, max_model_len: int | None = None
 ) -> Checkpoint:
@@ -86,7 +108,7 @@ def from_config(
 ) -> Checkpoint:
     """A Hugging Face model's language model, with a made-up tokenizer if it has none."""
     folder = hub.config_folder(model, revision)
-    _, config, shape, rope = read_model_config(folder, max_model_len)
+    (family, config, shape, rope), scheme = read_model_config(folder, max_model_len), read_scheme(folder)
     generation = reader.read_generation_config(folder, config)
     if tokenizer_name or any((folder / name).exists() for name in hub.VOCABULARIES):
         tokenizer = reader.read_tokenizer(tokenizer_name or model, None if tokenizer_name else folder, config)
@@ -95,16 +117,22 @@ def from_config(
         tokenizer, ends = _tokenizer(max(3, shape.vocab_size)), []
     stated = config.dtype or config.get_text_config().dtype
     dtype = stated if stated in DTYPES.values() else torch.float32
+    tensors = random_tensors(shape, dtype)
+    for slot in slots(shape) if scheme.forms else ():
+        is_matrix = slot.layer is not None and len(slot.columns) == 1 and slot.module not in PRECISE
+        if is_matrix and not scheme.ignores(family.base + family.sources(slot)[0].name.removesuffix(".weight")):
+            tensors[slot.name] = _RandomCodes(_Random(slot.name, slot.shape, dtype), scheme.forms[0])
     return Checkpoint(
         shape,
         tokenizer,
         ChatTemplate(tokenizer, chat_template),
         frozenset(id for id in (tokenizer.eos_id, *ends) if id is not None and 0 <= id < shape.vocab_size),
         dtype,
-        random_tensors(shape, dtype),
+        tensors,
         rope=rope,
         format=f"Hugging Face {config.model_type}, from config.json alone: no weights were checked",
         generation_config=sampling_defaults(generation),
+        quantization=scheme.name,
     ).limited(max_model_len)
 
 

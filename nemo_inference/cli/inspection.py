@@ -8,9 +8,9 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
-from nemo_inference.architecture import Architecture, AttentionSpec, ExpertsSpec, MlpSpec, RecurrenceSpec
+from nemo_inference.architecture import AttentionSpec, ExpertsSpec, MlpSpec, RecurrenceSpec
 from nemo_inference.cli.models import LENGTH_HELP, HparamsFile, Model, Revision, TokenizerName, open_model
-from nemo_inference.settings import DType
+from nemo_inference.settings import DType, Quantize
 
 if TYPE_CHECKING:
     from nemo_inference.checkpoints.checkpoint import Checkpoint
@@ -21,20 +21,26 @@ def inspect(
     tokenizer: TokenizerName = None,
     hparams_file: HparamsFile = None,
     dtype: Annotated[DType, typer.Option(help="The dtype to count memory in; auto is as stored.")] = DType.AUTO,
+    quantize: Annotated[Quantize, typer.Option(help="Count memory with the weights so rounded.")] = Quantize.NONE,
     tensors: Annotated[bool, typer.Option("--tensors", help="Also list every tensor, in Megatron's layout.")] = False,
     revision: Revision = None,
     max_model_len: Annotated[int | None, typer.Option(min=2, help=LENGTH_HELP)] = None,
 ) -> None:
     """Check a model without loading it. Print what it holds, the parallel sizes that fit, and a rank's memory."""
     checkpoint = open_model(model, tokenizer, hparams_file, revision, max_model_len, needs_weights=False)
-    from nemo_inference.checkpoints.layout import slots  # brings torch, which --help should not wait for
+    from nemo_inference.checkpoints import quantization  # brings torch, which --help should not wait for
+    from nemo_inference.checkpoints.layout import slots
 
+    checkpoint = quantization.quantize(checkpoint, quantize)
     shape, console = checkpoint.architecture, Console(markup=False, highlight=False, emoji=False)
     for label, text in _facts(checkpoint):
         typer.echo(f"{label:<12}{text}")
     name = _dtype_name(checkpoint) if dtype == DType.AUTO else dtype.value
-    typer.echo(f"\nMemory for each rank, in {name}{_on_cpu(name, _dtype_name(checkpoint))}:")
-    console.print(_memory(shape, 4 if name == "float32" else 2))
+    note = _on_cpu(name, _dtype_name(checkpoint))
+    if checkpoint.quantization or quantize != Quantize.NONE:
+        note += " but for the quantised matrices"
+    typer.echo(f"\nMemory for each rank, in {name}{note}:")
+    console.print(_memory(checkpoint, 4 if name == "float32" else 2))
     typer.echo(f"\n--pipeline-parallel, up to {shape.num_layers}, divides these by about its number of stages.")
     if tensors:
         typer.echo()
@@ -59,6 +65,8 @@ def _facts(checkpoint: "Checkpoint") -> Iterator[tuple[str, str]]:
     biases = {"QKV": attention.qkv_bias, "projection": attention.projection_bias, "MLP": shape.first_mlp.bias}
     yield "Format", checkpoint.format
     yield "Parameters", f"{parameters(shape):,} in {len(checkpoint.tensors)} tensors, {_dtype_name(checkpoint)}"
+    if checkpoint.quantization:
+        yield "Quantised", checkpoint.quantization
     yield "Layers", f"{shape.num_layers} of width {shape.hidden_size}"
     yield from _by_kind("Attention", [_attention(it.attention) if it.attention else None for it in shape.layers])
     yield from _by_kind(
@@ -125,9 +133,11 @@ def _positions(checkpoint: "Checkpoint") -> str:
     return ", ".join(parts)
 
 
-def _memory(shape: Architecture, value_bytes: int) -> Table:
-    from nemo_inference.checkpoints.layout import parameters
+def _memory(checkpoint: "Checkpoint", value_bytes: int) -> Table:
+    from nemo_inference.checkpoints.layout import slots
+    from nemo_inference.checkpoints.quantization import WeightSizes, tensor_parallel_sizes
 
+    shape, weights = checkpoint.architecture, WeightSizes(checkpoint)
     table = Table(box=None, pad_edge=False)
     for heading in (
         "--tensor-parallel",
@@ -137,13 +147,14 @@ def _memory(shape: Architecture, value_bytes: int) -> Table:
         *["A state"] * shape.is_recurrent,
     ):
         table.add_column(heading, justify="right")
-    for ranks in shape.tensor_parallel_sizes():
+    for ranks in tensor_parallel_sizes(checkpoint):
         shard = shape.shard(ranks)
         attentions, length = [layer.attention for layer in shard.layers if layer.attention], shard.context_length
         context = sum(it.cached_values * min(length, it.window or length) for it in attentions)
-        counts = parameters(shard), sum(it.cached_values for it in attentions), context
+        token = sum(it.cached_values for it in attentions)
+        sizes = weights.total(slots(shard, local=True), value_bytes), token * value_bytes, context * value_bytes
         state = 4 * sum(layer.recurrence.state_values for layer in shard.layers if layer.recurrence)
-        table.add_row(str(ranks), *(_size(count * value_bytes) for count in counts), *[_size(state)] * bool(state))
+        table.add_row(str(ranks), *map(_size, sizes), *[_size(state)] * bool(state))
     return table
 
 

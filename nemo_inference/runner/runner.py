@@ -31,6 +31,8 @@ class ModelRunner:
         whole, layout = checkpoint.architecture, settings.layout
         whole.shard(layout.tensor), whole.stages(layout.pipeline)  # they refuse a layout before any rank starts
         check_layout(checkpoint, layout.tensor)
+        if (stored := checkpoint.quantization) and settings.quantize != Quantize.NONE:
+            log.warning("--quantize %s rounds only the matrices that are not stored as %s", settings.quantize, stored)
         backend = backend or Backend(settings, checkpoint.dtype)
         self.warning = backend.warning
         if self.warning:

@@ -40,6 +40,17 @@ class Quantized:
         """In this form, which has a byte for each code."""
         return sum(part.nbytes for part in (self.codes, self.scales, self.offsets) if part is not None)
 
+    @property
+    def bits_per_weight(self) -> float:
+        """Once it is packed. Scales and offsets count 16 bits if those hold them exactly."""
+
+        def bits(part: Tensor) -> int:
+            is_short = any(torch.equal(part, part.to(it).float()) for it in (torch.float16, torch.bfloat16))
+            return (16 if is_short else 32) * part.shape[1]
+
+        extras = sum(bits(part) for part in (self.scales, self.offsets) if part is not None)
+        return BITS[self.kind] + extras / self.shape[1]
+
     def __len__(self) -> int:
         return len(self.codes)
 
@@ -92,12 +103,13 @@ class Quantized:
     def _regrouped(self, size: int, start: int, stop: int) -> "Quantized":
         """Some columns, in groups that each lie within one of ours."""
         groups = torch.arange(start, stop, size, device=self.scales.device) // self.group_size
-        offsets = None if self.offsets is None else self.offsets[:, groups]
+        offsets, size = None if self.offsets is None else self.offsets[:, groups], min(size, stop - start)
         return Quantized(self.kind, self.codes[:, start:stop], self.scales[:, groups], size, offsets, self.order)
 
 
-def plain(weight: Tensor | Quantized) -> Tensor:
-    return weight.dequantize() if isinstance(weight, Quantized) else weight
+def plain(weight: Tensor | Quantized, dtype: torch.dtype = torch.float32) -> Tensor:
+    """A quantised weight's values in `dtype`, and any other as it is."""
+    return weight.dequantize().to(dtype) if isinstance(weight, Quantized) else weight
 
 
 def pad_rows(matrix: Tensor | Quantized, count: int) -> Tensor | Quantized:

@@ -37,7 +37,7 @@ _TEXT_ONLY = {
     "qwen3_5_moe": "qwen3_5_moe_text",
 }
 _TOWERS = ("vision_tower.", "visual.", "multi_modal_projector.", "embed_vision.", "audio_tower.", "embed_audio.")
-_REQUIRED = {"quantization_config": None, "is_causal": True, "dual_chunk_attention_config": None}
+_REQUIRED = {"is_causal": True, "dual_chunk_attention_config": None}
 
 
 class ModelConfig(NamedTuple):
@@ -65,6 +65,7 @@ def _parse(values: dict[str, Any]) -> tuple[Family, Any]:
     _check_kind(kind := values.get("model_type"), [*FAMILIES, *VISIONS, *_TEXT_ONLY])
     if is_text_only := kind in _TEXT_ONLY and (kind not in FAMILIES or "text_config" in values):
         values = _language_model(values)
+    values.pop("quantization_config", None)  # which `read_scheme` reads
     check_layer_count(values)
     config = AutoConfig.for_model(**values)
     _check_kind((text := config.get_text_config()).model_type, [*FAMILIES])

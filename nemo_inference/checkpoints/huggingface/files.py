@@ -2,8 +2,9 @@
 
 import json
 from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -18,6 +19,15 @@ DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 SAFETENSORS_FILE, PICKLE_FILE = "model.safetensors", "pytorch_model.bin"
 _MOST_HEADER_MIB = 100
 _INDEX = ".index.json"
+_MOST_HEADER_BYTES = 100_000_000  # as the format has it
+_QUANTIZED_DTYPES = {
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E8M0": torch.uint8,
+    "U8": torch.uint8,
+    "I8": torch.int8,
+    "I32": torch.int32,
+    "I64": torch.int64,
+}
 _DTYPE_NAMES = {str(dtype).removeprefix("torch."): name for name, dtype in DTYPES.items()}
 
 
@@ -33,10 +43,25 @@ class Entry(NamedTuple):
         """`index` has a slice for each of the first axes."""
         if self.pickled is not None:
             return _read_part(self.pickled, index)
-        # Opened for each read: a mapped file's pages count as this process's memory until it is closed.
-        with safe_open(self.file, "pt") as file:
-            part: Tensor = file.get_slice(self.name)[index] if index else file.get_tensor(self.name)
-            return part
+        # Mapped for each read: a mapped file's pages count as this process's memory until it is closed.
+        with explained(f"cannot read {self.name} in {self.file}"):
+            status = self.file.stat()
+            base, header = _header(self.file, status.st_ino, status.st_size, status.st_mtime_ns)
+            start, stop = (base + offset for offset in header[self.name]["data_offsets"])
+            if (header[self.name]["dtype"], tuple(header[self.name]["shape"])) != (self.dtype, self.shape):
+                raise StartupError("the file has changed")
+            dtype = (DTYPES | _QUANTIZED_DTYPES)[self.dtype]
+            octets = torch.from_file(str(self.file), shared=False, size=stop, dtype=torch.uint8)[start:]
+            return (octets.clone() if start % dtype.itemsize else octets).view(dtype).view(self.shape)[index]
+
+
+@lru_cache(maxsize=8)
+def _header(path: Path, *version: int) -> tuple[int, dict[str, Any]]:
+    """Where a safetensors file's values begin, and its tensors. The library would parse this again for each read,
+    which takes minutes in all if a file lists thousands of experts."""
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        return 8 + length, json.loads(file.read(min(length, _MOST_HEADER_BYTES)))
 
 
 def weights_file(folder: Path) -> str | None:

@@ -24,6 +24,7 @@ SMALL_FILES = [
     "chat_template.json",
     "config.json",
     "generation_config.json",
+    "hf_quant_config.json",
     "merges.txt",
     "preprocessor_config.json",
     "processor_config.json",

@@ -8,6 +8,7 @@ from operator import index
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import AutoTokenizer
 
 from nemo_inference.architecture import Architecture
@@ -15,9 +16,11 @@ from nemo_inference.checkpoints.checkpoint import Checkpoint
 from nemo_inference.checkpoints.generation import listed_eos_ids, sampling_defaults
 from nemo_inference.checkpoints.huggingface import hub
 from nemo_inference.checkpoints.huggingface.config import VISIONS, read_model_config
-from nemo_inference.checkpoints.huggingface.files import SAFETENSORS_FILE, weights_file
+from nemo_inference.checkpoints.huggingface.files import DTYPES, SAFETENSORS_FILE, weights_file
+from nemo_inference.checkpoints.huggingface.schemes import read_scheme
 from nemo_inference.checkpoints.huggingface.weights import find_tensors
 from nemo_inference.checkpoints.names import OUTPUT, WORDS
+from nemo_inference.checkpoints.quantization import quantize
 from nemo_inference.checkpoints.rope import Rope
 from nemo_inference.checkpoints.vision.family import Vision
 from nemo_inference.errors import StartupError
@@ -44,13 +47,14 @@ def open_checkpoint(
     """The weights come last, so that a model that we or `check` refuse is not downloaded."""
     folder = hub.config_folder(model, revision)
     family, config, architecture, rope = read_model_config(folder, max_model_len)
+    scheme = read_scheme(folder)
     check(architecture)
     tokenizer = read_tokenizer(tokenizer_name or model, None if tokenizer_name else folder, config)
     vision = _open_vision(folder, config, tokenizer)
     is_processors = bool(vision or not tokenizer.source.chat_template) and _use_processors_template(folder, tokenizer)
     template = ChatTemplate(tokenizer, chat_template, wants_parts=bool(vision or is_processors) and not chat_template)
     generation = read_generation_config(folder, config)
-    tensors = find_tensors(weights := hub.weights_folder(model, folder, revision), family, architecture)
+    tensors = find_tensors(weights := hub.weights_folder(model, folder, revision), family, architecture, scheme)
     if architecture.vocab_size - tokenizer.size > MOST_PADDING:
         log.warning("the tokenizer has only %d of the model's %d ids", tokenizer.size, architecture.vocab_size)
     architecture = replace(
@@ -60,18 +64,22 @@ def open_checkpoint(
     )
     ends = {tokenizer.eos_id, *generation["eos_token_id"]}
     files = "safetensors" if weights_file(weights) == SAFETENSORS_FILE else weights_file(weights)
-    return Checkpoint(
+    if mixed := next((name for name, tensor in tensors.items() if tensor.is_mixed), None):
+        log.warning("only some parts of %s are quantised, so it and any like it are held dequantised", mixed)
+    checkpoint = Checkpoint(
         architecture,
         tokenizer,
         template,
         frozenset(id for id in ends if id is not None and 0 <= id < architecture.vocab_size),
-        tensors[WORDS + ".weight"].dtype,
+        tensors[WORDS + ".weight"].dtype or (config.dtype if config.dtype in DTYPES.values() else torch.bfloat16),
         tensors,
         rope=rope,
         format=f"Hugging Face {config.model_type}, {files}",
         vision=vision,
         generation_config=sampling_defaults(generation),
+        quantization=scheme.name,
     )
+    return quantize(checkpoint, scheme.rounding)
 
 
 def read_shape(model: str) -> tuple[Architecture, Rope | None, Any]:

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -15,10 +16,13 @@ from nemo_inference.architecture import Architecture
 from nemo_inference.checkpoints import names
 from nemo_inference.checkpoints.huggingface.family import Family, StoredModule
 from nemo_inference.checkpoints.huggingface.files import DTYPES, Entry, entries
+from nemo_inference.checkpoints.huggingface.quantized import QuantizedMatrix, Wanted, find_codes, find_quantized, without_extras
+from nemo_inference.checkpoints.huggingface.schemes import Scheme
 from nemo_inference.checkpoints.layout import Slot, slots
 from nemo_inference.errors import StartupError
 from nemo_inference.storage.files import Span
 from nemo_inference.storage.gathering import gather
+from nemo_inference.storage.quantized import Quantized, concatenate, plain
 from nemo_inference.storage.tensor import ALL
 
 _WRAPPERS = re.compile(r"^((model|language_model)\.)*")  # around the language model of a multimodal one
@@ -30,6 +34,10 @@ class StoredMatrix(NamedTuple):
     entry: Entry
     transposed: bool = False
     expert: int | None = None  # its place in a stack
+
+    @property
+    def entries(self) -> list[Entry]:
+        return [self.entry]
 
     def read(self, rows: range, columns: slice) -> Tensor:
         stack = () if self.expert is None else (slice(self.expert, self.expert + 1),)
@@ -47,39 +55,49 @@ class StoredMatrix(NamedTuple):
         return span.part(((self.expert or 0) * shape[is_stack] + rows[0]) * size, len(rows) * size)
 
 
-_Items = TypeVar("_Items", range, list[tuple[StoredMatrix, range]])
+_Run = tuple[StoredMatrix | QuantizedMatrix, range]
+_Items = TypeVar("_Items", range, list[_Run])
 
 
 @dataclass(frozen=True)
 class JoinedTensor:
     """Runs of rows from stored tensors, end to end."""
 
-    runs: list[tuple[StoredMatrix, range]]
+    runs: list[_Run]
 
     @classmethod
     def of(cls, entry: Entry) -> "JoinedTensor":
         return cls([(StoredMatrix(entry), range(entry.shape[0]))])
 
     @property
-    def dtype(self) -> torch.dtype:
-        return DTYPES[self.runs[0][0].entry.dtype]
+    def dtype(self) -> torch.dtype | None:
+        """None if it is quantised."""
+        return DTYPES.get(self.runs[0][0].entries[0].dtype)
 
-    def read(self, rows: slice = ALL, columns: slice = ALL) -> Tensor:
+    @cached_property
+    def is_mixed(self) -> bool:
+        """Whether only some of its runs are quantised. It then reads as plain, whichever rows are asked for."""
+        return len({type(matrix) for matrix, _ in self.runs}) > 1
+
+    def read(self, rows: slice = ALL, columns: slice = ALL) -> Tensor | Quantized:
         start, stop, _ = rows.indices(sum(len(run) for _, run in self.runs))
         runs = []
         for matrix, run in self.runs:
             if wanted := run[max(0, start) : max(0, stop)]:
                 runs.append((matrix, wanted))
             start, stop = start - len(run), stop - len(run)
-        first = self.runs[0][0]
-        spans = [span for it, run in runs if it.entry.dtype == first.entry.dtype and (span := it.span(run))]
-        if columns == ALL and 0 < len(spans) == len(runs):
-            return gather(spans, self.dtype).view(-1, *first.entry.shape[1 + (first.expert is not None) :])
-        parts = [matrix.read(run, columns) for matrix, run in runs]
-        return parts[0] if len(parts) == 1 else torch.cat(parts)
+        if self.is_mixed:
+            return torch.cat([plain(matrix.read(run, ALL))[:, columns] for matrix, run in runs])
+        first, stored = self.runs[0][0], [(it, run) for it, run in runs if isinstance(it, StoredMatrix)]
+        if columns == ALL and isinstance(first, StoredMatrix):
+            spans = [span for it, run in stored if it.entry.dtype == first.entry.dtype and (span := it.span(run))]
+            if 0 < len(spans) == len(runs):
+                shape = first.entry.shape[1 + (first.expert is not None) :]
+                return gather(spans, DTYPES[first.entry.dtype]).view(-1, *shape)
+        return concatenate([matrix.read(run, columns) for matrix, run in runs])
 
 
-def find_tensors(folder: Path, family: Family, shape: Architecture) -> dict[str, JoinedTensor]:
+def find_tensors(folder: Path, family: Family, shape: Architecture, scheme: Scheme) -> dict[str, JoinedTensor]:
     """Every tensor of the model. One that is missing, misshapen or left over is an error.
 
     As in transformers, a stored output layer that differs from the embedding is kept, tied or not.
@@ -91,15 +109,17 @@ def find_tensors(folder: Path, family: Family, shape: Architecture) -> dict[str,
     if any(name.endswith("experts.down_proj") for name in stored):
         family = replace(family, modules={**family.modules, **family.stacked})
     words, output = (f"{family.modules[name][0]}.weight" for name in (names.WORDS, names.OUTPUT))
-    if shape.tied_embeddings and output in stored:
-        if words not in stored or _equal(stored[words], stored[output]):
+    if shape.tied_embeddings and (output in stored or find_codes(stored, output)):
+        is_plain = not (find_codes(stored, words) or find_codes(stored, output))
+        if is_plain and (words not in stored or _equal(stored[words], stored[output])):
             stored.setdefault(words, stored.pop(output))
         else:
             shape = replace(shape, tied_embeddings=False)
-    tensors = {slot.name: _join(stored, family.sources(slot), slot, shape) for slot in slots(shape)}
-    used = {matrix.entry.name for tensor in tensors.values() for matrix, _ in tensor.runs}
-    if unused := [it.name for it in stored.values() if it.name not in used and not it.name.endswith(family.buffers)]:
-        raise StartupError(f"the weights hold {unused[0]}, for which config.json has no place")
+    tensors = {slot.name: _join(stored, scheme, family.sources(slot), slot, shape) for slot in slots(shape)}
+    used = {entry.name for tensor in tensors.values() for matrix, _ in tensor.runs for entry in matrix.entries}
+    others = (it for it in stored.values() if it.name not in used and not it.name.endswith(family.buffers))
+    if unused := without_extras(others, scheme):
+        raise StartupError(f"the weights hold {unused[0].name}, for which config.json has no place")
     return tensors
 
 
@@ -116,14 +136,13 @@ def first_rows(folder: Path, bases: tuple[str, ...], count: int) -> Iterator[Ten
     """Of each tensor whose name begins with one of `bases`, in the order of their names."""
     for entry in sorted(entries(folder), key=lambda entry: entry.name):
         if entry.name.startswith(bases):
-            yield JoinedTensor.of(entry).read(slice(0, count))
+            yield plain(JoinedTensor.of(entry).read(slice(0, count)))
 
 
 def _equal(first: Entry, second: Entry) -> bool:
     rows = range(first.shape[0])
-    one, other = JoinedTensor.of(first), JoinedTensor.of(second)
     runs = (slice(start, start + 4096) for start in rows[::4096])
-    return first.shape == second.shape and all(torch.equal(one.read(run), other.read(run)) for run in runs)
+    return first.shape == second.shape and all(torch.equal(first.read(run), second.read(run)) for run in runs)
 
 
 def _checked(stored: dict[str, Entry], name: str, expected: tuple[int, ...]) -> Entry:
@@ -136,16 +155,18 @@ def _checked(stored: dict[str, Entry], name: str, expected: tuple[int, ...]) -> 
     return entry
 
 
-def _join(stored: dict[str, Entry], sources: list[StoredModule], slot: Slot, shape: Architecture) -> JoinedTensor:
-    def find(source: StoredModule, rows: int) -> StoredMatrix:
+def _join(stored: dict[str, Entry], scheme: Scheme, sources: list[StoredModule], slot: Slot, shape: Architecture) -> JoinedTensor:
+    def find(source: StoredModule, rows: int) -> StoredMatrix | QuantizedMatrix:
+        name, expert = source.name.format(slot.expert), None if "{}" in source.name else slot.expert
+        experts = None if expert is None or slot.layer is None else shape.layers[slot.layer].experts
+        stack = (experts.num_experts,) if experts else ()
+        if len(slot.columns) == 1 and (codes := find_codes(stored, name)):
+            wanted = Wanted(name, (rows, slot.columns[0]), source.transposed, expert, *stack)
+            return find_quantized(stored, scheme, codes, wanted)
         size = (*slot.columns, rows) if source.transposed else (rows, *slot.columns)
-        if slot.expert is None or slot.layer is None or "{}" in source.name:
-            return StoredMatrix(_checked(stored, source.name.format(slot.expert), size), source.transposed)
-        experts = shape.layers[slot.layer].experts
-        assert experts
-        return StoredMatrix(_checked(stored, source.name, (experts.num_experts, *size)), source.transposed, slot.expert)
+        return StoredMatrix(_checked(stored, name, (*stack, *size)), source.transposed, expert)
 
-    def runs_of(source: StoredModule, rows: int) -> list[tuple[StoredMatrix, range]]:
+    def runs_of(source: StoredModule, rows: int) -> list[_Run]:
         theirs = slot._replace(parts=source.parts or (rows,), groups=source.groups)
         matrix, runs = find(source, theirs.shape[0]), [range(it.start, it.stop) for it in theirs.rows_of(source.part)]
         return [(matrix, run) for run in (_dealt(runs[0], slot.groups) if len(runs) == 1 else runs)]

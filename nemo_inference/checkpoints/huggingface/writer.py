@@ -15,12 +15,14 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from nemo_inference.architecture import Architecture
 from nemo_inference.checkpoints import names
 from nemo_inference.checkpoints.checkpoint import Checkpoint
+from nemo_inference.checkpoints.huggingface.compressed_writer import CompressedWriter
 from nemo_inference.checkpoints.huggingface.families import FAMILIES
 from nemo_inference.checkpoints.huggingface.family import Family
 from nemo_inference.checkpoints.huggingface.reader import load_tokenizer
 from nemo_inference.checkpoints.huggingface.version4 import add_version_4_keys
 from nemo_inference.checkpoints.layout import lost_options, slots
 from nemo_inference.errors import StartupError
+from nemo_inference.settings import Quantize
 from nemo_inference.storage.quantized import plain
 
 log = logging.getLogger(__name__)
@@ -29,7 +31,7 @@ SHARD_BYTES = 1 << 30
 _PROBES = ("Hello, world! It's 2024.", "  two spaces,\n\ta tab and a last space ", "naïve café, 東京 🙂")
 
 
-def write_huggingface(checkpoint: Checkpoint, folder: Path) -> None:
+def write_huggingface(checkpoint: Checkpoint, folder: Path, quantize: Quantize = Quantize.NONE) -> None:
     config = _config(checkpoint)
     family, tokenizer = FAMILIES[config.model_type], checkpoint.tokenizer
     config.save_pretrained(folder)
@@ -43,7 +45,10 @@ def write_huggingface(checkpoint: Checkpoint, folder: Path) -> None:
         log.warning("transformers does not cut every text as the original tokenizer does; one is %r", odd[0])
     for key in checkpoint.nemo_chat_formats:
         log.warning("a Hugging Face folder has no place for %s; for chat, serve it with --chat-template", key)
-    _write_shards(_tensors(checkpoint, family, family.describe(config)), folder)
+    compressed = None if quantize == Quantize.NONE else CompressedWriter(quantize, checkpoint.dtype)
+    _write_shards(_tensors(checkpoint, family, family.describe(config), compressed), folder)
+    if compressed:
+        compressed.finish(folder)
 
 
 def _write_generation_config(checkpoint: Checkpoint, folder: Path) -> None:
@@ -81,17 +86,21 @@ def _config(checkpoint: Checkpoint) -> Any:
     return configs[nearest]
 
 
-def _tensors(checkpoint: Checkpoint, family: Family, shape: Architecture) -> Iterator[tuple[str, Tensor]]:
+def _tensors(checkpoint: Checkpoint, family: Family, shape: Architecture, compressed: CompressedWriter | None) -> Iterator[tuple[str, Tensor]]:
     for slot in slots(shape):
         if stored := checkpoint.tensors.get(slot.name):
             parts = [
-                torch.cat([plain(stored.read(run)) for run in slot.rows_of(part)]) for part in range(len(slot.parts))
+                torch.cat([plain(stored.read(run), checkpoint.dtype) for run in slot.rows_of(part)]) for part in range(len(slot.parts))
             ]
         else:
             parts = [torch.zeros(rows, dtype=checkpoint.dtype) for rows in slot.parts]
         sources, base = family.sources(slot), "" if slot.module == names.OUTPUT else family.base
         for source, part in zip(sources, [torch.cat(parts)] if len(sources) < len(parts) else parts, strict=True):
-            yield base + source.name.format(slot.expert), (part.t() if source.transposed else part).contiguous()
+            name = base + source.name.format(slot.expert)
+            if compressed and not source.transposed:
+                yield from compressed.tensors(slot, name, part)
+            else:
+                yield name, (part.t() if source.transposed else part).contiguous()
 
 
 def _write_shards(tensors: Iterator[tuple[str, Tensor]], folder: Path) -> None:
