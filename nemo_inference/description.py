@@ -23,3 +23,4 @@ class Description:
     expert_bytes: int = 0  # of all the routed experts; `weight_bytes` has only one token's
     expert_share: float = 0  # of those bytes, which one token reads
     draft_model: str | None = None
+    weight_format: str = ""  # the kind that most of a token's weights in the layers have, if they are quantised

@@ -36,7 +36,8 @@ def measure(engine: Description) -> Hardware:
     native = native_module()
     assert native
     machine = native.Machine(engine.kernels, engine.threads * engine.ranks)
-    return Hardware(machine.bandwidth(), machine.peak(engine.dtype if engine.quantize == "none" else engine.quantize))
+    kind = engine.weight_format or (engine.dtype if engine.quantize == "none" else engine.quantize)
+    return Hardware(machine.bandwidth(), machine.peak(kind))
 
 
 def steps(lengths: Lengths, callers: int, shared: int) -> Iterator[tuple[int, int]]:

@@ -28,14 +28,16 @@ def rounded_kind(slot: Slot, choice: Quantize) -> Kind | None:
     return "int8" if choice == Quantize.INT4 and slot.layer is None else cast(Kind, str(choice))
 
 
-def quantize(checkpoint: Checkpoint, choice: Quantize, device: torch.device | None = None) -> Checkpoint:
+def quantize(
+    checkpoint: Checkpoint, choice: Quantize, device: torch.device | None = None, threads: int = 1
+) -> Checkpoint:
     """Its matrices are rounded on `device` as they are read. Those that are stored quantised keep their values."""
-    if choice == Quantize.NONE:
+    if choice == Quantize.NONE or checkpoint.rounding != Quantize.NONE:
         return checkpoint
     tensors = dict(checkpoint.tensors)
     for slot in slots(checkpoint.architecture):
         if kind := rounded_kind(slot, choice):
-            tensors[slot.name] = _Rounded(tensors[slot.name], kind, slot.columns[0], device)
+            tensors[slot.name] = _Rounded(tensors[slot.name], kind, slot.columns[0], device, threads)
     return replace(checkpoint, tensors=tensors, rounding=choice)
 
 
@@ -45,6 +47,7 @@ class _Rounded:
     kind: Kind
     inputs: int
     device: torch.device | None
+    threads: int
 
     def read(self, rows: slice = ALL, columns: slice = ALL) -> Tensor | Quantized:
         """Whole groups are rounded, so that a rank gets its part of what a single rank would hold."""
@@ -55,7 +58,7 @@ class _Rounded:
         first, last = start - start % size, min(self.inputs, stop + -stop % size)
         weight = self.stored.read(rows, ALL if last - first == self.inputs else slice(first, last))
         if not isinstance(weight, Quantized):
-            weight = round_matrix(weight.to(self.device), self.kind)
+            weight = round_matrix(weight.to(self.device), self.kind, self.threads)
         elif self.device:
             weight = weight.to(self.device)
         return weight.columns(slice(start - first, stop - first))
@@ -88,6 +91,11 @@ class WeightSizes:
     def total(self, tensors: Iterable[Slot], plain_bytes: float) -> int:
         """In bytes, with `plain_bytes` for each value that is not quantised."""
         return round(sum(math.prod(slot.shape) * self._bytes(slot, plain_bytes) for slot in tensors))
+
+    def mean(self, tensors: Iterable[Slot], plain_bytes: float) -> float:
+        """The bytes of one value."""
+        tensors = list(tensors)
+        return self.total(tensors, plain_bytes) / max(1, sum(math.prod(slot.shape) for slot in tensors))
 
     def _bytes(self, slot: Slot, plain_bytes: float) -> float:
         if not (kind := self.kind(slot)):

@@ -27,7 +27,9 @@ def convert(
     tokenizer: TokenizerName = None,
     hparams_file: HparamsFile = None,
     revision: Revision = None,
-    quantize: Annotated[Quantize, typer.Option(help="Round the weights, and save them as compressed-tensors.")] = Quantize.NONE,
+    quantize: Annotated[
+        Quantize, typer.Option(help="Round the weights, and save them as compressed-tensors.")
+    ] = Quantize.NONE,
 ) -> None:
     """Write a model as a .nemo archive or a Hugging Face folder."""
     output = Path(os.path.abspath(os.path.expanduser(output)))
@@ -42,7 +44,9 @@ def convert(
         if checkpoint.quantization and quantize != Quantize.NONE:
             raise StartupError(f"{model} is already quantised, as {checkpoint.quantization}; leave --quantize out")
         if checkpoint.quantization:
-            log.warning("the quantised weights are written dequantised, as %s", str(checkpoint.dtype).removeprefix("torch."))
+            log.warning(
+                "the quantised weights are written dequantised, as %s", str(checkpoint.dtype).removeprefix("torch.")
+            )
         checkpoint.show_progress(checkpoint.architecture, range(checkpoint.architecture.num_layers))
         from safetensors import SafetensorError
 

@@ -98,6 +98,7 @@ class LoadedModel:
         arithmetic = {
             "dtype": engine.dtype,
             "quantisation": engine.quantize,
+            "stored quantisation": self.checkpoint.quantization or "none",
             "tensor-parallel size": self.settings.tensor_parallel,
             "expert parallelism": self.settings.expert_parallel,
             "kernels": f"{engine.kernels} on {device}",

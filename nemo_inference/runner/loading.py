@@ -7,6 +7,8 @@ from dataclasses import replace
 import torch
 
 from nemo_inference.checkpoints.checkpoint import Checkpoint
+from nemo_inference.checkpoints.layout import slots
+from nemo_inference.checkpoints.quantization import WeightSizes
 from nemo_inference.errors import StartupError
 from nemo_inference.host import usable_memory
 from nemo_inference.kernels.cuda.requirements import WITHOUT_TRITON
@@ -46,7 +48,10 @@ def load_stage(
     """Also gives the size that every rank's cache has, in the memory that a `draft` model leaves."""
     whole, tp_group, pipe = checkpoint.architecture, *_connect(settings, ranks)
     layers = whole.stages(settings.pipeline_parallel)[ranks.coordinates.stage]
-    memory = GpuMemory(settings, whole, kernels.dtype, kernels.device) if kernels.device.type == "cuda" else None
+    memory = None
+    if kernels.device.type == "cuda":
+        value_bytes = WeightSizes(checkpoint).mean(slots(whole), kernels.dtype.itemsize)
+        memory = GpuMemory(settings, whole, value_bytes, kernels.device)
     with memory.explained() if memory else nullcontext():
         if kernels.needs_check:
             assert isinstance(kernels, EagerKernels)

@@ -52,9 +52,9 @@ def cache_size(settings: Settings, shape: Architecture, unit: CacheSize, usual: 
     return CacheSize(blocks, states)
 
 
-def too_large(whole: Architecture, dtype: torch.dtype, layout: Layout, free: int, fraction: float) -> StartupError:
+def too_large(whole: Architecture, layout: Layout, free: int, fraction: float, value_bytes: float) -> StartupError:
     def weights(layout: Layout) -> int:
-        return rank_parameters(whole, layout.tensor, layout.pipeline) * dtype.itemsize
+        return round(rank_parameters(whole, layout.tensor, layout.pipeline) * value_bytes)
 
     ranks, sizes = (
         layout.tensor * layout.pipeline,
@@ -66,7 +66,7 @@ def too_large(whole: Architecture, dtype: torch.dtype, layout: Layout, free: int
     if better := next(fitting, None):
         flags = f"--tensor-parallel {better.tensor}" + f" --pipeline-parallel {better.pipeline}" * (better.pipeline > 1)
         remedies.append(f"{flags} would leave {_gib(weights(better))} of weights on each")
-    if dtype == torch.float32:
+    if value_bytes == 4:
         remedies.append("--dtype bfloat16 would halve them")
     return StartupError(
         f"the model does not fit: each of {ranks} GPU(s) needs {_gib(weights(layout))} for weights, and more for a "
@@ -79,17 +79,15 @@ def too_large(whole: Architecture, dtype: torch.dtype, layout: Layout, free: int
 class GpuMemory:
     """One rank's allowance: a fraction of what its GPU had free before the weights came."""
 
-    def __init__(self, settings: Settings, whole: Architecture, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(self, settings: Settings, whole: Architecture, value_bytes: float, device: torch.device) -> None:
+        """`value_bytes` is the mean size of a weight."""
         self._settings = settings
         self._whole = whole
         self._device = device
         free, fraction = self._free(), settings.gpu_memory_fraction or GPU_MEMORY_FRACTION
         self._spared = int((1 - fraction) * free)
-        self._error = too_large(whole, dtype, settings.layout, free, fraction)
-        if (
-            rank_parameters(whole, settings.tensor_parallel, settings.pipeline_parallel) * dtype.itemsize
-            > fraction * free
-        ):
+        self._error = too_large(whole, settings.layout, free, fraction, value_bytes)
+        if rank_parameters(whole, settings.tensor_parallel, settings.pipeline_parallel) * value_bytes > fraction * free:
             raise self._error
 
     @contextmanager

@@ -8,7 +8,7 @@ import torch
 from nemo_inference import __version__
 from nemo_inference.checkpoints.checkpoint import Checkpoint
 from nemo_inference.checkpoints.fingerprint import weights_fingerprint
-from nemo_inference.checkpoints.quantization import check_layout, quantize
+from nemo_inference.checkpoints.quantization import WeightSizes, check_layout, quantize
 from nemo_inference.kernels.choice import Backend
 from nemo_inference.kernels.interface import Kernels
 from nemo_inference.model.cache_groups import cache_groups
@@ -32,7 +32,8 @@ class ModelRunner:
         whole.shard(layout.tensor), whole.stages(layout.pipeline)  # they refuse a layout before any rank starts
         check_layout(checkpoint, layout.tensor)
         if (stored := checkpoint.quantization) and settings.quantize != Quantize.NONE:
-            log.warning("--quantize %s rounds only the matrices that are not stored as %s", settings.quantize, stored)
+            effect = "rounds only the other matrices" if checkpoint.rounding == Quantize.NONE else "has no effect"
+            log.warning("the model is stored as %s, so --quantize %s %s", stored, settings.quantize, effect)
         backend = backend or Backend(settings, checkpoint.dtype)
         self.warning = backend.warning
         if self.warning:
@@ -44,7 +45,9 @@ class ModelRunner:
             draft = open_draft(settings, checkpoint, backend, ranks)
             if ranks.size > 1:
                 ranks.connect(_facts(checkpoint, settings, kernels))
-            rounded = quantize(checkpoint, settings.quantize, ranks.device)
+            threads = max(1, ranks.threads // torch.get_num_threads())  # of our own, each with all of torch's
+            rounded = quantize(checkpoint, settings.quantize, ranks.device, threads)
+            self.weight_sizes = WeightSizes(rounded)
             self.stage, cache = load_stage(rounded, settings, kernels, ranks, step_tokens, draft)
             ranks.barrier()
         self.commands = RankCommands(ranks)

@@ -156,7 +156,6 @@ def test_experts_may_be_saved_stacked(saved, name):
         ("nemotron_h", "time_step_limit", [0.0, 0.1]),
         ("qwen3_5", "attn_output_gate", False),
         ("granite", "partial_rotary_factor", 0.5),
-        *((name, "quantization_config", {"quant_method": "hqq"}) for name in families.ALL),
     ],
 )
 def test_an_option_that_we_lack_is_refused_by_name(tmp_path, name, option, value):

@@ -13,6 +13,7 @@ from nemo_inference.kernels.reference import TorchKernels
 from nemo_inference.model.shard import Shard
 from nemo_inference.settings import Quantize
 from nemo_inference.storage.quantized import Quantized, concatenate, pad_rows, plain
+from nemo_inference.storage.rounding import round_matrix
 from tests.support.shapes import all_logits, build, random_architecture, random_checkpoint, random_prompts
 
 CHOICES = Quantize.INT8, Quantize.INT4, Quantize.FP8
@@ -76,3 +77,24 @@ def test_the_torch_back_end_multiplies_by_the_dequantised_values(choice, seed):
         all_logits(build(TorchKernels(torch.float32, torch.device("cpu")), it), prompts) for it in (rounded, dense)
     )
     torch.testing.assert_close(ours, expected)
+
+
+def test_int4_has_less_error_than_rounding_to_the_largest_weight_and_does_not_shrink():
+    weight = torch.randn(64, 512, generator=torch.Generator().manual_seed(0)) / 50
+    groups = weight.view(-1, 32)
+    steps = groups.gather(1, groups.abs().argmax(1, keepdim=True)) / -8  # as GGUF's Q4_0
+    rounded = round_matrix(weight, "int4")
+    error = rounded.dequantize() - weight
+    assert error.square().sum() < 0.93 * ((groups / steps).round().clamp(-8, 7) * steps - groups).square().sum()
+    assert (error * weight).sum().abs() < 1e-3 * weight.square().sum()
+    assert all(torch.equal(rounded.scales, rounded.scales.to(it).float()) for it in (torch.float16, torch.bfloat16))
+
+
+@pytest.mark.parametrize("kind", CHOICES)
+def test_a_rows_bits_depend_on_neither_its_company_nor_the_threads(kind):
+    weight = torch.randn(700, 200, generator=torch.Generator().manual_seed(0))
+    weight[3], weight[4, 0] = 0, torch.nan
+    whole = round_matrix(weight, kind, threads=3).dequantize()
+    assert not whole[3].any()
+    assert whole[4].isnan().any()
+    assert torch.equal(whole[5:], torch.cat([round_matrix(part, kind).dequantize() for part in weight[5:].split(37)]))

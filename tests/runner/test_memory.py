@@ -26,7 +26,7 @@ def free(monkeypatch):
 
 
 def memory(shape, dtype=torch.bfloat16, **settings):
-    return GpuMemory(Settings(**settings), SHAPES[shape], dtype, torch.device("cuda"))
+    return GpuMemory(Settings(**settings), SHAPES[shape], dtype.itemsize, torch.device("cuda"))
 
 
 def test_the_built_in_shapes_have_the_published_sizes():

@@ -2,9 +2,8 @@
 
 import json
 from collections.abc import Iterator
-from functools import lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -19,8 +18,7 @@ DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 SAFETENSORS_FILE, PICKLE_FILE = "model.safetensors", "pytorch_model.bin"
 _MOST_HEADER_MIB = 100
 _INDEX = ".index.json"
-_MOST_HEADER_BYTES = 100_000_000  # as the format has it
-_QUANTIZED_DTYPES = {
+READABLE = DTYPES | {  # with what quantised matrices are stored in
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E8M0": torch.uint8,
     "U8": torch.uint8,
@@ -44,24 +42,12 @@ class Entry(NamedTuple):
         if self.pickled is not None:
             return _read_part(self.pickled, index)
         # Mapped for each read: a mapped file's pages count as this process's memory until it is closed.
+        # safetensors would parse the header each time, which takes minutes in all for thousands of experts.
+        assert self.span
+        start, dtype = self.span.start, READABLE[self.dtype]
         with explained(f"cannot read {self.name} in {self.file}"):
-            status = self.file.stat()
-            base, header = _header(self.file, status.st_ino, status.st_size, status.st_mtime_ns)
-            start, stop = (base + offset for offset in header[self.name]["data_offsets"])
-            if (header[self.name]["dtype"], tuple(header[self.name]["shape"])) != (self.dtype, self.shape):
-                raise StartupError("the file has changed")
-            dtype = (DTYPES | _QUANTIZED_DTYPES)[self.dtype]
-            octets = torch.from_file(str(self.file), shared=False, size=stop, dtype=torch.uint8)[start:]
-            return (octets.clone() if start % dtype.itemsize else octets).view(dtype).view(self.shape)[index]
-
-
-@lru_cache(maxsize=8)
-def _header(path: Path, *version: int) -> tuple[int, dict[str, Any]]:
-    """Where a safetensors file's values begin, and its tensors. The library would parse this again for each read,
-    which takes minutes in all if a file lists thousands of experts."""
-    with path.open("rb") as file:
-        length = int.from_bytes(file.read(8), "little")
-        return 8 + length, json.loads(file.read(min(length, _MOST_HEADER_BYTES)))
+            octets = torch.from_file(str(self.file), False, start + self.span.size, dtype=torch.uint8)[start:]
+        return (octets.clone() if start % dtype.itemsize else octets).view(dtype).view(self.shape)[index]
 
 
 def weights_file(folder: Path) -> str | None:

@@ -2,13 +2,13 @@
 
 import logging
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from nemo_inference.checkpoints.huggingface.files import DTYPES, Entry
+from nemo_inference.checkpoints.huggingface.files import DTYPES, READABLE, Entry
 from nemo_inference.checkpoints.huggingface.schemes import Form, Scheme
 from nemo_inference.errors import StartupError
 from nemo_inference.storage.quantized import BITS, Quantized, unpack_nibbles
@@ -101,7 +101,8 @@ class QuantizedMatrix:
             return codes
         if self.scales.entry.dtype not in (*DTYPES, "F8_E4M3", *_EXPONENTS):
             return self.scales.entry
-        return next((array.entry for array, shape in self._arrays() if not array.holds(*shape)), None)
+        misfits = (it for it, shape in self._arrays() if it.entry.dtype not in READABLE or not it.holds(*shape))
+        return next((array.entry for array in misfits), None)
 
     def read(self, rows: range, columns: slice) -> Quantized:
         inputs, (height, size), groups = self.shape[1], self._block, self._grid[1]
@@ -191,7 +192,8 @@ class Wanted(NamedTuple):
 def find_quantized(stored: Mapping[str, Entry], scheme: Scheme, codes: Entry, wanted: Wanted) -> QuantizedMatrix:
     if not scheme.forms:
         raise StartupError(f"{codes.name} is stored as {codes.dtype}, but config.json has no quantization_config")
-    matrices = [_assembled(stored, scheme, codes, wanted, form) for form in scheme.forms]
+    finder = _Finder(stored, scheme, codes, wanted)
+    matrices = list(map(finder.awq_or_gptq if codes.name.endswith("qweight") else finder.other, scheme.forms))
     matrix = next((it for it in matrices if not it.misfit()), matrices[0])
     unstacked = (entry for entry in matrix.entries if wanted.stack and entry.shape[:1] != (wanted.stack,))
     if misfit := matrix.misfit() or next(unstacked, None):
@@ -203,41 +205,53 @@ def find_quantized(stored: Mapping[str, Entry], scheme: Scheme, codes: Entry, wa
     return matrix
 
 
-def _assembled(stored: Mapping[str, Entry], scheme: Scheme, codes: Entry, wanted: Wanted, form: Form) -> QuantizedMatrix:
-    name, shape, transposed, expert, _ = wanted
-    bits, module = BITS[form.kind], name.removesuffix("weight")
+class _Finder(NamedTuple):
+    """Looks for the tensors beside a matrix's codes."""
 
-    def optional(name: str) -> _Array | None:
-        return _Array(stored[name], expert) if name in stored else None
+    stored: Mapping[str, Entry]
+    scheme: Scheme
+    codes: Entry
+    wanted: Wanted
 
-    def required(*names: str) -> _Array:
-        if array := next(filter(None, map(optional, names)), None):
-            return array
-        raise StartupError(f"the weights lack {' or '.join(names)}, which {codes.name} needs")
+    def awq_or_gptq(self, form: Form) -> QuantizedMatrix:
+        if self.scheme.method not in ("AWQ", "GPTQ"):
+            raise StartupError(f"{self.codes.name} belongs to AWQ or GPTQ, and config.json says {self.scheme.name}")
+        module, bits, is_awq = self.wanted.name.removesuffix("weight"), BITS[form.kind], self.scheme.method == "AWQ"
+        added = sum(1 << shift for shift in range(0, 32, bits)) * self.scheme.zeros_minus_one
+        return QuantizedMatrix(
+            form,
+            self.wanted.shape,
+            _Array(self.codes, self.wanted.expert, True, bits, is_awq, is_awq),
+            self._required(module + "scales")._replace(transposed=True),
+            _Array(self._required(module + "qzeros").entry, self.wanted.expert, True, bits, True, is_awq, added),
+            group_index=self._optional(module + "g_idx"),
+        )
 
-    if codes.name.endswith("qweight"):
-        if scheme.method not in ("AWQ", "GPTQ"):
-            raise StartupError(f"{codes.name} belongs to AWQ or GPTQ, and config.json says {scheme.name}")
-        is_awq, ones = scheme.method == "AWQ", sum(1 << shift for shift in range(0, 32, bits))
-        zeros = _Array(required(module + "qzeros").entry, expert, True, bits, True, is_awq, ones * scheme.zeros_minus_one)
-        scales = required(module + "scales")._replace(transposed=True)
-        packed = _Array(codes, expert, True, bits, is_awq, is_awq)
-        return QuantizedMatrix(form, shape, packed, scales, zeros, group_index=optional(module + "g_idx"))
-    transposed &= not codes.name.endswith("_blocks")  # MXFP4's rows are outputs, whatever the plain tensor's are
-    is_packed = codes.dtype in ("I32", "U8")
-    points = (optional if any(it.symmetric for it in scheme.forms) else required)(name + "_zero_point")
-    if points and points.entry.dtype == "I32":
-        points = points._replace(bits=bits, packs_rows=True)
-    return QuantizedMatrix(
-        form,
-        shape,
-        _Array(codes, expert, transposed, bits * is_packed),
-        required(name + "_scale", name + "_scale_inv", name + "_scales")._replace(transposed=transposed),
-        points and points._replace(transposed=transposed),
-        optional(name + "_scale_2"),
-        optional(name + "_global_scale"),
-        optional(name + "_g_idx"),
-    )
+    def other(self, form: Form) -> QuantizedMatrix:
+        (name, shape, transposed, expert, _), bits, method = self.wanted, BITS[form.kind], self.scheme.method
+        transposed &= not self.codes.name.endswith("_blocks")  # MXFP4's rows are outputs, whatever the plain ones are
+        zeros = self._optional(name + "_zero_point", needed=not any(it.symmetric for it in self.scheme.forms))
+        if zeros:
+            zeros = zeros._replace(transposed=transposed, bits=bits * (zeros.entry.dtype == "I32"), packs_rows=True)
+        is_nvfp4 = name + "_scale" in self.stored and self.stored[name + "_scale"].dtype == "F8_E4M3"
+        return QuantizedMatrix(
+            form,
+            shape,
+            _Array(self.codes, expert, transposed, bits * (self.codes.dtype in ("I32", "U8"))),
+            self._required(name + "_scale", name + "_scale_inv", name + "_scales")._replace(transposed=transposed),
+            zeros,
+            self._optional(name + "_scale_2", needed=is_nvfp4 and method == "Model Optimizer"),
+            self._optional(name + "_global_scale", needed=is_nvfp4 and method == "compressed-tensors"),
+            self._optional(name + "_g_idx"),
+        )
+
+    def _optional(self, name: str, needed: bool = False) -> _Array | None:
+        return self._required(name) if needed or name in self.stored else None
+
+    def _required(self, *names: str) -> _Array:
+        if name := next((name for name in names if name in self.stored), None):
+            return _Array(self.stored[name], self.wanted.expert)
+        raise StartupError(f"the weights lack {' or '.join(names)}, which {self.codes.name} needs")
 
 
 def without_extras(unused: Iterable[Entry], scheme: Scheme) -> list[Entry]:
@@ -248,7 +262,11 @@ def without_extras(unused: Iterable[Entry], scheme: Scheme) -> list[Entry]:
     if scales := sorted({entry.name.rsplit(".", 1)[-1] for entry in unused if entry.name.endswith(_UNUSED)}):
         log.info("the stored scales for activations or the KV cache are not used: %s", ", ".join(scales))
     others = (entry for entry in unused if not entry.name.endswith(_UNUSED))
-    return [it for it in others if not (scheme.method == "GPTQ" and it.name.endswith(".bias") and not it.read().any())]
+    return [it for it in others if not (scheme.method == "GPTQ" and _is_zero_bias(it))]
+
+
+def _is_zero_bias(entry: Entry) -> bool:
+    return entry.name.endswith(".bias") and entry.dtype in DTYPES and not entry.read().any()
 
 
 def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:

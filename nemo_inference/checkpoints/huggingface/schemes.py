@@ -133,13 +133,15 @@ def _awq(values: Mapping[str, Any]) -> list[Form]:
 
 
 def _gptq_format(values: Mapping[str, Any]) -> object:
-    return "marlin" if values.get("is_marlin_format") else values.get("checkpoint_format") or values.get("format", "gptq")
+    return (
+        "marlin" if values.get("is_marlin_format") else values.get("checkpoint_format") or values.get("format", "gptq")
+    )
 
 
 def _gptq(values: Mapping[str, Any]) -> list[Form]:
     """`dynamic` changes the options of some modules."""
     _require("checkpoint_format", _gptq_format(values), "gptq", "gptq_v2")
-    variants = [{**values, **changes} for changes in ({}, *(values.get("dynamic") or {}).values())]
+    variants = [values, *({**values, **changes} for changes in (values.get("dynamic") or {}).values())]
     return [_integers(it, it.get("sym", True)) for it in variants]
 
 

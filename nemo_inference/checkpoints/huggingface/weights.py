@@ -16,7 +16,13 @@ from nemo_inference.architecture import Architecture
 from nemo_inference.checkpoints import names
 from nemo_inference.checkpoints.huggingface.family import Family, StoredModule
 from nemo_inference.checkpoints.huggingface.files import DTYPES, Entry, entries
-from nemo_inference.checkpoints.huggingface.quantized import QuantizedMatrix, Wanted, find_codes, find_quantized, without_extras
+from nemo_inference.checkpoints.huggingface.quantized import (
+    QuantizedMatrix,
+    Wanted,
+    find_codes,
+    find_quantized,
+    without_extras,
+)
 from nemo_inference.checkpoints.huggingface.schemes import Scheme
 from nemo_inference.checkpoints.layout import Slot, slots
 from nemo_inference.errors import StartupError
@@ -142,7 +148,8 @@ def first_rows(folder: Path, bases: tuple[str, ...], count: int) -> Iterator[Ten
 def _equal(first: Entry, second: Entry) -> bool:
     rows = range(first.shape[0])
     runs = (slice(start, start + 4096) for start in rows[::4096])
-    return first.shape == second.shape and all(torch.equal(first.read(run), second.read(run)) for run in runs)
+    is_alike = first.shape == second.shape and {first.dtype, second.dtype} <= DTYPES.keys()
+    return is_alike and all(torch.equal(first.read(run), second.read(run)) for run in runs)
 
 
 def _checked(stored: dict[str, Entry], name: str, expected: tuple[int, ...]) -> Entry:
@@ -155,7 +162,9 @@ def _checked(stored: dict[str, Entry], name: str, expected: tuple[int, ...]) -> 
     return entry
 
 
-def _join(stored: dict[str, Entry], scheme: Scheme, sources: list[StoredModule], slot: Slot, shape: Architecture) -> JoinedTensor:
+def _join(
+    stored: dict[str, Entry], scheme: Scheme, sources: list[StoredModule], slot: Slot, shape: Architecture
+) -> JoinedTensor:
     def find(source: StoredModule, rows: int) -> StoredMatrix | QuantizedMatrix:
         name, expert = source.name.format(slot.expert), None if "{}" in source.name else slot.expert
         experts = None if expert is None or slot.layer is None else shape.layers[slot.layer].experts

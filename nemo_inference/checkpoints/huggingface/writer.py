@@ -86,11 +86,14 @@ def _config(checkpoint: Checkpoint) -> Any:
     return configs[nearest]
 
 
-def _tensors(checkpoint: Checkpoint, family: Family, shape: Architecture, compressed: CompressedWriter | None) -> Iterator[tuple[str, Tensor]]:
+def _tensors(
+    checkpoint: Checkpoint, family: Family, shape: Architecture, compressed: CompressedWriter | None
+) -> Iterator[tuple[str, Tensor]]:
     for slot in slots(shape):
         if stored := checkpoint.tensors.get(slot.name):
             parts = [
-                torch.cat([plain(stored.read(run), checkpoint.dtype) for run in slot.rows_of(part)]) for part in range(len(slot.parts))
+                torch.cat([plain(stored.read(run), checkpoint.dtype) for run in slot.rows_of(part)])
+                for part in range(len(slot.parts))
             ]
         else:
             parts = [torch.zeros(rows, dtype=checkpoint.dtype) for rows in slot.parts]

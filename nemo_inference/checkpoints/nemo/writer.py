@@ -103,7 +103,11 @@ def _bands(checkpoint: Checkpoint, slot: Slot) -> Iterator[Tensor]:
     real = checkpoint.architecture.vocab_size if slot.module in (ours.WORDS, ours.OUTPUT) else rows
     step, dtype = max(1, CHUNK_BYTES // (4 * math.prod(slot.columns))), checkpoint.dtype
     for start in range(0, rows, step):
-        part = plain(stored.read(slice(start, min(start + step, real))), checkpoint.dtype) if stored and start < real else None
+        part = (
+            plain(stored.read(slice(start, min(start + step, real))), checkpoint.dtype)
+            if stored and start < real
+            else None
+        )
         dtype = dtype if part is None else part.dtype
         band = torch.zeros(min(step, rows - start), *slot.columns, dtype=dtype)
         if part is not None:
