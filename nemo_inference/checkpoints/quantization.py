@@ -31,8 +31,10 @@ def rounded_kind(slot: Slot, choice: Quantize) -> Kind | None:
 def quantize(
     checkpoint: Checkpoint, choice: Quantize, device: torch.device | None = None, threads: int = 1
 ) -> Checkpoint:
-    """Its matrices are rounded on `device` as they are read. Those that are stored quantised keep their values."""
-    if choice == Quantize.NONE or checkpoint.rounding != Quantize.NONE:
+    """Its matrices are rounded on `device` as they are read. Those that are stored quantised keep their values,
+    and a checkpoint that already has a rounding keeps that."""
+    choice = choice if checkpoint.rounding == Quantize.NONE else checkpoint.rounding
+    if choice == Quantize.NONE:
         return checkpoint
     tensors = dict(checkpoint.tensors)
     for slot in slots(checkpoint.architecture):
@@ -108,22 +110,23 @@ class WeightSizes:
 def check_layout(checkpoint: Checkpoint, ranks: int) -> None:
     """Refuse a tensor-parallel size that would cut a stored group where it cannot be cut."""
     forms = dict(stored_forms(checkpoint)) if ranks > 1 else {}
-    if forms and (slot := _miscut(checkpoint, forms, ranks)):
+    if forms and (slot := miscut(checkpoint, forms, ranks)):
+        uncut = "--pipeline-parallel" if slot.expert is None else "--expert-parallel"
         shuffled = " that are shuffled (act-order)" * (forms[slot].order is not None)
         raise StartupError(
             f"--tensor-parallel {ranks} cannot split the {slot.columns[0]} inputs of {slot.name}, which "
             f"{checkpoint.quantization} stores in groups of {forms[slot].group_size}{shuffled}; the sizes that can are "
-            f"{', '.join(map(str, tensor_parallel_sizes(checkpoint)))}, and --pipeline-parallel cuts no group"
+            f"{', '.join(map(str, tensor_parallel_sizes(checkpoint)))}, and {uncut} cuts no group"
         )
 
 
 def tensor_parallel_sizes(checkpoint: Checkpoint) -> list[int]:
     """Those that both the architecture and the stored groups allow."""
     forms, sizes = dict(stored_forms(checkpoint)), checkpoint.architecture.tensor_parallel_sizes()
-    return [size for size in sizes if not (forms and _miscut(checkpoint, forms, size))]
+    return [size for size in sizes if not (forms and miscut(checkpoint, forms, size))]
 
 
-def _miscut(checkpoint: Checkpoint, forms: dict[Slot, Quantized], ranks: int) -> Slot | None:
+def miscut(checkpoint: Checkpoint, forms: dict[Slot, Quantized], ranks: int) -> Slot | None:
     """The first of `forms` that so many tensor-parallel ranks cannot split."""
     shape = checkpoint.architecture
     pairs = zip(slots(shape), slots(shape.shard(ranks)), strict=True)
