@@ -70,6 +70,7 @@ setup(
         "jinja2>=3.1.6,<4",
         "llguidance>=1.9,<2",
         "megatron-core>=0.16.1,<0.21",  # 0.21 wants a process group even for a size of 1
+        "msgspec>=0.19,<1",
         "numpy>=1.26,<3",
         "omegaconf>=2.3,<3",
         "orjson>=3.9,<4",
@@ -88,7 +89,7 @@ setup(
         "tqdm>=4.66,<5",
         "transformers>=5.27,<6",
         "typer>=0.16,<1",
-        "waitress>=3.0.1,<4",
+        "waitress>=3.0.2,<3.1",  # server/connections.py subclasses its private classes
     ],
     extras_require={"chart": ["matplotlib>=3.8,<4"], "nemo": ["nemo_toolkit[common]>=3,<4", "tiktoken>=0.7,<1"]},
     entry_points={
