@@ -60,6 +60,7 @@ class Owner(NamedTuple):
     request: int
     tenant: str = ""  # only one tenant's queries share cached blocks
     background: bool = False  # gets only the capacity that live queries leave unused
+    streaming: bool = False  # its caller waits for each token
 
 
 _NOBODY = Owner("", 0)

@@ -23,17 +23,24 @@ class Admission:
         if caller.background:
             if queries > len(self._free_ids[True]):
                 raise QueueFullError(f"at most {self._background_capacity} background queries are held at once")
-        elif self._held[caller.client] + queries > caller.most_queries:
-            raise ClientFullError(f"a client may have {caller.most_queries} queries at once (--max-per-client)")
+        elif self.held(caller.client) + queries > caller.most_queries:
+            limit = f"{caller.most_queries} queries at once (--max-per-client)"
+            raise ClientFullError(f"a client may have {limit}, and those of its unread replies count")
         elif queries > len(self._free_ids[False]):
             raise QueueFullError(f"the server is full: it holds at most {self._capacity} queries at once")
 
     def take_id(self, owner: Owner) -> int:
-        self._held[owner.client] += not owner.background
+        self.charge(owner.client, not owner.background)
         return self._free_ids[owner.background].pop()
 
     def free_id(self, id: int, owner: Owner) -> None:
         self._free_ids[owner.background].append(id)
-        self._held[owner.client] -= not owner.background
-        if not self._held[owner.client]:
-            del self._held[owner.client]
+        self.charge(owner.client, -(not owner.background))
+
+    def held(self, client: str) -> int:
+        return self._held[client]
+
+    def charge(self, client: str, queries: int) -> None:
+        self._held[client] += queries
+        if not self._held[client]:
+            del self._held[client]

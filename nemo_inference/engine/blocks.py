@@ -36,6 +36,10 @@ class BlockPool:
     def is_unshared(self, block: int) -> bool:
         return self._ref_counts[block] == 1
 
+    def freed_by(self, blocks: Iterable[int]) -> int:
+        """How many blocks would be free that are not now, if these references were released."""
+        return sum(self._ref_counts[block] == count for block, count in Counter(blocks).items())
+
     def release(self, blocks: Sequence[int]) -> None:
         """A sequence's last block is evicted first, because it is of no use without those before it."""
         for block in reversed(blocks):

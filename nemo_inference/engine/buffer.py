@@ -20,6 +20,7 @@ from nemo_inference.engine.call import Call, Caller, QueryState
 from nemo_inference.engine.counts import Counts
 from nemo_inference.engine.pacing import StreamPacer
 from nemo_inference.engine.router import Drained, Order, Router
+from nemo_inference.engine.wakeups import let_others_go_first
 from nemo_inference.errors import QueryError, UnavailableError
 from nemo_inference.query import Output, Owner, Query, Ticket
 from nemo_inference.step import Step
@@ -27,6 +28,9 @@ from nemo_inference.step import Step
 # Asking each caller whether it has left takes a microsecond, so a long queue is not asked at every drain.
 _SHORT_QUEUE = 64
 _SWEEP_PAUSE_PER_QUERY = 0.0002
+
+# Requests that have been read, and wait for their threads, are part of the burst that the wait window is for.
+_BURST_SECONDS = 0.02
 
 _ANYONE = Caller()
 
@@ -69,7 +73,7 @@ class BatchBuffer:
     def put(self, queries: Sequence[Query], streaming: bool = False, caller: Caller = _ANYONE) -> Call:
         """Accept all of the queries, or none."""
         call = Call(self, caller, streaming)
-        owner = Owner(caller.client, next(self._requests), caller.tenant, caller.background)
+        owner = Owner(caller.client, next(self._requests), caller.tenant, caller.background, streaming)
         queries = [replace(query, owner=owner) for query in queries]
         with self._lock:
             self._admission.check(len(queries), caller)
@@ -92,14 +96,16 @@ class BatchBuffer:
 
         With `wait`, block until a query comes, and then for the wait window or until a batch is full.
         """
-        with self._lock:
-            inbox = self._router.inboxes[replica]
-            if wait:
+        inbox = self._router.inboxes[replica]
+        if wait:
+            with self._lock:
                 inbox.changed.wait_for(lambda: self._closed or inbox.pending.arrived or inbox.pending.order)
                 inbox.changed.wait_for(
                     lambda: not self.admits or inbox.pending.order or len(inbox.pending.arrived) >= self._batch_size,
                     inbox.first_arrival + self._wait_window - time.monotonic(),
                 )
+            let_others_go_first(_BURST_SECONDS * bool(self._wait_window))
+        with self._lock:
             if wait and inbox.pending.arrived:
                 self._counts.window.add(time.monotonic() - inbox.first_arrival)
             if time.monotonic() >= self._swept_at + (len(self._slots) - _SHORT_QUEUE) * _SWEEP_PAUSE_PER_QUERY:
@@ -116,7 +122,7 @@ class BatchBuffer:
                 if row.start < len(row.query.prompt) and (state := self._find(row.ticket)):
                     self._counts.record_prefill(state, time.monotonic())
 
-    def deliver(self, outputs: Sequence[Output]) -> None:
+    def deliver(self, outputs: Sequence[Output], step_seconds: float = 0) -> None:
         """An output whose ticket is no longer its id's current one is stale, and is dropped."""
         with self._lock:
             now = time.monotonic()
@@ -126,8 +132,15 @@ class BatchBuffer:
                     self._send(state, output)
                 else:
                     self._counts.stale_outputs += 1
-            self._pacer.flush_due(len(outputs), now)
+            relayed = self._pacer.flush_due(now, step_seconds)
             self._router.dispatch(now)
+        for call in relayed:
+            call.relay()
+
+    def mark_unread(self, call: Call, is_unread: bool) -> None:
+        with self._lock:
+            self._admission.charge(call.caller.client, call.ended * (is_unread - call.is_unread))
+            call.is_unread = is_unread
 
     def reissue(self, tickets: Iterable[Ticket]) -> dict[Ticket, Ticket]:
         """For a retry: tickets of a new generation, for the queries that are still awaited."""
@@ -222,4 +235,6 @@ class BatchBuffer:
                 self._router.remove(state)
             if self._held is not None:
                 self._query_ended.notify()
+            self._admission.charge(state.query.owner.client, state.call.is_unread)
             self._pacer.flush(state, time.monotonic())
+            state.call.ended += 1  # only now, so that whoever sees it finds the mail

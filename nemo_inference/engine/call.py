@@ -1,12 +1,14 @@
 """A caller's end of the batch buffer: who it is, its call, and the state of each of the call's queries."""
 
 import math
+import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from queue import Empty, SimpleQueue
+from queue import SimpleQueue
 from typing import Protocol
 
+from nemo_inference.engine.wakeups import Sleeper, this_thread
 from nemo_inference.errors import CancelledError, DeadlineError, QueryError
 from nemo_inference.query import Output, Query, Ticket
 
@@ -35,6 +37,8 @@ class _Buffer(Protocol):
 
     def expire(self) -> None: ...
 
+    def mark_unread(self, call: "Call", is_unread: bool) -> None: ...
+
 
 @dataclass(eq=False)
 class Call:
@@ -52,6 +56,11 @@ class Call:
     new_tokens: int = 0
     cached_tokens: dict[int, int] = field(default_factory=dict)  # prefix cache hits by query, from its first token on
     weight_version: str | None = None  # that all its queries run on; set before their first output
+    ended: int = 0  # of its queries, those that have left the buffer
+    is_unread: bool = False
+    _sleeper: Sleeper | None = None
+    _send_next: Callable[[], bool] | None = None
+    _relaying: threading.Lock = field(default_factory=threading.Lock)
 
     def __iter__(self) -> Iterator[tuple[int, list[Output]]]:
         unfinished = len(self.tickets)
@@ -75,15 +84,55 @@ class Call:
         return results
 
     def cancel(self) -> None:
-        self.buffer.end(self, CancelledError(_CANCELLED))
+        if self.ended < len(self.tickets):
+            self.buffer.end(self, CancelledError(_CANCELLED))
+
+    def mark_unread(self, is_unread: bool) -> None:
+        """While its reply is unread, its queries count against its client even after they have ended."""
+        self.buffer.mark_unread(self, is_unread)
+
+    def post(self, index: int, outputs: list[Output], needs_thread: bool) -> bool:
+        """Under the buffer's lock. Returns whether the mail is left for `relay`, and the caller is not woken."""
+        self.mailbox.put((index, outputs))
+        self.caller.on_mail()
+        if self._send_next and not needs_thread:
+            return True
+        self._wake()
+        return False
+
+    def lend(self, send_next: Callable[[], bool]) -> None:
+        """Sleep, while `relay` calls `send_next` for each mail. That takes one mail, or returns False to wake us."""
+        self._sleeper, self._send_next = this_thread(), send_next
+        self._sleep()
+        with self._relaying:
+            self._send_next = None
+
+    def relay(self) -> None:
+        """In the thread that delivers outputs, outside the buffer's lock."""
+        with self._relaying:
+            while self._send_next and not self.mailbox.empty():
+                if not self._send_next():
+                    self._wake()
+                    return
+
+    def _wake(self) -> None:
+        if sleeper := self._sleeper:
+            self._sleeper = None
+            sleeper.wake()
+
+    def _sleep(self) -> None:
+        self._sleeper = sleeper = this_thread()
+        if self.ended < len(self.tickets) and self.mailbox.empty():
+            deadline = self.caller.deadline
+            sleeper.sleep(None if deadline is None else max(0, deadline - time.monotonic()))
+        self._sleeper = None
 
     def _receive(self) -> tuple[int, list[Output]]:
-        deadline = self.caller.deadline
-        try:
-            return self.mailbox.get(timeout=None if deadline is None else max(0, deadline - time.monotonic()))
-        except Empty:  # the caller enforces its own deadline, so that it leaves even if a step is stuck
-            self.buffer.expire()
-            return self._receive()
+        while self.mailbox.empty():
+            self._sleep()
+            if self.mailbox.empty() and (self.caller.deadline or math.inf) <= time.monotonic():
+                self.buffer.expire()  # the caller enforces its own deadline, so that it leaves even if a step is stuck
+        return self.mailbox.get()
 
 
 @dataclass(slots=True, eq=False)
@@ -99,4 +148,4 @@ class QueryState:
     has_started: bool = False
     last_token_at: float | None = None
     unsent: list[Output] = field(default_factory=list)
-    sent_at: float = -math.inf
+    sent_at: float | None = None

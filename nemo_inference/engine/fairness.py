@@ -1,7 +1,7 @@
 """Fair scheduling: live work before background work, then equal shares for clients, then for a client's requests."""
 
 from collections import OrderedDict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, Generic, TypeVar
@@ -51,6 +51,10 @@ class FairQueue(Generic[T]):
     def next(self) -> T | None:
         clients = self._waiting[0] or self._waiting[1]
         return self._first_of(_least_served(clients)) if clients else None
+
+    def heads(self) -> Iterator[T]:
+        """The first waiting item of each live request."""
+        return (next(iter(request.waiting)) for client in self._waiting[0] for request in client.waiting)
 
     def start(self, item: T) -> None:
         self._dequeue(item)

@@ -1,14 +1,14 @@
-"""Stream pacing: when a query's outputs are handed to its caller's thread.
+"""Stream pacing: when a query's outputs are handed to its caller.
 
-Waking a thread takes the GIL and a core from the next step. So when steps have many outputs, each stream gets
-its tokens a few at a time, though its first and its last go at once. Any other query gets them all at its end.
+An event costs several times what a token costs. So among many streams each gets its tokens a few at a time, though
+its first and its last go at once. Any other query gets them all at its end.
 """
 
-from nemo_inference.engine.call import QueryState
+from nemo_inference.engine.call import Call, QueryState
 from nemo_inference.query import Output
 
-_INTERVAL_PER_OUTPUT = 0.005  # seconds between a stream's flushes, for each output of the step
-_LONGEST_INTERVAL = 0.15
+_GAP_PER_STREAM = 0.045 / 256  # seconds that a stream's events may be apart, for each stream with tokens to send
+_LONGEST_GAP = 0.2
 
 
 class StreamPacer:
@@ -20,13 +20,15 @@ class StreamPacer:
         if state.call.streaming:
             self._unflushed[state] = None
 
-    def flush(self, state: QueryState, now: float) -> None:
+    def flush(self, state: QueryState, now: float) -> bool:
+        """Returns whether the outputs are left for `Call.relay`."""
         self._unflushed.pop(state, None)
-        state.call.mailbox.put((state.index, state.unsent))
-        state.call.caller.on_mail()
+        outputs, is_first = state.unsent, state.sent_at is None
         state.unsent, state.sent_at = [], now
+        return state.call.post(state.index, outputs, is_first or outputs[-1].is_last)
 
-    def flush_due(self, step_outputs: int, now: float) -> None:
-        due = now - min(_INTERVAL_PER_OUTPUT * step_outputs, _LONGEST_INTERVAL)
-        for state in [state for state in self._unflushed if state.sent_at <= due]:
-            self.flush(state, now)
+    def flush_due(self, now: float, step_seconds: float) -> list[Call]:
+        """Flush the streams that cannot wait for another such step. Returns the calls to `relay`."""
+        due = now + step_seconds - min(_GAP_PER_STREAM * len(self._unflushed), _LONGEST_GAP)
+        states = [state for state in self._unflushed if state.sent_at is None or state.sent_at <= due]
+        return [state.call for state in states if self.flush(state, now)]

@@ -1,6 +1,7 @@
 """One replica's work: drain the buffer, run a step, deliver its outputs, and recover from failed steps."""
 
 import logging
+import time
 from collections import deque
 from concurrent.futures import InvalidStateError
 from contextlib import suppress
@@ -25,6 +26,7 @@ class ReplicaLoop:
         self._suspects: list[set[Ticket]] = []  # halves of failed steps; each is retried alone, the last first
         self._max_step_tokens = scheduler.step_tokens
         self._good_steps = 0
+        self._busy_since = 0.0  # when the runner turned to its oldest step
 
     @property
     def idle(self) -> bool:
@@ -61,6 +63,8 @@ class ReplicaLoop:
         """Submit a step, and collect the oldest in flight, which is the same one if the runner's depth is 1."""
         step, runner, in_flight = self._scheduler.plan(suspects) if submits else [], self._runner, self._in_flight
         steps = [*in_flight, step]
+        if not in_flight:
+            self._busy_since = time.monotonic()
         try:
             if step:
                 self._buffer.count_step(step)
@@ -68,7 +72,7 @@ class ReplicaLoop:
                 in_flight.append(step)
             if not in_flight or (step and not suspects and len(in_flight) < runner.depth):
                 return
-            in_flight.popleft()
+            oldest = in_flight.popleft()
             outputs = runner.collect()
         except FatalError:
             raise
@@ -80,7 +84,10 @@ class ReplicaLoop:
             self._abandon_steps()
             self._rewind([row for step in steps for row in step])
             return
-        self._buffer.deliver(self._scheduler.apply(outputs))
+        now = time.monotonic()
+        self._scheduler.step_times.record(oldest, now - self._busy_since)
+        self._buffer.deliver(self._scheduler.apply(outputs), now - self._busy_since)
+        self._busy_since = now
         if suspects and (behind := set(filter(self._scheduler.is_recovering, suspects))) and step:
             self._suspects.append(behind)  # among the others, a bad query would again make them all start over
         self._good_steps += 1

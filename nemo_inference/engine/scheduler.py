@@ -10,6 +10,7 @@ waits unless they cost about the same, so both the decoding sequences and the pr
 
 import logging
 from collections.abc import Container, Mapping, Sequence
+from itertools import islice
 
 from nemo_inference.engine.blocks import BlockPool
 from nemo_inference.engine.draft_proposer import DraftProposer
@@ -17,6 +18,7 @@ from nemo_inference.engine.fairness import FairQueue
 from nemo_inference.engine.sequence import TokenSequence
 from nemo_inference.engine.speculation import PromptLookup, Proposer
 from nemo_inference.engine.states import StatePool
+from nemo_inference.engine.step_time import StepTimes
 from nemo_inference.errors import NotFiniteError, StepError
 from nemo_inference.query import Output, Query, Ticket
 from nemo_inference.step import BLOCK_TOKENS, NO_STATE, DraftRunner, Row, StateSlots, Step, blocks_for
@@ -31,6 +33,10 @@ _LEAST_CHUNK = 32
 # the processor busy, since a new live query must wait for the step. Beside live work, it barely lengthens the step.
 _BACKGROUND_ALONE = 1 / 4
 _BACKGROUND_BESIDE = 1 / 32
+
+# A sequence may pass one that waits for blocks if it needs at most this part of them. So many are looked at in a step.
+_PASSING_SIZE = 1 / 4
+_PASSING_CANDIDATES = 64
 
 
 class Scheduler:
@@ -65,6 +71,9 @@ class Scheduler:
         self._sequences: dict[Ticket, TokenSequence] = {}
         self._queue: FairQueue[TokenSequence] = FairQueue()
         self._paused: dict[TokenSequence, None] = {}  # waiting again; they keep their blocks until others need them
+        self._overtaken: TokenSequence | None = None
+        self._overtakers: dict[TokenSequence, None] = {}
+        self.step_times = StepTimes()
 
     @property
     def idle(self) -> bool:
@@ -91,6 +100,9 @@ class Scheduler:
             self._queue.remove(sequence)
             self._paused.pop(sequence, None)
             self.proposer.forget(sequence)
+            self._overtakers.pop(sequence, None)
+            if sequence is self._overtaken:
+                self._overtaken, self._overtakers = None, {}
             sequence.release()
 
     def clear_cache(self) -> None:
@@ -226,6 +238,9 @@ class Scheduler:
             self.proposer.propose(decoding, spare)
         rows = [self._advance(sequence, 1) for sequence in decoding]
         budget -= len(rows)
+        if prompts and any(it.query.owner.streaming and it.has_output for it in self._queue.running):
+            scores_prompt = any(it.next_logit < len(it.query.prompt) - 1 for it in prompts)  # which costs twice as much
+            budget = min(budget, self.step_times.prompt_tokens(len(rows)) // (1 + scores_prompt))
         for sequence in self._queue.round_robin(prompts) if budget > 0 else ():
             sequence.match_prefix()
             rows.append(row := self._advance(sequence, budget))
@@ -266,14 +281,43 @@ class Scheduler:
 
     def _admit(self) -> None:
         """Start the sequences whose turn it is, while there is room for all their known tokens."""
+        if self._overtaken:
+            self._make_way(self._overtaken)
         while (sequence := self._queue.next()) and self._is_ready(sequence):
-            if self.running < self._batch_size and self._take_blocks(sequence):
-                self._paused.pop(sequence, None)
-                self._queue.start(sequence)
-            elif swap := self._queue.fair_swap():
-                self._pause(swap[1])
-            else:
-                return
+            if self._start(sequence):
+                continue
+            if not (swap := self._queue.fair_swap()):
+                return self._overtake(sequence)
+            self._pause(swap[1])
+        return None
+
+    def _start(self, sequence: TokenSequence) -> bool:
+        if self.running >= self._batch_size or not self._take_blocks(sequence):
+            return False
+        self._paused.pop(sequence, None)
+        self._queue.start(sequence)
+        if sequence is self._overtaken:
+            self._overtaken, self._overtakers = None, {}
+        return True
+
+    def _overtake(self, blocked: TokenSequence) -> None:
+        """Start much smaller sequences in the blocks that are too few for this one."""
+        if self.running >= self._batch_size or not self._pool.free:
+            return
+        most = _PASSING_SIZE * blocked.missing_blocks
+        for it in list(islice(self._queue.heads(), _PASSING_CANDIDATES)):
+            fits = it.missing_blocks <= min(most, self._pool.free) and (not self._states or self._states.free)
+            if fits and it is not blocked and self._is_ready(it) and self._start(it):
+                self._overtaken, self._overtakers[it] = self._overtaken or blocked, None
+
+    def _make_way(self, overtaken: TokenSequence) -> None:
+        """Start it as soon as only those that passed it are in its way, so that it starts no later for them."""
+        others = [it for it in {**self._overtakers, **self._paused} if it is not overtaken]
+        room = self._pool.free + self._pool.freed_by(block for it in others for block in it.table.held())
+        if self._is_ready(overtaken) and overtaken.missing_blocks <= room:
+            for sequence in [it for it in self._overtakers if it in self._queue.running]:
+                self._pause(sequence)
+            self._start(overtaken)
 
     def _take_blocks(self, sequence: TokenSequence) -> bool:
         """Get its state and all its missing blocks, or none. Prefix hits come first, and paused sequences' last."""

@@ -41,7 +41,12 @@ class TokenSequence:
     @property
     def length(self) -> int:
         """Including the token that a step in flight is sampling."""
-        return max(len(self.tokens), self.next_logit + 1)
+        known = len(self.tokens)
+        return known if known > self.next_logit else self.next_logit + 1
+
+    @property
+    def has_output(self) -> bool:
+        return len(self.tokens) > len(self.query.prompt)
 
     @property
     def uncomputed(self) -> int:
@@ -53,7 +58,7 @@ class TokenSequence:
 
     @property
     def missing_blocks(self) -> int:
-        return self.table.missing(self.length) if self.needs_step else 0
+        return self.table.missing(length) if (length := self.length) < self.max_length else 0
 
     @property
     def cached_tokens(self) -> int:
@@ -108,7 +113,8 @@ class TokenSequence:
         return matches
 
     def finish(self) -> Finish | None:
-        if self.tokens[-1] in self.query.stop_ids or any(rule(self.tokens) for rule in self.query.stop_rules):
+        rules = self.query.stop_rules
+        if self.tokens[-1] in self.query.stop_ids or (rules and any(rule(self.tokens) for rule in rules)):
             return Finish.STOP
         return Finish.LENGTH if len(self.tokens) >= self.max_length else None
 

@@ -141,7 +141,10 @@ class Generation:
         return self.call
 
     def stream(self) -> Iterator[tuple[int, list[Event]]]:
-        """A choice's index and its new events, which may be none, each time that the engine sends it outputs."""
+        """A choice's index and its new events, which may be none, each time that the engine sends it outputs.
+
+        A protocol's stream yields once for each of these, if only an empty string.
+        """
         for index, outputs in self.call:
             yield index, self._choices[index].add(outputs)
 

@@ -71,6 +71,14 @@ class Ledger:
             yield rows[0]
             position += 1
 
+    def answered(self) -> Iterator[tuple[bool, bytes]]:
+        """As `in_order`, but only the results that did not fail, whatever is missing between them."""
+        select = "SELECT position, line FROM results WHERE position > ? AND NOT failed ORDER BY position LIMIT 1"
+        position = -1
+        while rows := self._database.query(select, position):
+            [(position, line)] = rows
+            yield False, line
+
     def note(self, name: str) -> Any:
         rows = self._database.query("SELECT value FROM notes WHERE name = ?", name)
         return json.loads(rows[0][0]) if rows else None

@@ -1,18 +1,21 @@
 """Validates request bodies with pydantic, and turns its first error into one that names the field."""
 
 import logging
+import math
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, NoReturn, TypeVar
 
 import numpy as np
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, Tag, ValidationError
 
-from nemo_inference.errors import InvalidRequestError
+from nemo_inference.errors import InvalidRequestError, PromptTooLongError
 
 log = logging.getLogger(__name__)
 
 UNSUPPORTED = "this field is not supported"
 MAX_PARTS = 1 << 19  # arrays, objects and keys in a body
+MAX_LIST_LENGTH = 1 << 20  # or the model's longest prompt, if that is more
+_NOT_MARKS = bytes(set(range(256)) - set(b'"[]{:,'))
 _MOST_NESTING = 200  # pydantic's
 
 _JSON_WORDING = {  # what pydantic says when it validates JSON text
@@ -61,9 +64,9 @@ def from_parsed(schema: type[B], value: Mapping[str, object], wording: Mapping[s
         raise first_problem(error, wording=wording) from None
 
 
-def parse(schema: type[B], data: bytes) -> B:
+def parse(schema: type[B], data: bytes, longest_list: int = MAX_LIST_LENGTH) -> B:
     """A body is JSON, whatever its content type says."""
-    check_parts(data)
+    check_parts(data, longest_list)
     try:
         return schema.model_validate_json(data.decode("utf-8-sig"))
     except UnicodeDecodeError as error:
@@ -79,16 +82,25 @@ def log_refusal(error: InvalidRequestError) -> InvalidRequestError:
     return error
 
 
-def check_parts(data: bytes) -> None:
-    if len(data) > MAX_PARTS and (parts := _count_parts(data)) > MAX_PARTS:
+def check_parts(data: bytes, longest_list: float = math.inf) -> None:
+    """Counts without parsing, which for millions of parts would take gigabytes and hold the GIL for many seconds."""
+    if len(data) <= MAX_PARTS:
+        return
+    marks = _outside_strings(data)
+    if (parts := sum(marks.count(mark) for mark in b"[{:")) > MAX_PARTS:
         raise InvalidRequestError("body", f"it has {parts} arrays, objects and keys; the limit is {MAX_PARTS}")
+    if len(marks) > longest_list:
+        length = 1 + max(part.partition(b"]")[0].count(b",") for part in marks.split(b"["))
+        if length > longest_list:
+            raise PromptTooLongError("body", f"it has a list of {length} items; the limit is {longest_list}")
 
 
-def _count_parts(data: bytes) -> int:
-    """Counts without parsing, which for millions of parts would hold the GIL for many seconds."""
-    text = np.frombuffer(data.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
-    outside_strings = text[~np.logical_xor.accumulate(text == ord('"'))]
-    return sum(int(np.count_nonzero(outside_strings == mark)) for mark in b"[{:")
+def _outside_strings(data: bytes) -> bytes:
+    """The brackets, colons and commas that are in no string."""
+    if b"\\" in data:
+        data = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = np.frombuffer(data.translate(None, _NOT_MARKS), np.uint8)
+    return bytes(marks[~np.logical_xor.accumulate(marks == ord('"'))].tobytes())
 
 
 def first_problem(error: ValidationError, within: str = "", wording: Mapping[str, str] = {}) -> InvalidRequestError:

@@ -1,6 +1,7 @@
 """The Flask app."""
 
 from functools import cache, partial
+from typing import Any
 
 from flask import Flask, Response, request
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
@@ -10,6 +11,7 @@ from werkzeug.routing import BaseConverter, Rule
 from nemo_inference.errors import EngineStoppedError
 from nemo_inference.frontend.frontend import Frontend
 from nemo_inference.protocols.openai.batches.manager import Batches
+from nemo_inference.protocols.validation import MAX_LIST_LENGTH
 from nemo_inference.server import access, context, openapi
 from nemo_inference.server.admin_routes import admin_routes
 from nemo_inference.server.batch_routes import batch_routes, file_routes
@@ -19,7 +21,7 @@ from nemo_inference.server.metrics import Metrics
 from nemo_inference.server.page import routes as page
 from nemo_inference.server.policy import Policy
 from nemo_inference.server.routes import anthropic_routes, nemo_routes, openai_routes, response_routes
-from nemo_inference.server.wire import described, error_reply, reply
+from nemo_inference.server.wire import LONGEST_LIST, described, error_reply, reply
 
 
 class _Anything(BaseConverter):
@@ -29,9 +31,16 @@ class _Anything(BaseConverter):
     part_isolating = False
 
 
+class _App(Flask):
+    def ensure_sync(self, func: Any) -> Any:
+        """No view is a coroutine, and Flask would ask that of each hook in each request."""
+        return func
+
+
 def create_app(frontend: Frontend, policy: Policy, batches: Batches | None = None) -> Flask:
-    app = Flask(__name__, static_folder=None)
+    app = _App(__name__, static_folder=None)
     app.config["MAX_CONTENT_LENGTH"] = MAX_BODY_BYTES
+    app.config[LONGEST_LIST] = max(MAX_LIST_LENGTH, frontend.prompts.longest_prompt)
     app.url_map.converters["anything"] = _Anything
     app.register_error_handler(Exception, error_reply)
     numbers = Metrics(frontend.engine)

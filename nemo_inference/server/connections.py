@@ -1,24 +1,31 @@
-"""Limits on connections, which waitress leaves to us."""
+"""Waitress's connections, with the limits that it leaves to us and with fewer system calls for a reply."""
 
 import copy
 import json
 import logging
 import select
+import socket
+import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 from waitress.buffers import OverflowableBuffer
-from waitress.channel import HTTPChannel
+from waitress.channel import ClientDisconnected, HTTPChannel
 from waitress.parser import HTTPRequestParser
-from waitress.task import ErrorTask
+from waitress.task import ErrorTask, WSGITask
 from waitress.utilities import Error
 
+from nemo_inference.engine.call import Call
 from nemo_inference.protocols.ids import new_request_id
+from nemo_inference.server.poller import Poller, Refreshed
+from nemo_inference.server.unread import UnreadReplies
 
 log = logging.getLogger(__name__)
 
 REQUEST_ID = "X-Request-Id"
+CONNECTION = "nemo_inference.connection"  # in a request's environment
 MAX_BODY_BYTES = 32 << 20
 UPLOAD_PATH = "/v1/files"
 MAX_UPLOAD_BYTES = 1 << 30
@@ -41,19 +48,111 @@ class _Refusal(ErrorTask):
         super().execute()
 
 
-class Connection(HTTPChannel):
+class _Reply(WSGITask):
+    channel: Any
+    request: Any
+
+    def get_environment(self) -> Any:
+        environ = super().get_environment()
+        environ[CONNECTION] = self.channel
+        self.channel.may_chunk = self.version == "1.1"
+        return environ
+
+    def set_close_on_finish(self) -> None:
+        """Waitress would close the connection after every chunked reply."""
+        if self.wrote_header or not self.chunked_response or self.request.command == "HEAD":
+            super().set_close_on_finish()
+
+    def write(self, data: bytes) -> None:
+        """The head and the first bytes go out together."""
+        if self.wrote_header:
+            return super().write(data)
+        self.channel.gathered = parts = list[bytes]()
+        try:
+            super().write(data)
+        finally:
+            self.channel.gathered = None
+        self.channel.write_soon(b"".join(parts))
+        return None
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What all of a listener's connections share."""
+
+    may_upload: MayUpload
+    poller: Poller
+    unread: UnreadReplies
+
+
+class _ServerOfOne:
+    """Waitress's server as one connection sees it. Its trigger would wake the loop to look at every connection."""
+
+    def __init__(self, server: Any, pull_trigger: Callable[[], None]) -> None:
+        self._server, self.pull_trigger = server, pull_trigger
+
+    def __getattr__(self, name: str) -> Any:
+        setattr(self, name, value := getattr(self._server, name))
+        return value
+
+
+class Connection(HTTPChannel, Refreshed):
+    task_class = _Reply
     error_task_class = _Refusal
     _fileno: int | None
     unwanted = 0  # bytes of a refused body that are still to come
+    call: Call | None = None  # whose reply it is sending
+    gathered: list[bytes] | None = None
+    may_chunk = is_shed = False
 
-    def __init__(self, may_upload: MayUpload, server: Any, *arguments: Any, **options: Any) -> None:
-        self.may_upload = may_upload
+    def __init__(self, surroundings: Surroundings, server: Any, *arguments: Any, **options: Any) -> None:
+        self.may_upload, self._poller, self._unread = surroundings.may_upload, surroundings.poller, surroundings.unread
         # At its limit waitress would accept nobody, so the longest idle connection is closed.
         if len(server.active_channels) >= MAX_IDLE_CONNECTIONS:
             idle = [other for other in server.active_channels.values() if not other.is_busy]
             if len(idle) >= MAX_IDLE_CONNECTIONS:
                 min(idle, key=lambda other: other.last_activity).handle_close()
-        super().__init__(server, *arguments, **options)
+        super().__init__(_ServerOfOne(server, self.refresh), *arguments, **options)  # type: ignore[arg-type]
+        self.refresh()
+
+    def refresh(self) -> None:
+        self._poller.refresh(self)
+        self._unread.note(self)
+        if not self.is_busy:  # and so no thread is about to set it
+            self.call = None
+
+    def del_channel(self, map: Any = None) -> None:
+        self._poller.forget(self)
+        super().del_channel(map)
+        self._unread.note(self)
+
+    def write_soon(self, data: Any) -> int:
+        """What the socket takes at once goes through no buffer."""
+        if self.gathered is not None:
+            self.gathered.append(data)
+            return len(data)
+        with self.outbuf_lock:
+            rest = data
+            if self.connected and not self.total_outbufs_len and isinstance(data, bytes):
+                try:
+                    rest = data[self.socket.send(data) :]  # type: ignore[union-attr]
+                except OSError:  # waitress meets it again, and deals with it
+                    rest = data
+                self.last_activity = time.time()
+            if rest or not self.connected:
+                super().write_soon(rest)
+        return len(data)
+
+    def write_chunk(self, data: bytes) -> None:
+        """Of a chunked reply that has begun, from any thread. It does not block while nothing else is unsent."""
+        with suppress(ClientDisconnected):
+            self.write_soon(b"%X\r\n%s\r\n" % (len(data), data))
+
+    def shed(self) -> None:
+        """Hang up, from any thread."""
+        self.is_shed = True
+        with suppress(OSError, AttributeError):  # it is closed already
+            self.socket.shutdown(socket.SHUT_RDWR)  # type: ignore[union-attr]
 
     @property
     def is_busy(self) -> bool:

@@ -14,7 +14,7 @@ from nemo_inference.engine.call import Call, Caller
 from nemo_inference.frontend.generation import Generation
 from nemo_inference.frontend.semaphore import WeightedSemaphore
 from nemo_inference.protocols.ids import new_request_id, tenant_of
-from nemo_inference.server.connections import REQUEST_ID
+from nemo_inference.server.connections import CONNECTION, REQUEST_ID, Connection
 from nemo_inference.server.policy import Policy
 
 log = logging.getLogger(__name__)
@@ -29,6 +29,7 @@ class RequestContext:
     route: str  # the pattern, because the path is the caller's own text
     address: str
     policy: Policy
+    connection: Connection | None = None  # unless another WSGI server runs the app
     started: float = field(default_factory=time.monotonic)
     key: int | None = None
     body: object = None
@@ -53,6 +54,8 @@ class RequestContext:
         """Its queries are cancelled when the request ends."""
         self.call = generation.submit(streaming)
         self.held.callback(self.call.cancel)
+        if self.connection:
+            self.connection.call = self.call
         return generation
 
 
@@ -67,7 +70,9 @@ def track(app: Flask, policy: Policy, on_end: Callable[[RequestContext], None]) 
         given = re.fullmatch(r"[\w.:=/+-]{1,128}", request.headers.get(REQUEST_ID, ""), re.ASCII)
         route = request.url_rule.rule if request.url_rule else "-"
         id = given[0] if given else new_request_id()
-        g.context = RequestContext(id, request.method, route, request.remote_addr or "-", policy)
+        g.context = RequestContext(
+            id, request.method, route, request.remote_addr or "-", policy, request.environ.get(CONNECTION)
+        )
 
     @app.after_request
     def answer(response: Response) -> Response:

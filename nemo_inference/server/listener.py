@@ -16,35 +16,14 @@ from waitress.server import create_server
 
 from nemo_inference.errors import StartupError
 from nemo_inference.server import connections
+from nemo_inference.server.poller import Poller
+from nemo_inference.server.threads import RequestThreads
+from nemo_inference.server.unread import UnreadReplies
 
 LOOPBACK_NAME = "nemo_inference.loopback_name"  # in a request's environment, if that is all that we listen on
 READING_THREADS = 64  # beyond one for each query
 
 _SPARE_THREADS = 32  # beyond those, for /health and for refusals
-_STACK_BYTES = 8 << 20  # grammars need it, and under `ulimit -s unlimited` a thread would get 2 MiB
-
-
-class _IdleThreads:
-    """Replaces waitress's condition, which wakes threads round-robin, by one that wakes the thread used last.
-
-    A thread that has worked keeps some 200 KiB of stack and of malloc's cache, so round-robin looks like a leak.
-    """
-
-    def __init__(self, lock: threading.Lock) -> None:
-        self._lock = lock
-        self._waiting: list[threading.Condition] = []
-
-    def wait(self) -> None:
-        self._waiting.append(mine := threading.Condition(self._lock))
-        mine.wait()
-
-    def notify(self) -> None:
-        if self._waiting:
-            self._waiting.pop().notify()
-
-    def notify_all(self) -> None:
-        while self._waiting:
-            self.notify()
 
 
 class _Port:
@@ -67,10 +46,8 @@ class _Port:
             {**marks, LOOPBACK_NAME: host.lower()} if ipaddress.ip_address(self.address).is_loopback else marks
         )
 
-    def listen(
-        self, app: WSGIApplication, channels: dict[int, Any], threads: int, may_upload: connections.MayUpload
-    ) -> Any:
-        """Returns waitress's server, with no threads yet."""
+    def listen(self, app: WSGIApplication, pool: RequestThreads, threads: int, shared: connections.Surroundings) -> Any:
+        """Returns waitress's server."""
 
         def marked(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
             environ.update(self._marks)
@@ -79,9 +56,9 @@ class _Port:
         try:
             server: Any = create_server(
                 marked,
-                map=channels,
+                map=shared.poller.channels,
+                _dispatcher=pool,  # type: ignore[arg-type]
                 sockets=[self._socket],
-                threads=0,
                 connection_limit=2 * threads + connections.MAX_IDLE_CONNECTIONS,
                 backlog=threads + connections.MAX_IDLE_CONNECTIONS,
                 channel_timeout=connections.IDLE_SECONDS,
@@ -89,13 +66,13 @@ class _Port:
                 max_request_body_size=2 * connections.MAX_BODY_BYTES,  # for chunks, whose size no header gives
                 outbuf_high_watermark=1 << 20,  # a stream's thread waits while so much is unread
                 log_socket_errors=False,  # callers that leave
-                asyncore_use_poll=True,  # select() stops at 1,024 sockets
                 channel_request_lookahead=1,  # keep reading, to notice a caller that has left
+                clear_untrusted_proxy_headers=False,  # nothing reads them
                 ident="nemo-inference",
             )
         except OSError as error:
             raise StartupError(f"{self._problem}: {error}") from error
-        server.channel_class = partial(connections.Connection, may_upload)
+        server.channel_class = partial(connections.Connection, shared)
         return server
 
 
@@ -126,19 +103,14 @@ class Listener:
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         with suppress(ValueError):  # some systems refuse their own hard limit
             resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-        threading.stack_size(_STACK_BYTES)
-        self._channels: dict[int, Any] = {}
-        self._servers = [port.listen(app, self._channels, threads, may_upload) for port in self._ports]
-        self._server, *others = self._servers  # its loop polls every channel
-        dispatcher = self._server.task_dispatcher
-        dispatcher.queue_cv = _IdleThreads(dispatcher.lock)
-        for other in others:
-            other.task_dispatcher = dispatcher
         try:
-            dispatcher.set_thread_count(threads)
+            self._pool = RequestThreads(threads, threads)
         except RuntimeError as error:
             raise StartupError(f"cannot start {threads} threads, one for each caller; lower --max-queue") from error
-        self._thread = threading.Thread(target=self._server.run, name="http", daemon=True)
+        self._poller = Poller()
+        shared = connections.Surroundings(may_upload, self._poller, UnreadReplies())
+        self._servers = [port.listen(app, self._pool, threads, shared) for port in self._ports]
+        self._thread = threading.Thread(target=self._poller.run, name="http", daemon=True)
         self._thread.start()
 
     def stop(self, patience: float = 0) -> None:
@@ -147,6 +119,6 @@ class Listener:
         deadline = time.monotonic() + patience
         while (busy := [connection for connection in busy if connection.is_busy]) and time.monotonic() < deadline:
             time.sleep(0.02)
-        self._server.task_dispatcher.shutdown()
-        self._server.trigger.pull_trigger(lambda: wasyncore.close_all(self._channels))
+        self._pool.shutdown()
+        self._servers[0].trigger.pull_trigger(lambda: wasyncore.close_all(self._poller.channels))
         self._thread.join()

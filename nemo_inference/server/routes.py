@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from itertools import chain
 from typing import Any, Protocol
 
@@ -25,6 +25,7 @@ from nemo_inference.protocols.openai.responses import translation as responses
 from nemo_inference.protocols.openai.responses.schemas import ResponseBody
 from nemo_inference.protocols.openai.responses.store import ResponseStore
 from nemo_inference.server.context import RequestContext, current
+from nemo_inference.server.streams import relayed
 from nemo_inference.server.wire import MESSAGES_PATH, record_error, reply, takes
 
 log = logging.getLogger(__name__)
@@ -168,12 +169,12 @@ def _respond(frontend: Frontend, asked: GenerationRequest, writer: _Writer, stre
     if not streaming:
         return reply(writer.whole(generation.result()))
     events = writer.stream(generation)
-    first = next(events)  # an error before the first event can still have its own status
-    stream = _with_ending(chain([first], events), writer, context)
+    first = next(filter(None, events))  # an error before the first event can still have its own status
+    stream = relayed(_with_ending(chain([first], events), writer, context), generation.call, context.connection)
     return Response(stream, mimetype="text/event-stream", headers={"Cache-Control": "no-cache"})
 
 
-def _with_ending(events: Iterator[bytes], writer: _Writer, context: RequestContext) -> Iterator[bytes]:
+def _with_ending(events: Iterator[bytes], writer: _Writer, context: RequestContext) -> Generator[bytes, None, None]:
     try:
         yield from events
     except GeneratorExit:  # a write has found that the caller left

@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any, TypeVar
 
 import orjson
-from flask import Response, request
+from flask import Response, current_app, request
 from werkzeug.exceptions import HTTPException
 
 from nemo_inference.protocols.anthropic.writer import anthropic_error
@@ -17,6 +17,7 @@ from nemo_inference.server.context import RequestContext, current
 
 log = logging.getLogger(__name__)
 
+LONGEST_LIST = "LONGEST_LIST"  # in the app's config: the most items of a list in a body
 MESSAGES_PATH = "/v1/messages"
 
 V = TypeVar("V", bound=Callable[..., Response])
@@ -28,7 +29,7 @@ def takes(schema: type[B]) -> Callable[[Callable[[B], Response]], Callable[[], R
     def decorate(view: Callable[[B], Response]) -> Callable[[], Response]:
         @wraps(view)
         def checked() -> Response:
-            current().body = body = parse(schema, request.get_data(cache=False))
+            current().body = body = parse(schema, request.get_data(cache=False), current_app.config[LONGEST_LIST])
             if unknown := [key[:40] for key in islice(body.model_extra or (), 8)]:
                 log.warning("%s ignores the unknown keys %s", request.path, unknown)
             return view(body)

@@ -75,21 +75,20 @@ def test_one_query_s_error_ends_the_rest_of_its_call():
     assert buffer.drain(wait=False).aborted == call.tickets[:1]
 
 
-def test_a_crowd_of_streams_gets_first_tokens_at_once_and_then_several_at_a_time(monkeypatch):
+def test_a_crowd_of_streams_gets_first_tokens_at_once_and_then_events_at_most_50_ms_apart(monkeypatch):
     now = 0
     monkeypatch.setattr("nemo_inference.engine.buffer.time", SimpleNamespace(monotonic=lambda: now))
-    buffer = BatchBuffer(64, 0, 0)
-    calls = [buffer.put([QUERY], streaming=True) for _ in range(64)]
+    buffer = BatchBuffer(256, 0, 0)
+    calls = [buffer.put([QUERY], streaming=True) for _ in range(256)]
     buffer.drain(wait=False)
-    for token in range(5):
-        now = token * 0.06
-        buffer.deliver([Output(call.tickets[0], token) for call in calls])
-    now += 0.06
-    buffer.deliver([Output(calls[1].tickets[0], 5)])  # the first call was preempted, and still gets what it has
-    buffer.deliver([Output(call.tickets[0], 6) for call in calls])
+    for token in range(8):
+        now = token * 0.012
+        buffer.deliver([Output(call.tickets[0], token) for call in calls], 0.012)
+    now += 0.05
+    buffer.deliver([Output(calls[1].tickets[0], 8)])  # the first call was preempted, and still gets what it has
     buffer.close(DeadlineError("late"))
     received = iter(calls[0])
-    assert [[output.token for output in next(received)[1]] for _ in range(4)] == [[0], [1, 2, 3], [4], [6]]
+    assert [[output.token for output in next(received)[1]] for _ in range(4)] == [[0], [1, 2, 3], [4, 5, 6], [7]]
     with pytest.raises(DeadlineError):
         next(received)
 

@@ -23,6 +23,7 @@ class World:
         self.rng, self.now, self.steps, self.faults = rng, 0, [], faults
         self._has_failed, self._prompts = set(), 0
         monkeypatch.setattr("nemo_inference.engine.buffer.time", SimpleNamespace(monotonic=lambda: self.now))
+        monkeypatch.setattr("nemo_inference.engine.replica_loop.time", SimpleNamespace(monotonic=lambda: self.now))
         self.buffer = BatchBuffer(batch, 60, 0, replicas)
         self.schedulers = [Scheduler(blocks, 4000, batch, tokens, stages, **more) for _ in range(replicas)]
         runners = [Faulty(HashRunner(depth, more.get("windows", (0,))), self._fault) for _ in range(replicas)]
@@ -180,6 +181,37 @@ def test_a_long_prompt_that_needs_the_whole_cache_does_not_starve_in_a_flood_of_
             world.put(rival(n), 2, prompt=20, tokens=3)
         world.turn()
     assert big.new_tokens == 10
+
+
+def test_small_requests_pass_a_prompt_that_waits_for_blocks_and_it_starts_no_later_for_them(monkeypatch):
+    starts = []
+    for crowd in False, True:
+        world = World(monkeypatch, random.Random(0), batch=8, blocks=32, tokens=1024)
+        world.put("a", 1, prompt=130, tokens=100)
+        world.turn()
+        large, small = world.put("a", 1, prompt=930), []
+        while not large.new_tokens:
+            if crowd and world.now % 10 == 0:
+                small.append(world.put("a", 1, prompt=3, tokens=35))
+            world.turn()
+            assert large.new_tokens or all(call.new_tokens for call in small)
+        starts.append(world.now)
+    assert starts[0] == starts[1] > 100
+
+
+@pytest.mark.parametrize(("streaming", "scored", "chunk"), [(False, False, 511), (True, False, 64), (True, True, 32)])
+def test_a_slow_model_takes_a_long_prompt_in_small_chunks_while_a_stream_waits(monkeypatch, streaming, scored, chunk):
+    world = World(monkeypatch, random.Random(0), batch=8, tokens=512)
+    world.buffer.put([Query([1], 50)], streaming)
+    world.turn()
+    world.buffer.put([Query([2] * 1500, 1, scoring=Scoring(prompt=scored))])
+    world.turn()
+    world.schedulers[0].step_times.record(world.steps[-1], 0.7)
+    world.turn()
+    assert [row.stop - row.start for row in world.steps[-1]] == [1, chunk]
+    world.schedulers[0].step_times.record(world.steps[-1] * 2, 0.0001)
+    world.turn()
+    assert [row.stop - row.start for row in world.steps[-1]] > [1, min(chunk, 400)]
 
 
 @pytest.mark.parametrize(("depth", "stages"), [(1, 1), (2, 1), (2, 2)])

@@ -133,6 +133,27 @@ def test_a_disk_with_no_room_refuses_uploads_and_holds_a_batch_up(tiny_model, ti
         assert choices(api, batch) == live_choices(tiny, asked, batch.seed)
 
 
+@pytest.mark.parametrize(("room", "keeps_answers"), [(150_000, True), (42_000, False)])
+def test_a_batch_can_be_cancelled_on_a_full_disk_and_its_files_freed(tiny_model, tmp_path, room, keeps_answers):
+    asked, usual = bodies(2000, logprobs=20, max_tokens=20, ignore_eos=True), resource.getrlimit(resource.RLIMIT_FSIZE)
+    with in_process(tiny_model, Gate, state_dir=tmp_path, max_batch_size=4, threads=1) as server:
+        for _ in range(45):
+            server.runner.release()
+        batch = once(api := server.openai(), submit(api, batch_file(asked)), lambda it: it.request_counts.completed > 3)
+        try:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (room, usual[1]))
+            api.batches.cancel(batch.id)
+            batch = ended(api, batch)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+            server.runner.open()
+        assert (batch.status, batch.errors.data[0].code) == ("cancelled", "disk_full")
+        assert bool(batch.output_file_id) == keeps_answers
+        for file in list(api.files.list()):
+            api.files.delete(file.id)
+        assert not any((tmp_path / "data").iterdir())
+
+
 def test_a_second_server_on_a_folder_is_told_so(tiny_model, tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     first = StateFolder(None)

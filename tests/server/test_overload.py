@@ -4,11 +4,13 @@ import json
 import socket
 import threading
 import time
+from http.client import IncompleteRead
+from socket import SO_RCVBUF, SOL_SOCKET
 
 import pytest
 
 from nemo_inference.protocols.nemo import generation as nemo_api
-from nemo_inference.server import connections
+from nemo_inference.server import connections, unread
 from nemo_inference.server.listener import Listener
 from nemo_inference.server.policy import Policy
 from tests.support.runners import Gate
@@ -143,6 +145,52 @@ def test_a_caller_that_reads_nothing_holds_up_nobody_and_is_dropped(tiny_model, 
         assert stalled.getresponse().status == 200  # 30 MB are to follow
         assert server.complete(**SHORT)
         until(lambda: 'route="/generate"' in server.ok("GET", "/metrics").data.decode())
+
+
+def stall(server, key):
+    """A stream of 7 MB, of which only the head is read."""
+    body = {"prompt": [[5] * 690] * 3, "max_tokens": 1, "echo": True, "logprobs": 20, "stream": True, "n": 7}
+    (caller := post(server, body, Authorization=f"Bearer {key}")).sock.setsockopt(SOL_SOCKET, SO_RCVBUF, 4096)
+    response = caller.getresponse()
+    assert response.status == 200
+    until(lambda: not len(server.engine.buffer))
+    return response
+
+
+def test_unread_replies_count_against_their_client_and_the_oldest_is_dropped_for_its_bytes(tiny_model, monkeypatch):
+    def status(key):
+        return read_reply(post(server, SHORT, Authorization=f"Bearer {key}")).status
+
+    shed, hang_up = [], connections.Connection.shed
+    monkeypatch.setattr(unread, "MAX_UNREAD_BYTES", 1)
+    monkeypatch.setattr(connections.Connection, "shed", lambda self: shed.append(hang_up(self)))
+    with in_process(tiny_model, policy=Policy(api_key=("one", "two"), max_per_client=42)) as server:
+        first = stall(server, "one")
+        until(lambda: server.engine.buffer._admission.held("key 1") == 21)
+        assert read_reply(post(server, SHORT | {"n": 22}, Authorization="Bearer one")).status == 429
+        assert (status("one"), status("two")) == (200, 200)
+        second = stall(server, "one")
+        until(lambda: shed)
+        with pytest.raises((IncompleteRead, ConnectionError)):
+            first.read()
+        assert second.read().endswith(b"data: [DONE]\n\n")
+        until(lambda: not server.engine.buffer._admission.held("key 1"))
+
+
+def test_a_streamed_reply_keeps_its_connection(tiny):
+    connection = post(tiny, LONG | {"stream": True, "max_tokens": 9})
+    opened = connection.sock
+    assert connection.getresponse().read().endswith(b"data: [DONE]\n\n")
+    connection.request("GET", "/health")
+    assert (connection.getresponse().status, connection.sock) == (200, opened)
+
+
+def test_an_overlong_list_is_refused_before_it_is_parsed(tiny):
+    reply = read_reply(post(tiny, b'{"stop": [",]"], "prompt": [' + b"1," * 2_000_000 + b"never parsed"))
+    assert (reply.status, reply.json["error"]["message"]) == (
+        400,
+        "body: it has a list of 2000001 items; the limit is 1048576",
+    )
 
 
 def test_idle_connections_make_way_for_callers_and_are_closed_in_time(tiny_model, monkeypatch):

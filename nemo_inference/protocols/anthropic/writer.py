@@ -52,8 +52,7 @@ class AnthropicWriter:
                 usage = generation.usage(generation.call.cached_tokens)
                 sent.append({"type": "message_delta", "delta": self._ending(events), "usage": _usage(usage)})
                 sent.append({"type": "message_stop"})
-            if sent:
-                yield b"".join(map(named_sse, sent))
+            yield b"".join(map(named_sse, sent))
 
     def failure(self, status: int, body: Json) -> bytes:
         """Ends a stream."""

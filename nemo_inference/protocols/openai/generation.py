@@ -129,13 +129,13 @@ class ReplyWriter:
         writers = [self._writer() for _ in generation.queries]
         unsent = dict(enumerate(generation.queries)) if self._with_ids else {}  # choices that have had no chunk yet
         for index, events in generation.stream():
-            if chunks := writers[index].chunks(events):
-                if self._with_usage and self._is_continuous:
-                    head["usage"] = _usage(generation.usage(generation.call.cached_tokens))
-                bodies: list[Json] = [head | {"choices": [{"index": index, **chunk}]} for chunk in chunks]
-                if query := unsent.pop(index, None):
-                    (bodies[0] if self._is_chat else bodies[0]["choices"][0])["prompt_token_ids"] = list(query.prompt)
-                yield b"".join(map(sse, bodies))
+            chunks = writers[index].chunks(events)
+            if self._with_usage and self._is_continuous:
+                head["usage"] = _usage(generation.usage(generation.call.cached_tokens))
+            bodies: list[Json] = [head | {"choices": [{"index": index, **chunk}]} for chunk in chunks]
+            if bodies and (query := unsent.pop(index, None)):
+                (bodies[0] if self._is_chat else bodies[0]["choices"][0])["prompt_token_ids"] = list(query.prompt)
+            yield b"".join(map(sse, bodies))
         if self._with_usage:
             yield sse(head | {"choices": [], "usage": _usage(generation.usage(generation.call.cached_tokens))})
 

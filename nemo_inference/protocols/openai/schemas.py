@@ -129,7 +129,7 @@ class GenerationBody(OpenAIBody):
     stream: bool = False
     stream_options: StreamOptions | None = None
     response_format: ResponseFormat | None = None
-    structured_outputs: StructuredOutputs = StructuredOutputs()
+    structured_outputs: StructuredOutputs = Field(default_factory=StructuredOutputs)  # cheaper than a copy
     guided_json: _SchemaOrText | None = None
     guided_regex: str | None = None
     guided_choice: Choices | None = None

@@ -2,13 +2,13 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from datetime import datetime
 from itertools import islice
 from typing import TypeVar
 
 from nemo_inference.engine.call import Caller
-from nemo_inference.errors import EngineStoppedError
+from nemo_inference.errors import DiskFullError, EngineStoppedError
 from nemo_inference.frontend.frontend import Frontend
 from nemo_inference.jobs.disk import storage_errors
 from nemo_inference.jobs.feeder import JobQuota
@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 UNFINISHED = "validating", "in_progress", "finalizing", "cancelling"
 
 _CANCELLED = {"code": "batch_cancelled", "message": "the batch was cancelled before this line was answered"}
+_NO_ERROR_FILE = Problem("disk_full", "the disk had no room for the error file, so the batch has only its answers")
+_NO_FILES = Problem("disk_full", "the disk had no room for the cancelled batch's files, so its answers were discarded")
 _CANCELLED_AT_ONCE = 4096  # lines in a transaction
 
 T = TypeVar("T")
@@ -51,12 +53,12 @@ class BatchWorker:
             if self._status == "cancelling" and not self._batch["in_progress_at"]:
                 self._change(["cancelling"], {"status": "cancelled"})
             if self._status in UNFINISHED:
-                with closing(Ledger(self._state.ledger_path(self._stored.id))) as ledger:
-                    if self._status == "in_progress":
-                        self._generate(ledger, caller, quota)
-                    if self._status == "cancelling":
-                        self._cancel_the_rest(ledger)
-                    self._write_files(ledger)
+                try:
+                    self._answer(caller, quota)
+                except DiskFullError:
+                    if self._status != "cancelling":
+                        raise
+                    self._cancel_on_a_full_disk()
         counts = self._batch["request_counts"]
         log.info(
             "%s is %s: %d answered, %d failed", self._stored.id, self._status, counts["completed"], counts["failed"]
@@ -71,6 +73,23 @@ class BatchWorker:
 
     def _fail(self, problems: list[Problem]) -> None:
         self._change(UNFINISHED, {"status": "failed", "errors": listing(problems)})
+
+    def _answer(self, caller: Caller, quota: JobQuota) -> None:
+        with storage_errors(), closing(Ledger(self._state.ledger_path(self._stored.id))) as ledger:
+            if self._status == "in_progress":
+                self._generate(ledger, caller, quota)
+            if self._status == "cancelling":
+                self._cancel_the_rest(ledger)
+            self._write_files(ledger, ledger.in_order())
+
+    def _cancel_on_a_full_disk(self) -> None:
+        """Cancelling is the only way to free a batch's ledger and input, so it ends with what there is room for."""
+        path = self._state.ledger_path(self._stored.id)
+        with suppress(DiskFullError), storage_errors(), closing(Ledger(path)) as ledger:
+            self._write_files(ledger, ledger.answered(), {"errors": listing([_NO_ERROR_FILE])})
+            return
+        path.unlink(missing_ok=True)
+        self._change(UNFINISHED, {"status": "cancelled", "errors": listing([_NO_FILES])})
 
     def _validate(self) -> None:
         def custom_id(line: Line) -> str | None:
@@ -104,18 +123,18 @@ class BatchWorker:
         while results := list(islice(rest, _CANCELLED_AT_ONCE)):
             ledger.add(results)
 
-    def _write_files(self, ledger: Ledger) -> None:
+    def _write_files(self, ledger: Ledger, lines: Iterable[tuple[bool, bytes]], more: Json | None = None) -> None:
         changes = {"status": "cancelled" if self._status == "cancelling" else "completed", **self._counts(ledger)}
         with ExitStack() as stack:
             drafts, files = [stack.enter_context(self._state.draft()) for _ in range(2)], []
-            for failed, line in self._while_serving(ledger.in_order()):
+            for failed, line in self._while_serving(lines):
                 drafts[failed].file.write(line)
             for kind, draft in zip(("output", "error"), drafts, strict=True):
                 if draft.file.tell():
                     name = f"{self._stored.id}_{kind}.jsonl"
                     files.append(self._state.seal(draft, name, "batch_output", self._stored.output_seconds))
                     changes[f"{kind}_file_id"] = draft.id
-            self._change(UNFINISHED, changes, files)
+            self._change(UNFINISHED, changes | (more or {}), files)
 
     def _counts(self, ledger: Ledger) -> Json:
         return _counts(self._batch["request_counts"]["total"], ledger.totals)

@@ -50,9 +50,8 @@ class ResponseWriter:
             if finish_of(events):
                 response = self._finished(events, generation.usage(generation.call.cached_tokens))
                 waiting.append({"type": response["status"], "response": response})
-            if waiting:
-                yield self._sse(event | {"type": f"response.{event['type']}"} for event in waiting)
-                waiting = []
+            yield self._sse(event | {"type": f"response.{event['type']}"} for event in waiting)
+            waiting = []
 
     def failure(self, _: int, body: Json) -> bytes:
         """Ends a stream. Some clients read the error's fields at the event's top, and others within `error`."""

@@ -1,0 +1,101 @@
+"""Measures the CPU seconds that a server spends on a streamed token and on a request, with a tiny model."""
+
+import os
+import resource
+import statistics
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tests.cost.load import bodies, call
+from tests.support.processes import cpu_seconds, processes_of
+from tests.support.servers import command
+
+GPU_TOKENS = 20_000  # a second, from an 8B model on one H100; calculated
+SERVE = "tiny", "--random-weights", "--kernels", "cpu", "--threads", 1, "--max-batch-size", 1000
+_SLOWED = """
+import time
+from nemo_inference.cli.main import main
+from nemo_inference.runner.replica import Replica
+collect, last = Replica.collect, 0
+def slowly(self):
+    global last
+    outputs = collect(self)
+    time.sleep(max(0, last + {seconds} - time.monotonic()))
+    last = time.monotonic()
+    return outputs
+Replica.collect = slowly
+main()
+"""
+
+
+@contextmanager
+def serving(checkout, *options, step_seconds=0):
+    start = ["-c", _SLOWED.format(seconds=step_seconds)] if step_seconds else ["-m", "nemo_inference"]
+    program = [str(checkout / ".venv/bin/python"), *start, "serve"]
+    with command(*SERVE, *options, program=program, cwd=checkout, env=os.environ | {"PYTHONPATH": ""}) as server:
+        call(server.port, 256, bodies(512, max_tokens=2))  # a thread's first request costs more
+        yield server
+
+
+def microseconds(server, callers, asked):
+    """Each process's CPU time for each token."""
+    processes = processes_of(server.process.pid)
+    before = {pid: cpu_seconds(pid) for pid in processes}
+    call(server.port, callers, asked)
+    tokens = sum(body["max_tokens"] for body in asked)
+    return {name: (cpu_seconds(pid) - before[pid]) / tokens * 1e6 for pid, name in processes.items()}
+
+
+def streams(count, tokens):
+    return count, bodies(count, max_tokens=tokens, stream=True)
+
+
+def one_process(checkout, tokens, requests):
+    with serving(checkout) as server:
+        for count in 128, 256, 1000:
+            cost = sum(microseconds(server, *streams(count, tokens)).values())
+            print(f"a streamed token among {count} streams: {cost:.0f} µs", flush=True)
+        cost = sum(microseconds(server, 256, bodies(requests, max_tokens=1)).values())
+        print(f"a one-token request among 256 callers: {cost:.0f} µs", flush=True)
+
+
+def several_processes(checkout, tokens, requests):
+    loads = {"streamed token": streams(512, tokens), "one-token request": (256, bodies(requests, max_tokens=1))}
+    with serving(checkout, "--data-parallel", 2, "--http-workers", 2) as server:
+        costs = {what: microseconds(server, *load) for what, load in loads.items()}
+    for what, parts in costs.items():
+        shares = ", ".join(f"{name} {cost / sum(parts.values()):.0%}" for name, cost in parts.items())
+        print(f"a {what} with two replicas and two workers: {sum(parts.values()):.0f} µs: {shares}")
+    for kind in "rank", "worker", "coordinator":
+        cost = sum(it for name, it in costs["streamed token"].items() if kind in name)
+        cores = " and ".join(f"{gpus * GPU_TOKENS * cost / 1e6:.2f} cores for {gpus} GPUs" for gpus in (8, 64))
+        print(f"{kind}s: {cost:.1f} µs for a token, which is {cores}")
+
+
+def gaps(checkout, tokens):
+    with serving(checkout, step_seconds=0.012) as server:
+        seconds, closed = call(server.port, *streams(256, tokens))
+    median, high = (statistics.quantiles(seconds, n=100)[at] * 1000 for at in (49, 98))
+    print(f"256 streams, 12 ms steps: events {median:.0f} ms apart, {high:.0f} at the 99th percentile; {closed} closed")
+
+
+def measure(
+    parts: Annotated[list[str] | None, typer.Argument(help="Of one, several and gaps; by default all.")] = None,
+    checkout: Annotated[Path, typer.Option(help="Whose server to measure; it needs its .venv.")] = Path(),
+    tokens: Annotated[int, typer.Option(help="In each stream.", min=16)] = 200,
+    requests: Annotated[int, typer.Option(min=256)] = 3000,
+):
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    known = {"one": one_process, "several": several_processes, "gaps": lambda at, count, _: gaps(at, count)}
+    if unknown := set(parts or ()) - known.keys():
+        sys.exit(f"there is no part {unknown.pop()}")
+    for part in parts or known:
+        known[part](checkout.resolve(), tokens, requests)
+
+
+if __name__ == "__main__":
+    typer.run(measure)
