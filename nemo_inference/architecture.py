@@ -298,6 +298,10 @@ class Architecture:
         return next((layer.mlp for layer in self.layers if layer.mlp), MlpSpec(1, "gelu", gated=False))
 
     @property
+    def first_experts(self) -> ExpertsSpec | None:
+        return next((layer.experts for layer in self.layers if layer.experts), None)
+
+    @property
     def is_recurrent(self) -> bool:
         return any(layer.recurrence for layer in self.layers)
 

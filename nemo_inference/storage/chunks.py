@@ -117,11 +117,13 @@ class ChunkedTensor:
         return inner == _signed_corners([((0,) * len(self.shape), self.shape)])
 
 
-def concatenate(parts: Sequence[ChunkedTensor], axis: int) -> ChunkedTensor:
+def concatenate(parts: Sequence[ChunkedTensor], axis: int, equal: bool = True) -> ChunkedTensor:
+    """Unless they must be `equal`, the parts' sizes may differ along the axis."""
     first, size = parts[0], 0
     chunks: list[Chunk] = []
     for part in parts:
-        if len(part.shape) <= axis or (part.dtype, part.shape) != (first.dtype, first.shape):
+        fits = part.shape == first.shape if equal else _with(part.shape, axis, 0) == _with(first.shape, axis, 0)
+        if len(part.shape) <= axis or part.dtype != first.dtype or not fits:
             raise StartupError(f"{describe(first)} cannot be joined with {describe(part)}")
         chunks += (replace(chunk, corner=_with(chunk.corner, axis, chunk.corner[axis] + size)) for chunk in part.chunks)
         size += part.shape[axis]

@@ -1,4 +1,4 @@
-"""Has megatron-core write tests/fixtures/megatron: `python -m tests.checkpoints.write_megatron NEW_FOLDER`.
+"""Has megatron-core write tests/fixtures/megatron: `python -m tests.checkpoints.write_megatron NEW_FOLDER [MODEL]`.
 
 One process makes each model, records its log-probabilities and saves it. Four then load it and save their shards.
 """
@@ -25,6 +25,8 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.enums import AttnBackend
 from megatron.core.transformer.moe import grouped_gemm_util, moe_utils
 
+from tests.checkpoints import megatron_hybrid as hybrid
+
 IDS, ROWS, POSITIONS = 490, 512, 64  # the ids are those of `builders.sentencepiece_model`
 TOKENS = [(7 * n * n + 3) % IDS for n in range(40)]
 _SIZES = {"hidden_size": 16, "ffn_hidden_size": 24, "num_attention_heads": 4, "kv_channels": 8}
@@ -42,6 +44,7 @@ MODELS = {
         {"position_embedding_type": "learned_absolute", "share_embeddings_and_output_weights": True},
     ),
     "mixtral": (_LLAMA | {"num_moe_experts": 4, "moe_router_topk": 2, "moe_ffn_hidden_size": 8}, _ROPE),
+    "hybrid": (hybrid.FIELDS | _SIZES, hybrid.ARGUMENTS),
 }
 _TP2 = {"tensor_model_parallel_size": 2}
 _PP2, _EP2 = _TP2 | {"pipeline_model_parallel_size": 2}, _TP2 | {"expert_model_parallel_size": 2}
@@ -54,6 +57,9 @@ LAYOUTS = {
     "mixtral_bridge": _EP2,
     "mixtral_torch": _EP2,
     "mixtral_torch_grouped": _EP2,
+    "hybrid_torch_dist": _PP2,
+    "hybrid_bridge": _EP2,
+    "hybrid_torch": _PP2,
 }
 
 
@@ -68,6 +74,8 @@ def build(name, layout, virtual=None):
         "pre_process": parallel_state.is_pipeline_first_stage(virtual is None, virtual),
         "post_process": parallel_state.is_pipeline_last_stage(virtual is None, virtual),
     }
+    if config.is_hybrid_model:
+        return hybrid.build(config, spec, ROWS, POSITIONS, **arguments, **ends).eval()
     return GPTModel(config, spec, ROWS, POSITIONS, **arguments, **ends, vp_stage=virtual).eval()
 
 
@@ -76,6 +84,8 @@ def record(name, folder, scratch):
     model, tokens = build(name, {}), torch.tensor([TOKENS])
     for weight in model.parameters():
         weight.add_(torch.randn_like(weight) * 0.3)
+    if name == "hybrid":
+        hybrid.prepare(model, folder / "hybrid.safetensors")
     logits = model(tokens, torch.arange(len(TOKENS))[None], None)[0, :-1, :IDS]
     logprobs = logits.log_softmax(-1)[range(len(TOKENS) - 1), TOKENS[1:]].tolist()
     (folder / f"{name}.expected.json").write_text(json.dumps({"token_ids": TOKENS, "logprobs": logprobs}) + "\n")
@@ -122,6 +132,7 @@ def command_line(name, config):
     same = ("num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads", "kv_channels", "normalization")
     same += ("add_bias_linear", "add_qkv_bias", "qk_layernorm", "window_size", "params_dtype", "attention_backend")
     return Namespace(
+        **(hybrid.command_line(config) if config.is_hybrid_model else {}),
         **{
             key: it for key, it in vars(config).items() if key in same or key.startswith("moe_") or "_parallel_s" in key
         },
@@ -160,6 +171,7 @@ def run_config(name, config):
 
     model = {key: node(value) for key, value in vars(config).items()} | MODELS[name.split("_")[0]][1]
     model |= {"_target_": "megatron.bridge.models.gpt_provider.GPTModelProvider", "seq_length": POSITIONS}
+    model |= hybrid.PROVIDER if config.is_hybrid_model else {}
     tokenizer = {"tokenizer_type": "Llama2Tokenizer", "tokenizer_model": "/data/tokenizer.model"}
     return {"model": model | {"vocab_size": ROWS}, "peft": None, "tokenizer": tokenizer}
 
@@ -172,7 +184,7 @@ class OnCpu(torch.overrides.TorchFunctionMode):
         return args[0] if function is torch.Tensor.cuda else function(*args, **kwargs)
 
 
-def work(folder, scratch):
+def work(folder, scratch, only):
     dist.init_process_group("gloo")
     for name in ("current_device", "synchronize", "current_stream", "Stream"):
         mock.patch.object(torch.cuda, name, mock.Mock(return_value="cpu" if "device" in name else mock.Mock())).start()
@@ -183,21 +195,21 @@ def work(folder, scratch):
     with OnCpu(), torch.no_grad():
         if dist.get_world_size() == 1:
             parallel_state.initialize_model_parallel()
-            for name in MODELS:
+            for name in (it for it in MODELS if it.startswith(only)):
                 record(name, folder, scratch)
             return
-        for name, layout in LAYOUTS.items():
+        for name, layout in (it for it in LAYOUTS.items() if it[0].startswith(only)):
             parallel_state.initialize_model_parallel(**layout)
             save(name, layout, folder, scratch)
             parallel_state.destroy_model_parallel()
 
 
 if __name__ == "__main__" and "RANK" in os.environ:
-    work(*map(Path, sys.argv[1:]))
+    work(*map(Path, sys.argv[1:3]), "".join(sys.argv[3:]))
 elif __name__ == "__main__":
     Path(sys.argv[1]).mkdir()
     with tempfile.TemporaryDirectory() as temporary:
         for ranks in "1", "4":
             torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", ranks]
-            command = [*torchrun, "-m", __spec__.name, sys.argv[1], temporary]
+            command = [*torchrun, "-m", __spec__.name, sys.argv[1], temporary, *sys.argv[2:]]
             subprocess.run(command, check=True, env=os.environ | {"TORCHDYNAMO_DISABLE": "1"})

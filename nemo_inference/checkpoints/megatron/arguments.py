@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from nemo_inference.checkpoints.megatron.tokenizers import with_tokenizer
+from nemo_inference.checkpoints.nemo.hybrid import STACK_SPEC, stated_pattern
 from nemo_inference.checkpoints.nemo.mcore import nemo_keys
 from nemo_inference.errors import StartupError
 from nemo_inference.storage.files import Tree
@@ -18,11 +19,9 @@ _RENAMED = {
     "rotary_seq_len_interpolation_factor": "seq_len_interpolation_factor",
     "rope_theta": "rotary_base",
 }
+_HYBRID_SPECS = "megatron.core.models.mamba.mamba_layer_specs", "megatron.core.models.hybrid.hybrid_layer_specs"
 _UNSUPPORTED = (
-    "spec",
     "yaml_cfg",
-    "hybrid_override_pattern",
-    "hybrid_layer_pattern",
     "heterogeneous_layers_config_path",
     "retro_add_retriever",
     "decoder_num_layers",
@@ -31,7 +30,8 @@ _UNSUPPORTED = (
 
 
 def from_arguments(arguments: Mapping[str, Any], folder: Tree) -> dict[str, Any]:
-    for name in _UNSUPPORTED:
+    has_hybrid_spec = _is_hybrid_spec(arguments.get("spec"))
+    for name in _UNSUPPORTED if has_hybrid_spec else ("spec", *_UNSUPPORTED):
         if value := arguments.get(name):
             raise StartupError(f"the checkpoint's args.{name}: {json.dumps(value)[:80]} is not supported")
     given = {name: value for name, value in arguments.items() if value is not None}
@@ -47,7 +47,14 @@ def from_arguments(arguments: Mapping[str, Any], folder: Tree) -> dict[str, Any]
         "vocab_size": given.get("padded_vocab_size"),
         **_activation(given),
     }
-    return with_tokenizer(nemo_keys(fields), arguments, folder)
+    return with_tokenizer(nemo_keys(fields, has_hybrid_spec or bool(stated_pattern(given))), arguments, folder)
+
+
+def _is_hybrid_spec(spec: object) -> bool:
+    match spec:
+        case [module, str(name)]:
+            return module in _HYBRID_SPECS and bool(STACK_SPEC.fullmatch(name))
+    return False
 
 
 def _positions(arguments: Mapping[str, Any]) -> object:

@@ -38,7 +38,7 @@ def check_version(state: Mapping[str, Any], file: Span) -> None:
 def read_weights(folder: Tree, arguments: Mapping[str, Any], shape: Architecture) -> SavedWeights:
     """Each stage numbers its layers from 0, and may have any number. Virtual stages go round the pipeline."""
     ranks, stages, dealt = (_size(arguments, kind) for kind in ("tensor", "pipeline", "expert"))
-    if shape.layers[0].experts and (split := arguments.get("expert_tensor_parallel_size")) not in (None, ranks):
+    if shape.first_experts and (split := arguments.get("expert_tensor_parallel_size")) not in (None, ranks):
         raise StartupError(f"args.expert_tensor_parallel_size: {split} is supported only in a distributed checkpoint")
     files = {
         (stage, expert): [_file(folder, rank, (stage, stages), (expert, dealt)) for rank in range(ranks)]
@@ -55,7 +55,7 @@ def read_weights(folder: Tree, arguments: Mapping[str, Any], shape: Architecture
             spans = files[stage, expert]
             states = (translated(models[span.name][virtual], span, first) for span in spans)
             parts = [by_name(separated(state, shape, expert, dealt)) for state in states]
-            tensors = join_ranks(parts, spans, shape.first_mlp.gated)
+            tensors = join_ranks(parts, spans, shape)
             found += [it for it in tensors.items() if not (shape.tied_embeddings and it[0] in _TIED_COPIES)]
     is_legacy = any(tensor.name.startswith("language_model.") for _, tensor in found)
     format = f"{'legacy' if is_legacy else 'mcore'} weights saved at TP {ranks}, PP {stages}" + f", EP {dealt}" * (

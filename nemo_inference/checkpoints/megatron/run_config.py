@@ -11,16 +11,21 @@ from nemo_inference.storage.files import Tree
 
 # Classes whose arithmetic is all in their fields. Gemma's and others' is partly in their code.
 _FAMILIES = "GPT|Llama|CodeLlama|Mistral|Mixtral|Nemotron|Qwen"
+_PACKAGE = r"megatron\.(bridge|training)\.models\.([a-z0-9_]+\.)*"
 _CLASS = re.compile(
-    r"megatron\.(bridge|training)\.models\.([a-z0-9_]+\.)*"
-    rf"((?!Llama4)({_FAMILIES})\d*(MoE|Nemotron(Nano8B|70B))?(Model)?Provider[\dxAPMB_]*|(Bridge)?GPTModelConfig)"
+    rf"{_PACKAGE}((?!Llama4)({_FAMILIES})\d*(MoE|Nemotron(Nano8B|70B))?(Model)?Provider[\dxAPMB_]*"
+    "|(Bridge)?GPTModelConfig)"
+)
+_HYBRID_CLASS = re.compile(
+    rf"{_PACKAGE}((NVIDIA)?Mamba(Hybrid)?|Hybrid|NemotronH|Nemotron3?Nano)(Model)?[\dMBv_]*(Provider|Config)[\dPMBv_]*"
 )
 
 
 def from_run_config(document: Mapping[str, Any], folder: Tree) -> dict[str, Any]:
     model = _section(document, "model")
-    if not _CLASS.fullmatch(name := target(model)):
-        families = _FAMILIES.replace("|", ", ")
+    is_hybrid = bool(_HYBRID_CLASS.fullmatch(name := target(model)))
+    if not (is_hybrid or _CLASS.fullmatch(name)):
+        families = _FAMILIES.replace("|", ", ") + ", Mamba, Hybrid, NemotronH"
         raise StartupError(f"the Megatron-Bridge class {name[:200]!r} is not supported; these families are: {families}")
     if document.get("peft"):
         raise StartupError("the config's peft is not supported; merge the adapter into its base model first")
@@ -30,7 +35,7 @@ def from_run_config(document: Mapping[str, Any], folder: Tree) -> dict[str, Any]
     options = _section(document, "tokenizer")
     if source and options.get("tokenizer_type") in (None, "NullTokenizer"):
         options = {"tokenizer_type": "HuggingFaceTokenizer", "tokenizer_model": source}
-    return with_tokenizer(nemo_keys(fields), options, folder)
+    return with_tokenizer(nemo_keys(fields, is_hybrid), options, folder)
 
 
 def _section(values: Mapping[str, Any], key: str) -> dict[str, Any]:

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import BaseModel, BeforeValidator, Field, ValidationError
+from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, ValidationError
 
 from nemo_inference.architecture import (
     Activation,
@@ -14,9 +15,11 @@ from nemo_inference.architecture import (
     LayerSpec,
     MlpSpec,
     NormSpec,
+    RecurrenceSpec,
     RotarySpec,
     RouterSpec,
 )
+from nemo_inference.checkpoints.nemo import hybrid
 from nemo_inference.checkpoints.nemo.supported import WHOLE_TE_LAYER, customized, refuse_what_we_lack, shown
 from nemo_inference.checkpoints.rope import Llama3Scaling, Rope
 from nemo_inference.errors import StartupError
@@ -33,6 +36,7 @@ _MCORE_KEYS = (
     "layernorm_zero_centered_gamma",
     "scale_positional_embedding",
 )
+_MAMBA_EXPANSION, _MAMBA_CONV_SIZE = 2, 4  # which no config of Megatron's can change
 
 _Size = Annotated[int, Field(gt=0, le=1 << 30)]
 _Small = Annotated[int, Field(gt=0, le=1 << 16)]
@@ -76,7 +80,7 @@ class Config(BaseModel):
     activation: str = "gelu"
     bias_activation_fusion: bool = True
     openai_gelu: bool = False
-    position_embedding_type: Literal["learned_absolute", "rope"] = "learned_absolute"
+    position_embedding_type: Literal["learned_absolute", "rope", "none"] = "learned_absolute"
     rotary_percentage: Annotated[float, Field(gt=0, le=1)] = 1.0
     rotary_base: _Number = 10000
     rotary_interleaved: bool = False
@@ -95,6 +99,15 @@ class Config(BaseModel):
     moe_router_topk: _Small = 2
     moe_router_pre_softmax: bool = False  # the chosen experts' weights then do not add up to 1
     moe_router_topk_scaling_factor: _Number = 1.0
+    moe_router_score_function: str = "softmax"
+    moe_router_enable_expert_bias: bool = False
+    moe_shared_expert_intermediate_size: Annotated[int, Field(ge=0, le=1 << 30)] = 0
+    moe_latent_size: Annotated[int, Field(ge=0, le=1 << 30)] = 0
+    hybrid_override_pattern: str = ""
+    mamba_num_heads: _Small | None = None
+    mamba_head_dim: _Small = 64
+    mamba_state_dim: _Small = 128
+    mamba_num_groups: _Small = Field(8, validation_alias=AliasChoices("mamba_num_groups", "mamba_ssm_ngroups"))
     tensor_model_parallel_size: int = 1
     pipeline_model_parallel_size: int = 1
     own: Own = Field(Own(), validation_alias=OWN_SECTION)
@@ -122,6 +135,7 @@ def model_section(document: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def parse(values: Mapping[str, Any]) -> Config:
+    values = {**values, **hybrid.nemo_1_keys(values)}
     values = {key: value for key, value in {**values, **customized(values)}.items() if value is not None}
     try:
         config = Config.model_validate(values)
@@ -133,7 +147,7 @@ def parse(values: Mapping[str, Any]) -> Config:
             other = "" if "GPT" in target else f"; its target, {target[:80]}, is not a GPT model"
             raise StartupError(f"the config lacks {key}{other}") from None
         raise StartupError(f"the config's {key} is {shown(first['input'])}: {first['msg']}") from None
-    refuse_what_we_lack(values, config.mcore_gpt, config.num_moe_experts > 1)
+    refuse_what_we_lack(values, config.mcore_gpt, config.num_moe_experts > 1, bool(config.hybrid_override_pattern))
     # NeMo's legacy model never looks at these.
     return config if config.mcore_gpt else config.model_copy(update=dict.fromkeys(_MCORE_KEYS, False))
 
@@ -157,31 +171,61 @@ def describe(values: Mapping[str, Any], vocab_size: int) -> ParsedModel:
         qkv_bias=config.bias or config.qkv_bias,
         projection_bias=config.bias,
     )
-    experts = _experts(config)
-    width = (config.moe_ffn_hidden_size if experts else None) or config.ffn_hidden_size or 4 * config.hidden_size
-    mlp = MlpSpec(width, activation, gated, config.bias)
+    mlp = MlpSpec(config.ffn_hidden_size or 4 * config.hidden_size, activation, gated, config.bias)
     plus_one = config.normalization == "layernorm1p" or config.layernorm_zero_centered_gamma
     architecture = Architecture(
-        layers=(LayerSpec(attention, mlp, experts),) * config.num_layers,
+        layers=_layers(config, attention, mlp),
         hidden_size=config.hidden_size,
         vocab_size=vocab_size,
         context_length=_context_length(config),
         norm=NormSpec("rms" if config.normalization == "rmsnorm" else "layer", config.layernorm_epsilon, plus_one),
         tied_embeddings=config.share_embeddings_and_output_weights,
         embedding_scale=math.sqrt(config.hidden_size) if config.apply_embedding_scaling else 1.0,
-        learned_positions=rope is None,
+        learned_positions=config.position_embedding_type == "learned_absolute",
     )
     return ParsedModel(architecture, rope)
 
 
-def _experts(config: Config) -> ExpertsSpec | None:
+def _layers(config: Config, attention: AttentionSpec, mlp: MlpSpec) -> tuple[LayerSpec, ...]:
+    experts = _experts(config, mlp)
+    each_expert = replace(mlp, intermediate_size=config.moe_ffn_hidden_size or mlp.intermediate_size)
+    if not (pattern := config.hybrid_override_pattern):
+        return (LayerSpec(attention, each_expert if experts else mlp, experts),) * config.num_layers
+    kinds = {
+        hybrid.MAMBA: LayerSpec(None, None, recurrence=_mamba(config)) if hybrid.MAMBA in pattern else None,
+        hybrid.ATTENTION: LayerSpec(attention, None),
+        hybrid.MLP: LayerSpec(None, mlp),
+        hybrid.EXPERTS: LayerSpec(None, each_expert, experts) if experts else None,
+    }
+    if letter := next((it for it in pattern if not kinds.get(it)), None):
+        cause = "needs num_moe_experts" if letter in kinds else f"is not supported; these are: {' '.join(kinds)}"
+        raise StartupError(f"the layer {letter!r} in the config's {hybrid.PATTERN} {cause}")
+    if len(pattern) != config.num_layers:
+        raise StartupError(f"the config's {hybrid.PATTERN} has {len(pattern)} layers, and not {config.num_layers}")
+    return tuple(filter(None, map(kinds.get, pattern)))
+
+
+def _mamba(config: Config) -> RecurrenceSpec:
+    heads = config.mamba_num_heads or _MAMBA_EXPANSION * config.hidden_size // config.mamba_head_dim
+    sizes = heads, config.mamba_num_groups, config.mamba_state_dim, config.mamba_head_dim, _MAMBA_CONV_SIZE
+    return RecurrenceSpec("mamba2", *sizes, conv_bias=True)
+
+
+def _experts(config: Config, mlp: MlpSpec) -> ExpertsSpec | None:
     if config.num_moe_experts <= 1:
         return None
     if config.bias:  # versions of Megatron differ in whether the router and the experts then have one
         raise StartupError("the config's bias: true is not supported with num_moe_experts")
-    scale = config.moe_router_topk_scaling_factor
-    router = RouterSpec(config.moe_router_topk, normalize=not config.moe_router_pre_softmax, scale=scale)
-    return ExpertsSpec(config.num_moe_experts, router)
+    top_k, scale = config.moe_router_topk, config.moe_router_topk_scaling_factor
+    if config.moe_router_score_function == "sigmoid":
+        router = RouterSpec(top_k, "sigmoid", top_k > 1, scale, selection_bias=config.moe_router_enable_expert_bias)
+    elif config.moe_router_enable_expert_bias:
+        raise StartupError("the config's moe_router_enable_expert_bias needs moe_router_score_function: sigmoid")
+    else:
+        router = RouterSpec(top_k, normalize=not config.moe_router_pre_softmax, scale=scale)
+    width = config.moe_shared_expert_intermediate_size
+    shared = replace(mlp, intermediate_size=width) if width else None
+    return ExpertsSpec(config.num_moe_experts, router, shared, latent_size=config.moe_latent_size)
 
 
 def _activation(config: Config) -> tuple[Activation, bool]:
@@ -212,7 +256,7 @@ def _rope(config: Config, head_size: int) -> Rope | None:
 
 
 def _context_length(config: Config) -> int:
-    if config.position_embedding_type == "rope":
+    if config.position_embedding_type != "learned_absolute":
         scaled = (config.max_position_embeddings or 0) * max(1, config.seq_len_interpolation_factor or 1)
         return max(config.encoder_seq_length or 0, int(min(scaled, 1 << 30))) or 512
     return min(config.position_rows, config.encoder_seq_length or config.position_rows)

@@ -28,7 +28,8 @@ def read_weights(tree: Tree, shape: Architecture) -> SavedWeights:
         case _:
             raise StartupError(f"the sharded_backend {backend!r} of {tree} is not supported; zarr and torch_dist are")
     prefix = next((it for it in ("module.", "model.") if any(tensor.name.startswith(it) for tensor in tensors)), "")
-    return SavedWeights(unstacked(tensors, shape), f"mcore weights in {backend}", prefix)
+    numbered = None if all(layer.attention and layer.mlp for layer in shape.layers) else shape.num_layers
+    return SavedWeights(unstacked(tensors, shape), f"mcore weights in {backend}", prefix, numbered)
 
 
 def read_common(tree: Tree) -> Any:

@@ -22,9 +22,10 @@ def separated(
 
     The other tensors are the same in all those ranks, so only the first gives them.
     """
-    count = experts.num_experts // ranks if (experts := shape.layers[0].experts) else 0
+    count = experts.num_experts // ranks if (experts := shape.first_experts) else 0
+    size = (experts and experts.latent_size) or shape.hidden_size
     for name, tensor in tensors.items():
-        if count and (found := _experts_in(name, tensor, count, shape.hidden_size)):
+        if count and (found := _experts_in(name, tensor, count, size)):
             for before, expert, after, part in found:
                 yield f"{before}local_experts.{rank * count + expert}.{after}", part
         elif rank == 0:

@@ -9,6 +9,7 @@ from typing import Any
 from nemo_inference.checkpoints.generation import listed_eos_ids, sampling_defaults
 from nemo_inference.checkpoints.nemo.config import OWN_SECTION
 from nemo_inference.checkpoints.nemo.export import running_keys
+from nemo_inference.checkpoints.nemo.hybrid import STACK_SPEC, hybrid_keys
 from nemo_inference.checkpoints.nemo.supported import WHOLE_TE_LAYER
 from nemo_inference.errors import StartupError
 from nemo_inference.storage.chunks import DTYPES
@@ -40,8 +41,8 @@ _ACTIVATIONS = {
 }
 
 
-def nemo_keys(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """All but the tokenizer."""
+def nemo_keys(fields: Mapping[str, Any], is_hybrid: bool) -> dict[str, Any]:
+    """All but the tokenizer. A hybrid is Megatron's MambaModel, and any other is its GPTModel."""
     config = {_RENAMED.get(key, key): value for key, value in fields.items() if not isinstance(value, dict)}
     activation, own = _activation(fields)
     own |= _generation(fields.get("generation_config"))
@@ -53,6 +54,7 @@ def nemo_keys(fields: Mapping[str, Any]) -> dict[str, Any]:
         "max_position_embeddings": fields.get("max_position_embeddings") or fields.get("seq_length"),
         "bias_activation_fusion": fields.get("bias_activation_fusion", False),
         **_llama3_scaling(fields),
+        **(hybrid_keys(fields) if is_hybrid else {}),
         **activation,
         **({OWN_SECTION: own} if own else {}),
     }
@@ -70,6 +72,9 @@ def short_name(node: Any) -> str:
 def _layer_name(fields: Mapping[str, Any]) -> str:
     if (spec := fields.get("transformer_layer_spec")) and short_name(spec) not in _LAYER_SPECS:
         raise StartupError(f"the transformer_layer_spec {target(spec)[:200]!r} is not supported")
+    for key in "mamba_stack_spec", "hybrid_stack_spec":
+        if (stack := fields.get(key)) and not STACK_SPEC.fullmatch(short_name(stack)):
+            raise StartupError(f"the {key} {target(stack)[:200]!r} is not supported")
     is_whole = short_name(spec) == _WHOLE_TE_SPEC or fields.get("use_transformer_engine_full_layer_spec")
     return WHOLE_TE_LAYER if is_whole else ""
 

@@ -32,17 +32,26 @@ _WHOLE_TE_LAYER = {  # Transformer Engine's own layer, in place of Megatron's la
     "layernorm_mlp.fc1_": ours.FC1 + ".",
     "layernorm_mlp.fc2_": ours.FC2 + ".",
 }
+_MAMBA = {
+    ours.RECURRENT_IN + ".layer_norm_": ours.ATTENTION_NORM + ".",
+    ours.CONVOLUTION + "_": ours.CONVOLUTION + ".",
+}
+_MAMBA_NORM = re.compile(r"(?<=\d\.)norm\.")  # of the layer's input, where it is not fused with the projection
+_PARAMETERS = ours.DT_BIAS, ours.A_LOG, ours.SKIP, ours.SELECTION_BIAS  # stored without ".weight"
+_MULTI_TOKEN_PREDICTION = re.compile(_WRAPPERS.pattern + r"mtp\.")
 _OPTIMIZER = re.compile(r"(chained_\d+\.)*optimizer\.")
-_RENAMED = _OLD_MEGATRON | _LEGACY | _WHOLE_TE_LAYER | {fused: norm for norm, fused in FUSED_NORMS.items()}
+_RENAMED = _OLD_MEGATRON | _LEGACY | _WHOLE_TE_LAYER | _MAMBA | {fused: norm for norm, fused in FUSED_NORMS.items()}
 
 
 def is_weight(stored: str) -> bool:
-    return not ("_extra_state" in stored or _OPTIMIZER.match(stored) or stored.endswith(".inv_freq"))
+    is_unused = _OPTIMIZER.match(stored) or _MULTI_TOKEN_PREDICTION.match(stored)
+    return not (is_unused or "_extra_state" in stored or stored.endswith(".inv_freq"))
 
 
 def translate(stored: str, first_layer: int = 0) -> str:
     """Our name for a legacy or an mcore tensor. A stack of all layers keeps a name without a number."""
-    name = _WRAPPERS.sub("", stored)
+    name = _MAMBA_NORM.sub(ours.ATTENTION_NORM + ".", _WRAPPERS.sub("", stored))
+    name += ".weight" * name.endswith(_PARAMETERS)
     for theirs, replacement in _RENAMED.items():
         name = name.replace(theirs, replacement)
     return _LAYER.sub(lambda match: ours.layer_prefix(first_layer + int(match[1])), name)
@@ -54,6 +63,11 @@ def stacked(module_and_ending: str, has_experts: bool = False) -> str:
         if not (has_experts and norm.startswith(ours.MLP_NORM)):
             module_and_ending = module_and_ending.replace(norm, fused)
     return "decoder.layers." + module_and_ending.replace("local_experts.{}", "experts")
+
+
+def bare(name: str) -> str:
+    """One of our names, without the ending that Megatron does not give it."""
+    return module if (module := name.removesuffix(".weight")).endswith(_PARAMETERS) else name
 
 
 def legacy(name: str) -> str:

@@ -15,8 +15,11 @@ from nemo_inference.storage.files import Tree, require
 _FAMILIES = "GPT|Llama|CodeLlama|Mistral|MistralNeMo|Mixtral|Nemotron|Qwen|Starcoder|Phi|ChatGLM"
 _PACKAGE = r"nemo\.collections\.llm\.([a-z0-9_]+\.)*"
 _LLAMA_NEMOTRON = "Llama31Nemotron(Nano8B|70B)Config"  # the larger ones have layers of several shapes
-_CONFIG_CLASS = re.compile(rf"{_PACKAGE}((?!Llama4)({_FAMILIES})\d*(MoE)?Config(Mini|[\dxAPMB_]*)|{_LLAMA_NEMOTRON})")
-_MODEL_CLASS = re.compile(rf"{_PACKAGE}({_FAMILIES}|LlamaNemotron)\d*Model")
+_HYBRID = r"(SSM|BaseMamba|NVIDIAMamba(Hybrid)?|NemotronH)Config(Base|[\dMB_]*)|NemotronNano\d+Bv2"
+_CONFIG_CLASS = re.compile(
+    rf"{_PACKAGE}((?!Llama4)({_FAMILIES})\d*(MoE)?Config(Mini|[\dxAPMB_]*)|{_LLAMA_NEMOTRON}|{_HYBRID})"
+)
+_MODEL_CLASS = re.compile(rf"{_PACKAGE}({_FAMILIES}|LlamaNemotron|Mamba)\d*Model")
 _ROLES = ("bos", "eos", "pad", "unk", "sep", "cls", "mask")
 
 
@@ -32,13 +35,14 @@ def _config(model: dict[str, Any]) -> dict[str, Any]:
     fields = model["config"]
     if fields.get("seq_length") is None:  # NeMo imports a Mistral's window, even none, as its length
         fields = fields | {"seq_length": fiddle.DEFAULTS.get(short_name(fields), {}).get("seq_length")}
-    return nemo_keys(fields) | {"tokenizer": _tokenizer(model.get("tokenizer"))}
+    is_hybrid = bool(re.fullmatch(_HYBRID, short_name(fields)))
+    return nemo_keys(fields, is_hybrid) | {"tokenizer": _tokenizer(model.get("tokenizer"))}
 
 
 def _refuse_unknown_code(model: dict[str, Any]) -> None:
     for node, known in (model.get("config"), _CONFIG_CLASS), (model, _MODEL_CLASS):
         if not known.fullmatch(name := target(node)):
-            families = _FAMILIES.replace("|", ", ")
+            families = _FAMILIES.replace("|", ", ") + ", Mamba, NemotronH"
             raise StartupError(f"the NeMo 2 class {name[:200]!r} is not supported; these families are: {families}")
     if model.get("model_transform"):
         raise StartupError("the model_transform (peft) is not supported; merge the adapter into its base model first")

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from itertools import accumulate, pairwise
 
 from nemo_inference.architecture import Architecture
 from nemo_inference.checkpoints import names as ours
@@ -14,9 +15,11 @@ from nemo_inference.storage.files import Span, Tree, explained, require
 from nemo_inference.storage.pickles import SavedTensor, load_torch
 
 RANK_FOLDER = re.compile(r"mp_rank_(\d+)|tp_rank_(\d+)_pp_rank_(\d+)")
+_LAYER = re.compile(r"decoder\.layers\.\d+\.")
 _FC1 = "linear_fc1"  # of a dense MLP or of an expert
-_CUT_BY_ROWS = (ours.WORDS, ours.OUTPUT, ours.QKV, _FC1, names.UP)
-_CUT_BY_COLUMNS = (ours.PROJECTION + ".weight", "linear_fc2.weight")
+_CUT_BY_ROWS: tuple[str, ...] = (ours.WORDS, ours.OUTPUT, ours.QKV, _FC1, names.UP)
+_CUT_BY_ROWS += (ours.DT_BIAS, ours.A_LOG, ours.SKIP, ours.RECURRENT_NORM)
+_CUT_BY_COLUMNS = (ours.PROJECTION + ".weight", ours.RECURRENT_OUT + ".weight", "linear_fc2.weight")
 _TIED_COPIES = ("word_embeddings.weight", ours.OUTPUT + ".weight")  # in the last stage: legacy, mcore
 
 
@@ -39,10 +42,9 @@ def read_weights(files: list[list[Span]], shape: Architecture) -> SavedWeights:
     if rest:
         raise StartupError(f"the config's num_layers, {shape.num_layers}, cannot be split into {len(files)} stages")
     found: list[tuple[str, ChunkedTensor]] = []
-    gated = shape.first_mlp.gated
     for stage, spans in enumerate(files):
         states = (translated(_state(span), span, stage * per_stage) for span in spans)
-        tensors = join_ranks([by_name(separated(state, shape)) for state in states], spans, gated)
+        tensors = join_ranks([by_name(separated(state, shape)) for state in states], spans, shape)
         is_copied = shape.tied_embeddings and 0 < stage == len(files) - 1
         found += [(name, tensor) for name, tensor in tensors.items() if not (is_copied and name in _TIED_COPIES)]
     is_legacy = any("language_model." in tensor.name for _, tensor in found)
@@ -73,7 +75,9 @@ def translated(state: Mapping[str, object], span: Span, first_layer: int) -> dic
     return by_name(found)
 
 
-def join_ranks(ranks: list[dict[str, ChunkedTensor]], spans: list[Span], gated: bool) -> dict[str, ChunkedTensor]:
+def join_ranks(
+    ranks: list[dict[str, ChunkedTensor]], spans: list[Span], shape: Architecture
+) -> dict[str, ChunkedTensor]:
     first = ranks[0]
     for rank, span in zip(ranks[1:], spans[1:], strict=True):
         for name in sorted(first.keys() ^ rank.keys()):
@@ -82,10 +86,12 @@ def join_ranks(ranks: list[dict[str, ChunkedTensor]], spans: list[Span], gated: 
         for name, tensor in rank.items():
             if (tensor.shape, tensor.dtype) != (first[name].shape, first[name].dtype):
                 raise StartupError(f"{span.name} holds {describe(tensor)}, and rank 0 {describe(first[name])}")
-    joined = {}
+    joined, gated, sections = {}, shape.first_mlp.gated, _mamba_sections(shape)
     for name in first:
         parts = [rank[name] for rank in ranks]
-        if gated and _FC1 + "." in name:
+        if sizes := sections.get(_LAYER.sub("", name).rpartition(".")[0]):
+            joined[name] = _by_section(parts, [size // len(parts) for size in sizes])
+        elif gated and _FC1 + "." in name:
             up = name.replace(_FC1, _FC1 + "_up")
             joined[name] = _gate_and_up(parts, [rank[up] for rank in ranks] if up in first else None)
         elif not (gated and names.UP in name and name.replace(names.UP, ours.FC1) in first):
@@ -102,10 +108,19 @@ def _join(name: str, parts: list[ChunkedTensor]) -> ChunkedTensor:
 def _gate_and_up(gates: list[ChunkedTensor], ups: list[ChunkedTensor] | None) -> ChunkedTensor:
     if ups is not None:
         return concatenate([*gates, *ups], 0)
-    whole = concatenate(gates, 0)
-    half, odd = divmod(gates[0].shape[0], 2)
-    if odd:  # the check of shapes names it
+    return _by_section(gates, [size // 2 for size in gates[0].shape[:1]] * 2)
+
+
+def _mamba_sections(shape: Architecture) -> dict[str, list[int]]:
+    if not (spec := next((layer.recurrence for layer in shape.layers if layer.recurrence), None)):
+        return {}
+    return {ours.RECURRENT_IN: [*spec.columns.values()], ours.CONVOLUTION: [*spec.convolved.values()]}
+
+
+def _by_section(parts: list[ChunkedTensor], sizes: list[int]) -> ChunkedTensor:
+    """Each rank holds its rows of the first section, then its rows of the next. `sizes` are one rank's."""
+    whole = concatenate(parts, 0)
+    if parts[0].shape[0] != sum(sizes):  # the check of shapes names it
         return whole
-    # Each rank holds its gate rows and then its up rows.
-    halves = [part.narrow(0, start, start + half) for start in (0, half) for part in gates]
-    return concatenate(halves, 0)
+    rows = pairwise([0, *accumulate(sizes)])
+    return concatenate([part.narrow(0, start, stop) for start, stop in rows for part in parts], 0, equal=False)

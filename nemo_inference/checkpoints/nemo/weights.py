@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nemo_inference.architecture import Architecture
 from nemo_inference.checkpoints import names as ours
@@ -13,6 +13,12 @@ from nemo_inference.errors import StartupError
 from nemo_inference.storage.chunks import DTYPES, ChunkedTensor, concatenate
 
 _STACK = re.compile(r"decoder\.layers\.(\D.*)")
+# The endings under which a distributed checkpoint stores the parts of one tensor, in their order.
+_PARTS = (
+    ("_w", "_v"),  # a gated MLP's gate and up halves, with `singleton_local_shards`
+    (".z", ".x", ".B", ".C", ".dt"),  # a Mamba layer's input projection
+    (".x", ".B", ".C"),  # and its convolution
+)
 
 
 @dataclass(frozen=True)
@@ -30,12 +36,12 @@ class SavedWeights:
 
     def stored_name(self, slot: Slot) -> str:
         """What a missing tensor would have been called."""
-        name = slot.name
+        name = names.bare(slot.name)
         if slot.layer is not None and self.layers_per_stage is None:
-            name = names.stacked(slot.module + slot.ending)
+            name = names.stacked(names.bare(slot.module + slot.ending))
         elif slot.layer is not None and self.layers_per_stage:
             stage, layer = divmod(slot.layer, self.layers_per_stage)
-            name = slot._replace(layer=layer).name + (f" of pipeline stage {stage}" if stage else "")
+            name = names.bare(slot._replace(layer=layer).name) + (f" of pipeline stage {stage}" if stage else "")
         return self.prefix + (names.legacy(name) if "language_model" in self.prefix else name)
 
 
@@ -58,14 +64,15 @@ def unstacked(tensors: Iterable[ChunkedTensor], shape: Architecture) -> dict[str
             raise StartupError(f"{tensor.name} has the shape {list(tensor.shape)}; the config's num_layers is {layers}")
         else:
             found += [(ours.layer_prefix(layer) + stack[1], tensor.select(layer)) for layer in range(layers)]
-    return _with_halves_joined(by_name(separated(by_name(found), shape)))
+    return _with_parts_joined(by_name(separated(by_name(found), shape)))
 
 
-def _with_halves_joined(tensors: dict[str, ChunkedTensor]) -> dict[str, ChunkedTensor]:
-    """With `singleton_local_shards`, Megatron stores a gated MLP's gate as NAME_w, and its up half as NAME_v."""
-    for name in [it.removesuffix("_w") for it in tensors if it.endswith("_w")]:
-        if name + "_v" in tensors and name not in tensors:
-            tensors[name] = concatenate([tensors.pop(name + "_w"), tensors.pop(name + "_v")], 0)
+def _with_parts_joined(tensors: dict[str, ChunkedTensor]) -> dict[str, ChunkedTensor]:
+    for endings in _PARTS:
+        for name in [it.removesuffix(endings[0]) for it in tensors if it.endswith(endings[0])]:
+            if name not in tensors and all(name + ending in tensors for ending in endings):
+                whole = concatenate([tensors.pop(name + ending) for ending in endings], 0, equal=len(endings) == 2)
+                tensors[name] = replace(whole, name=whole.name.removesuffix(endings[0]))
     return tensors
 
 
