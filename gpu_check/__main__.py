@@ -94,6 +94,9 @@ class Check:
                 self._against(name, subject.engine_rate(self.scale.callers), 0.9)
 
     def transformers(self) -> None:
+        if SHAPES[self.scale.shape].is_recurrent:
+            self.report.line("- transformers did not run: its continuous batching takes no recurrent layers")
+            return
         self._against("transformers' continuous batching", transformers_rate(self.scale, self.device), 1)
 
     def _name_kernels(self, kernels: Kernels) -> None:

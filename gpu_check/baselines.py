@@ -14,7 +14,7 @@ from nemo_inference.step import BLOCK_TOKENS
 
 
 class Cublas(TritonKernels):
-    """For the built-in shapes, which have no biases and a gated SiLU."""
+    """For the built-in shapes, whose matrices have no biases, and a gated SiLU or a squared ReLU."""
 
     name = "cuBLAS"
     needs_check = False  # which it would fail
@@ -22,6 +22,8 @@ class Cublas(TritonKernels):
     def _multiply(self, matrix: Matrix, x: Tensor, out: Tensor) -> None:
         if matrix.gated:
             _gate[(triton.cdiv(out.numel(), 1024),)](x @ matrix.weight.T, out, out.numel())
+        elif matrix.activation == "squared_relu":
+            torch.square((x @ matrix.weight.T).relu_(), out=out)
         elif matrix.adds:
             torch.addmm(out, x, matrix.weight.T, out_dtype=torch.float32, out=out)
         else:

@@ -12,7 +12,7 @@ from nemo_inference.checkpoints.layout import parameters
 from nemo_inference.runner.batch import to_batch
 from nemo_inference.runner.dummy_run import prompt_row
 from nemo_inference.runner.runner import ModelRunner
-from nemo_inference.step import BLOCK_TOKENS, blocks_for
+from nemo_inference.step import BLOCK_TOKENS, NO_STATE, StateSlots, blocks_for
 
 # Rows, new tokens in each, and each one's length.
 _STEPS = (1, 1, 256), (1, 1, 8192), (16, 1, 256), (64, 1, 256), (256, 1, 256), (256, 1, 1024), (1, 2048, 2048)
@@ -39,8 +39,10 @@ def bandwidth(device: str) -> float:
 
 
 def token_bytes(shape: Architecture) -> int:
-    """The bfloat16 weights that one decoded token reads: all but the table that it is looked up in."""
-    return 2 * parameters(replace(shape, tied_embeddings=True))
+    """What one decoded token moves: the bfloat16 weights but the table that it is looked up in, and the float32
+    states of recurrent layers, which it reads and writes."""
+    states = sum(layer.recurrence.state_values for layer in shape.layers if layer.recurrence)
+    return 2 * parameters(replace(shape, tied_embeddings=True)) + 2 * 4 * states
 
 
 @torch.inference_mode()
@@ -48,10 +50,13 @@ def step_times(runner: ModelRunner, most_rows: int) -> Iterator[tuple[str, float
     """Forward passes, with no sampling. The engine must be idle."""
     stage, replica = runner.stage, runner.replicas[0]
     shape = stage.model.shard.whole
+    most_rows = min(most_rows, replica.cache_states) if shape.is_recurrent else most_rows
     for rows, tokens, length in _STEPS:
         run = blocks_for(length)
         if rows <= most_rows and tokens <= replica.step_tokens and rows * run <= replica.cache_blocks:
             step = [prompt_row(shape, n, run * BLOCK_TOKENS, length - tokens) for n in range(rows)]
             step = [replace(row, blocks=range(n * run, (n + 1) * run)) for n, row in enumerate(step)]
+            for n, row in enumerate(step if shape.is_recurrent else ()):
+                row.state = StateSlots(n if row.start else NO_STATE, n)
             batch = to_batch(step, runner.ranks.device)
             yield f"{rows} row(s) of {tokens} token(s), at length {length}", seconds(lambda: stage.forward(batch))  # noqa: B023

@@ -33,21 +33,28 @@ def tune(shape: Architecture, shown: int = 4) -> Iterator[str]:
     """A line for each matrix and number of rows, with the quickest tiles. Each must give the table's bits."""
     with ProcessPoolExecutor(min(16, usable_cores()), multiprocessing.get_context("spawn")) as pool:
         list(pool.map(_compile, _CANDIDATES))
-    gpu, width = Gpu.of(torch.device("cuda")), shape.hidden_size
-    attention, mlp = shape.first_attention, shape.first_mlp
-    for name, outputs, inputs, kind in (
-        ("qkv", (attention.num_heads + 2 * attention.num_kv_heads) * attention.head_size, width, _PLAIN),
-        ("projection", width, attention.num_heads * attention.head_size, _ADDING),
-        ("fc1", 2 * mlp.intermediate_size, width, _GATED),
-        ("fc2", width, mlp.intermediate_size, _ADDING),
-        ("logits", shape.vocab_size, width, _PLAIN),
-    ):
+    gpu = Gpu.of(torch.device("cuda"))
+    for name, outputs, inputs, kind in _matrices(shape):
         matrices = [kind(_random(outputs, inputs)) for _ in range(1 + _COLD_BYTES // (2 * outputs * inputs))]
         for rows in (rows for rows in _ROWS if rows <= 256 or name != "logits"):
             yield f"{name}, {rows} rows: " + _race(gpu, matrices, _random(rows, inputs) / inputs**0.5, shown)
 
 
 _PLAIN, _ADDING, _GATED = partial(Matrix), partial(Matrix, adds=True), partial(Matrix, activation="silu", gated=True)
+
+
+def _matrices(shape: Architecture) -> Iterator[tuple[str, int, int, Callable[[Tensor], Matrix]]]:
+    """Each one's name, outputs, inputs and kind."""
+    attention, mlp, width = shape.first_attention, shape.first_mlp, shape.hidden_size
+    yield "qkv", (attention.num_heads + 2 * attention.num_kv_heads) * attention.head_size, width, _PLAIN
+    yield "projection", width, attention.num_heads * attention.head_size, _ADDING
+    activated = partial(Matrix, activation=mlp.activation, gated=mlp.gated)
+    yield "fc1", (1 + mlp.gated) * mlp.intermediate_size, width, activated
+    yield "fc2", width, mlp.intermediate_size, _ADDING
+    for spec in {layer.recurrence for layer in shape.layers if layer.recurrence}:
+        yield "in_proj", sum(spec.columns.values()), width, _PLAIN
+        yield "out_proj", width, spec.columns["value"], _ADDING
+    yield "logits", shape.vocab_size, width, _PLAIN
 
 
 def _race(gpu: Gpu, matrices: list[Matrix], x: Tensor, shown: int) -> str:

@@ -8,7 +8,9 @@ import typer
 
 from gpu_check import __main__ as command
 from gpu_check.report import Report
-from gpu_check.server import layouts
+from gpu_check.server import CheckSize, layouts
+from gpu_check.subject import serving
+from gpu_check.timing import step_times
 from nemo_inference.checkpoints.random_weights import SHAPES
 from nemo_inference.parallel import Layout
 
@@ -25,6 +27,17 @@ def test_the_gpu_check_runs_on_a_cpu_and_says_that_no_gpu_code_ran(tmp_path):
     assert "passed: 0 of 4 replies over HTTP change in a crowd" in report
     assert (report.count("- passed: "), report.count("(target "), report.count("### tensor")) == (12, 3, 3)
     assert report.index("round 1 over HTTP: one caller") < report.index("- passed")
+
+
+def test_the_gpu_check_takes_a_hybrid_shape(tmp_path):
+    check = command.Check(CheckSize("tiny-hybrid", 4, 16, 1), "cpu", 1, report := Report(tmp_path / "report.md"))
+    with serving(check.scale) as subject:
+        check.logprobs = subject.logprobs()
+        check._invariance(subject, 1)
+        assert len(list(step_times(subject.runner, 4))) > 0
+    check.reference()
+    check.transformers()
+    assert ((tmp_path / "report.md").read_text().count("- passed: "), report.failures) == (2, 0)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,15 @@ from tokenizers import decoders, models, pre_tokenizers
 from torch import Tensor
 from transformers import PreTrainedTokenizerFast
 
-from nemo_inference.architecture import Architecture, AttentionSpec, LayerSpec, MlpSpec, NormSpec, RotarySpec
+from nemo_inference.architecture import (
+    Architecture,
+    AttentionSpec,
+    LayerSpec,
+    MlpSpec,
+    NormSpec,
+    RecurrenceSpec,
+    RotarySpec,
+)
 from nemo_inference.checkpoints.checkpoint import Checkpoint
 from nemo_inference.checkpoints.generation import sampling_defaults
 from nemo_inference.checkpoints.huggingface import hub, reader
@@ -43,11 +51,29 @@ def llama_shape(
     return Architecture((layer,) * layers, hidden_size, vocab_size, 8192, NormSpec("rms", 1e-5), tied_embeddings=False)
 
 
+def _nemotron_h_shape(pattern: str, dense: Architecture, mamba: RecurrenceSpec) -> Architecture:
+    """With the attention's and the MLP's sizes of `dense`."""
+    kinds = {
+        "M": LayerSpec(None, None, recurrence=mamba),
+        "*": LayerSpec(replace(dense.first_attention, rotary=RotarySpec()), None),
+        "-": LayerSpec(None, replace(dense.first_mlp, activation="squared_relu", gated=False)),
+    }
+    return replace(dense, layers=tuple(kinds[letter] for letter in pattern))
+
+
 SHAPES = {
     "tiny": llama_shape(2, 64, 4, 2, 128, 512),
+    "tiny-hybrid": _nemotron_h_shape(
+        "M*-M", llama_shape(1, 64, 4, 2, 128, 512), RecurrenceSpec("mamba2", 8, 2, 16, 16, 4, conv_bias=True)
+    ),
     "llama-3.2-1b": replace(llama_shape(16, 2048, 32, 8, 8192), tied_embeddings=True),
     "llama-3-8b": llama_shape(32, 4096, 32, 8, 14336),
     "llama-3-70b": llama_shape(80, 8192, 64, 8, 28672),
+    "nemotron-h-8b": _nemotron_h_shape(
+        "M-M-M-M*-M-M-M-M-M*-M-M-M-M-M*-M-M-M-M-M*-M-M-M-M-M-",
+        llama_shape(1, 4096, 32, 8, 21504, 131_072),
+        RecurrenceSpec("mamba2", 128, 8, 128, 64, 4, conv_bias=True),
+    ),
 }
 
 

@@ -113,7 +113,8 @@ def test_newer_versions_keep_args_in_a_chunk(tmp_path):
     ("changes", "named"),
     [
         ({"spec": ["mine", "layers"]}, "args.spec"),
-        ({"hybrid_override_pattern": "M*M-"}, "hybrid_override_pattern"),
+        ({"spec": ["mine", "mamba_stack_spec"]}, "args.spec"),
+        ({"position_embedding_type": "none"}, "position_embedding_type"),
         ({"multi_latent_attention": True}, "multi_latent_attention"),
         ({"position_embedding_type": "yarn"}, "position_embedding_type"),
         ({"window_attn_skip_freq": 2}, "window_attn_skip_freq"),

@@ -139,8 +139,9 @@ def test_a_softmax_before_the_choice_leaves_the_weights_as_they_are():
     ("key", "value"),
     {
         "moe_router_load_balancing_type": "sinkhorn",
-        "moe_router_score_function": "sigmoid",
-        "moe_shared_expert_intermediate_size": 64,
+        "moe_router_score_function": "sqrtsoftplus",
+        "moe_router_enable_expert_bias": True,
+        "moe_shared_expert_gate": True,
         "moe_layer_freq": [0, 1],
         "moe_router_num_groups": 2,
         "bias": True,

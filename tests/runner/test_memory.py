@@ -31,6 +31,7 @@ def memory(shape, dtype=torch.bfloat16, **settings):
 
 def test_the_built_in_shapes_have_the_published_sizes():
     sizes = {"llama-3.2-1b": 1_235_814_400, "llama-3-8b": 8_030_261_248, "llama-3-70b": 70_553_706_496}
+    sizes["nemotron-h-8b"] = 8_100_852_736
     assert {name: parameters(SHAPES[name]) for name in sizes} == sizes
 
 
