@@ -6,6 +6,8 @@ from collections.abc import Iterable
 
 log = logging.getLogger(__name__)
 
+LOG_OPTIONS = "log_format", "log_level"  # every command has them
+
 _PREFIX = "NEMO_INFERENCE_"
 
 

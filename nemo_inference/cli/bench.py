@@ -17,15 +17,14 @@ from nemo_inference.bench.endpoint import Endpoint
 from nemo_inference.bench.table import table
 from nemo_inference.bench.target import Target
 from nemo_inference.bench.workloads import LONG_PROMPT, Load, Workload, sized
-from nemo_inference.environment import warn_of_unread
+from nemo_inference.environment import LOG_OPTIONS, warn_of_unread
 from nemo_inference.errors import StartupError
-from nemo_inference.frontend.startup import set_up_log
 from nemo_inference.settings import LONGEST_TIMEOUT
 
 log = logging.getLogger(__name__)
 
 _MOST_PROMPT_TOKENS = 1 << 24  # in one run of `long`
-_FOR_FILES_TOO = "servers", "as_json", "chart"
+_FOR_FILES_TOO = "servers", "as_json", "chart", *LOG_OPTIONS
 
 
 def _several(help: str, **more: Any) -> Any:
@@ -60,8 +59,7 @@ def bench(
     chart: Annotated[Path | None, typer.Option(help="An .svg or .png file to draw the results in.")] = None,
 ) -> None:
     """Measure the throughput and latency of OpenAI-compatible servers, or show saved results."""
-    set_up_log(True)
-    warn_of_unread((), "bench")
+    warn_of_unread(LOG_OPTIONS, "bench")
     loads = _loads(workload or [Workload.MIXED], callers or [], rate or [], requests, prompt_tokens or [], seed, half)
     if not all(0 <= it <= 2 for it in temperature or ()):
         raise typer.BadParameter("it must be from 0 to 2", param_hint="--temperature")

@@ -10,7 +10,7 @@ from pydantic_core import from_json
 
 from nemo_inference.cli.options import SHARED, with_settings
 from nemo_inference.cluster import launcher
-from nemo_inference.environment import warn_of_unread
+from nemo_inference.environment import LOG_OPTIONS, warn_of_unread
 from nemo_inference.frontend.startup import enter_rank
 from nemo_inference.offline.task import InputFormat, Task
 from nemo_inference.settings import Settings
@@ -48,7 +48,7 @@ def generate(
 ) -> None:
     """Generate for prompts, with no server. Run it again to go on after an interruption."""
     leads = enter_rank()
-    warn_of_unread(SHARED, "generate")
+    warn_of_unread([*SHARED, *LOG_OPTIONS], "generate")
     named = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p, "top_k": top_k, "stop": stop or None}
     defaults = _object(fields) | {name: value for name, value in named.items() if value is not None}
     if prompts and input:

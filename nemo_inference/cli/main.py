@@ -8,13 +8,15 @@ from typing import Annotated
 
 import typer
 
+from nemo_inference import __version__
 from nemo_inference.cli.bench import bench
+from nemo_inference.cli.command import add_command
 from nemo_inference.cli.convert import convert
 from nemo_inference.cli.generate import generate
 from nemo_inference.cli.inspection import inspect
 from nemo_inference.cli.options import option, with_settings
 from nemo_inference.cluster import launcher
-from nemo_inference.environment import warn_of_unread
+from nemo_inference.environment import LOG_OPTIONS, warn_of_unread
 from nemo_inference.frontend.startup import enter_rank, one_line_errors, quick_start
 from nemo_inference.jobs.folder import StateFolder
 from nemo_inference.server.listener import Listener
@@ -23,20 +25,32 @@ from nemo_inference.settings import Settings
 
 log = logging.getLogger(__name__)
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"nemo-inference {__version__}")
+        raise typer.Exit
 
 
 @app.callback()
-def _commands() -> None:
+def _commands(
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version and exit.", callback=_show_version, is_eager=True)
+    ] = False,
+) -> None:
     """A text-generation server whose answers never depend on who else is in the batch."""
 
 
-@app.command()
 @with_settings
 def serve(
     settings: Settings,
     host: Annotated[str, option("host", "The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, option("port", "The port; 0 takes a free one.", min=0, max=65535)] = 5555,
+    listen_while_loading: Annotated[
+        bool, option("listen_while_loading", "Open the port at once. Until the model is ready, all but /livez get 503.")
+    ] = False,
     batch_wait_ms: Annotated[
         float, option("batch_wait_ms", "How long an idle engine waits for more queries.")
     ] = Settings.batch_wait_ms,
@@ -58,6 +72,7 @@ def serve(
     admin_key: Annotated[
         str | None, option("admin_key", "Adds the routes that change the model, which take this key alone.")
     ] = None,
+    public_metrics: Annotated[bool, option("public_metrics", "/metrics needs no API key.")] = False,
     allow_origin: Annotated[
         list[str] | None, option("allow_origin", "An origin whose pages may call, or *. Repeat it for several.")
     ] = None,
@@ -68,13 +83,16 @@ def serve(
 ) -> None:
     """Serve a model over HTTP."""
     leads = enter_rank()
-    warn_of_unread(signature(serve).parameters, "serve")
+    warn_of_unread([*signature(serve).parameters, *LOG_OPTIONS], "serve")
     settings = replace(settings, batch_wait_ms=batch_wait_ms, max_queue=max_queue)
+    keys, origins = tuple(api_key or ()), tuple(allow_origin or ())
     policy = Policy(
-        tuple(api_key or ()), tuple(allow_origin or ()), max_per_client, request_timeout, shutdown_grace, admin_key
+        keys, origins, max_per_client, request_timeout, shutdown_grace, admin_key, public_metrics
     ).for_serving()
     launcher.check_size(settings.layout.size, str(settings.layout))
     claims = (Listener(host, port), StateFolder(state_dir)) if leads else None
+    if claims and listen_while_loading:
+        claims[0].listen_while_loading()
     log.info("loading %s", settings.model)
     with quick_start():
         from nemo_inference.frontend.model import LoadedModel
@@ -87,10 +105,11 @@ def serve(
         model.runner.follow()
 
 
-app.command()(generate)
-app.command()(bench)
-app.command()(convert)
-app.command()(inspect)
+add_command(app, serve)
+add_command(app, generate)
+add_command(app, bench)
+add_command(app, convert, timed=False)
+add_command(app, inspect, timed=False)
 
 
 def main() -> None:

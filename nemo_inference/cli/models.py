@@ -1,11 +1,10 @@
 """The arguments with which `convert` and `inspect` name a model."""
 
-import logging
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from nemo_inference.environment import warn_of_unread
+from nemo_inference.environment import LOG_OPTIONS, warn_of_unread
 
 if TYPE_CHECKING:
     from nemo_inference.checkpoints.checkpoint import Checkpoint
@@ -29,9 +28,7 @@ def open_model(
     max_model_len: int | None = None,
     needs_weights: bool = True,
 ) -> "Checkpoint":
-    logging.basicConfig(format="%(levelname)s %(message)s", level=logging.WARNING)
-    logging.getLogger("nemo_inference").setLevel(logging.INFO)
-    warn_of_unread((), "convert or inspect")
+    warn_of_unread(LOG_OPTIONS, "convert or inspect")
     from nemo_inference.checkpoints import formats, random_weights  # they bring torch, which --help should not wait for
 
     if not (needs_weights or hparams_file) and formats.lacks_weights(model, revision):

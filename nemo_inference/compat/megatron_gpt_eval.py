@@ -5,7 +5,8 @@ import sys
 
 from nemo_inference.cluster import launcher
 from nemo_inference.compat import prompts, script_config, web_server
-from nemo_inference.frontend.startup import enter_rank, one_line_errors, quick_start, set_up_log
+from nemo_inference.frontend.logs import log_only_errors, set_up_log
+from nemo_inference.frontend.startup import enter_rank, one_line_errors, quick_start
 from nemo_inference.server.listener import Listener
 from nemo_inference.server.policy import Policy
 
@@ -14,9 +15,11 @@ log = logging.getLogger("nemo_inference.compat")
 
 def main() -> None:
     with one_line_errors():
+        set_up_log()
         enter_rank()
         config, web = script_config.read(sys.argv[1:])
-        set_up_log(leads := launcher.leads(config.trainer.num_nodes))
+        leads = launcher.leads(config.trainer.num_nodes)
+        set_up_log() if leads else log_only_errors()
         sentences = {} if config.server else prompts.gather(config)
         listener = Listener(config.host, config.port) if config.server and leads else None
         page = web_server.add_page(listener, web) if listener and web else None

@@ -17,7 +17,7 @@ from nemo_inference.compat.calls import LengthParam, OutputType, SamplingParam
 from nemo_inference.compat.restoring import Override, read_override, restore
 from nemo_inference.compat.runtime import Runtime
 from nemo_inference.errors import as_value_errors
-from nemo_inference.frontend.startup import set_up_log
+from nemo_inference.frontend.logs import log_only_errors, set_up_log
 from nemo_inference.server.listener import Listener
 from nemo_inference.tokenization.tokenizer import Tokenizer
 
@@ -159,7 +159,9 @@ class MegatronServer:
 
     def run(self, url: str, port: int = 5000) -> NoReturn:
         """`url` is the host to bind. Ctrl-C or SIGTERM stops every rank, by `SystemExit`."""
-        set_up_log(leads := self._runtime.ranks.rank == 0)
+        set_up_log()
+        if not (leads := self._runtime.ranks.rank == 0):
+            log_only_errors()
         with as_value_errors():
             listener = Listener(url, port) if leads else None
             self._runtime.serve(self.app, listener)

@@ -10,20 +10,17 @@ from pathlib import Path
 
 from nemo_inference.cluster import launcher, parent_watchdog
 from nemo_inference.errors import FatalError, QueryError, StartupError, StorageError
+from nemo_inference.frontend.logs import log_only_errors, logs_json
+
+log = logging.getLogger(__name__)
 
 
 def enter_rank() -> bool:
-    """Tie this process to rank 0 and set its log up. Returns whether it is rank 0."""
+    """Tie this process to rank 0, and quieten its log if it is another. Returns whether it is rank 0."""
     parent_watchdog.start()
-    set_up_log(leads := launcher.leads())
+    if not (leads := launcher.leads()):
+        log_only_errors()
     return leads
-
-
-def set_up_log(leads: bool) -> None:
-    logging.basicConfig(
-        format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING if leads else logging.ERROR
-    )
-    logging.getLogger("nemo_inference").setLevel(logging.INFO if leads else logging.ERROR)
 
 
 def template_text(template: str | None) -> str | None:
@@ -54,6 +51,9 @@ def one_line_errors() -> Iterator[None]:
     try:
         yield
     except (StartupError, FatalError, QueryError, StorageError) as error:
+        if logs_json():
+            log.error("%s", error)
+            raise SystemExit(1) from None
         raise SystemExit(f"error: {error}") from None
     except KeyboardInterrupt:
         raise SystemExit(130) from None

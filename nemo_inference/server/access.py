@@ -21,7 +21,7 @@ LOGIN = "nemo_inference.login"  # in a request's environment, if its port has on
 ADMIN = "admin"  # the blueprint whose routes take the admin key
 
 _PAGE_FILES = "page.file"  # the same on every server. The page itself asks for a key, and shows what is refused
-OPEN_ROUTES = ("health", _PAGE_FILES)
+_PROBES = "health", "livez"
 
 
 @dataclass(frozen=True)
@@ -30,10 +30,16 @@ class Login:
     password: str = field(repr=False)
 
 
+def open_routes(policy: Policy) -> set[str]:
+    """The endpoints that need no API key."""
+    return {*_PROBES, _PAGE_FILES, *["metrics"] * policy.public_metrics}
+
+
 def guard(app: Flask, policy: Policy) -> None:
     keys = list(map(_digest, policy.api_key))
     admin_keys = [_digest(policy.admin_key)] if policy.admin_key else []
     origins = {origin.lower().removesuffix("/") for origin in policy.allow_origin}
+    keyless = open_routes(policy)
     hosts = {urlsplit(origin).hostname for origin in origins} - {None}
 
     def granted_origin() -> str | None:
@@ -54,12 +60,12 @@ def guard(app: Flask, policy: Policy) -> None:
         if ADMIN in request.blueprints:
             if not _which_key(admin_keys, request.headers.get("Authorization", "")):
                 raise Unauthorized("this route needs the server's admin key, in the header 'Authorization: Bearer KEY'")
-        elif keys and request.endpoint not in OPEN_ROUTES:
+        elif keys and request.endpoint not in keyless:
             # A login never stands in for a key, and one header cannot hold both.
             if not (key := _which_key(keys, request.headers.get("Authorization", "")) or _which_x_api_key(keys)):
                 raise Unauthorized("this server needs one of its API keys, in the header 'Authorization: Bearer KEY'")
             current().key = key
-        elif (login := request.environ.get(LOGIN)) and request.endpoint != "health":
+        elif (login := request.environ.get(LOGIN)) and request.endpoint not in _PROBES:
             return _challenge(login)
         return None
 

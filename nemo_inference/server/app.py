@@ -8,6 +8,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from werkzeug.exceptions import NotFound
 from werkzeug.routing import BaseConverter, Rule
 
+from nemo_inference import __version__
 from nemo_inference.errors import EngineStoppedError
 from nemo_inference.frontend.frontend import Frontend
 from nemo_inference.protocols.openai.batches.manager import Batches
@@ -43,7 +44,7 @@ def create_app(frontend: Frontend, policy: Policy, batches: Batches | None = Non
     app.config[LONGEST_LIST] = max(MAX_LIST_LENGTH, frontend.prompts.longest_prompt)
     app.url_map.converters["anything"] = _Anything
     app.register_error_handler(Exception, error_reply)
-    numbers = Metrics(frontend.engine)
+    numbers = Metrics(frontend.engine, frontend.name)
     context.track(app, policy, numbers.count)
     access.guard(app, policy)
     context.limit_threads(app, frontend.engine.buffer.capacity + READING_THREADS)
@@ -64,6 +65,16 @@ def create_app(frontend: Frontend, policy: Policy, batches: Batches | None = Non
             raise EngineStoppedError("the engine has stopped, or is about to")
         return reply({"status": "ok"})
 
+    @app.get("/livez")
+    def livez() -> Response:
+        """200 while the process answers, even if it is shutting down."""
+        return reply({"status": "ok"})
+
+    @app.get("/version")
+    def version() -> Response:
+        """The server's version."""
+        return reply({"version": __version__})
+
     @app.get("/metrics")
     @described(answers="text/plain")
     def metrics() -> Response:
@@ -81,7 +92,7 @@ def create_app(frontend: Frontend, policy: Policy, batches: Batches | None = Non
         return reply(document())
 
     rules = [*app.url_map.iter_rules()]
-    document = cache(partial(openapi.document, app, rules, bool(policy.api_key)))
+    document = cache(partial(openapi.document, app, rules, policy))
     app.register_error_handler(NotFound, partial(_not_found, rules))
     app.register_blueprint(page.blueprint(frontend))  # last, because it is no part of the API's description
     return app

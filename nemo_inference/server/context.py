@@ -19,7 +19,7 @@ from nemo_inference.server.policy import Policy
 
 log = logging.getLogger(__name__)
 
-_MONITORS = "health", "metrics", "stats"
+_MONITORS = "health", "livez", "metrics", "stats"
 
 
 @dataclass
@@ -86,7 +86,7 @@ def track(app: Flask, policy: Policy, on_end: Callable[[RequestContext], None]) 
         def end() -> None:
             context.held.close()
             on_end(context)
-            log.log(logging.DEBUG if is_poll else logging.INFO, "%s", _line(context))
+            _log_line(context, logging.DEBUG if is_poll else logging.INFO)
 
         return response
 
@@ -101,9 +101,14 @@ def limit_threads(app: Flask, most: int) -> None:
             current().held.enter_context(threads.hold(1))
 
 
-def _line(context: RequestContext) -> str:
-    parts = [f"{context.method:.10} {context.route} {context.status}", f"id={context.id}", f"from={context.address}"]
-    parts += [f"key={context.key}"] if context.key else []
-    parts += [f"error={context.code}"] if context.code else []
-    parts += [f"tokens_in={call.prompt_tokens} tokens_out={call.new_tokens}"] if (call := context.call) else []
-    return " ".join([*parts, f"seconds={time.monotonic() - context.started:.3f}"])
+def _log_line(context: RequestContext, level: int) -> None:
+    if not log.isEnabledFor(level):
+        return
+    head = {"method": context.method[:10], "route": context.route, "status": context.status}
+    rest: dict[str, object] = {"id": context.id, "from": context.address}
+    rest |= {"key": context.key} if context.key else {}
+    rest |= {"error": context.code} if context.code else {}
+    rest |= {"tokens_in": call.prompt_tokens, "tokens_out": call.new_tokens} if (call := context.call) else {}
+    seconds = round(time.monotonic() - context.started, 3)
+    words = " ".join([*map(str, head.values()), *(f"{name}={value}" for name, value in rest.items())])
+    log.log(level, "%s seconds=%.3f", words, seconds, extra={"fields": head | rest | {"seconds": seconds}})

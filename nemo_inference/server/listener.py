@@ -16,6 +16,7 @@ from waitress.server import create_server
 
 from nemo_inference.errors import StartupError
 from nemo_inference.server import connections
+from nemo_inference.server.loading import LoadingServer
 from nemo_inference.server.poller import Poller
 from nemo_inference.server.threads import RequestThreads
 from nemo_inference.server.unread import UnreadReplies
@@ -28,6 +29,8 @@ _SPARE_THREADS = 32  # beyond those, for /health and for refusals
 
 class _Port:
     """A bound socket. Each of its requests has `marks` in its environment."""
+
+    _loading: LoadingServer | None = None
 
     def __init__(self, host: str, port: int, marks: Mapping[str, object]) -> None:
         self._problem = f"cannot listen on {host} port {port}"
@@ -46,6 +49,12 @@ class _Port:
             {**marks, LOOPBACK_NAME: host.lower()} if ipaddress.ip_address(self.address).is_loopback else marks
         )
 
+    def listen_while_loading(self) -> None:
+        try:
+            self._loading = LoadingServer(self._socket)
+        except OSError as error:
+            raise StartupError(f"{self._problem}: {error}") from error
+
     def listen(self, app: WSGIApplication, pool: RequestThreads, threads: int, shared: connections.Surroundings) -> Any:
         """Returns waitress's server."""
 
@@ -53,6 +62,8 @@ class _Port:
             environ.update(self._marks)
             return app(environ, start_response)
 
+        if self._loading:
+            self._loading.stop()
         try:
             server: Any = create_server(
                 marked,
@@ -96,6 +107,10 @@ class Listener:
         """Adds a port to the same app and threads, and returns its URL. Its requests' environment has `marks`."""
         self._ports.append(_Port(self._host, port, marks))
         return self._ports[-1].url
+
+    def listen_while_loading(self) -> None:
+        """Answers /livez, and everything else with 503, from now until `start`."""
+        self._ports[0].listen_while_loading()
 
     def start(self, app: WSGIApplication, callers: int, may_upload: connections.MayUpload = lambda _: False) -> None:
         """Serve with a thread for each caller. Waitress's own defaults would cap the batch."""

@@ -67,8 +67,8 @@ def read(engine: Engine) -> dict[str, Any]:
 
 
 class Metrics(Collector):
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, engine: Engine, model_name: str) -> None:
+        self._engine, self._model_name = engine, model_name
         self._lock = threading.Lock()
         self._replies: Counter[tuple[str, int]] = Counter()
         self._refusals = Counter({"queue_full": 0})
@@ -91,6 +91,12 @@ class Metrics(Collector):
             return values | {"http_requests_total": self._replies.total(), "refusals_total": dict(self._refusals)}
 
     def collect(self) -> Iterator[Metric]:
+        for family in self._families():
+            for sample in family.samples:
+                sample.labels["model_name"] = self._model_name
+            yield family
+
+    def _families(self) -> Iterator[Metric]:
         for name, value in read(self._engine).items():
             if isinstance(value, Histogram):
                 buckets = zip(

@@ -8,7 +8,8 @@ from pydantic.json_schema import models_json_schema
 from werkzeug.routing import Rule
 
 from nemo_inference import __version__
-from nemo_inference.server.access import ADMIN, OPEN_ROUTES
+from nemo_inference.server.access import ADMIN, open_routes
+from nemo_inference.server.policy import Policy
 
 _ERROR = {
     "type": "object",
@@ -26,7 +27,7 @@ _ERROR = {
 }
 
 
-def document(app: Flask, rules: list[Rule], needs_key: bool) -> dict[str, Any]:
+def document(app: Flask, rules: list[Rule], policy: Policy) -> dict[str, Any]:
     bodies = {name: schema for name, view in app.view_functions.items() if (schema := getattr(view, "schema", None))}
     references, definitions = models_json_schema(
         [(body, "validation") for body in bodies.values()], ref_template="#/components/schemas/{model}"
@@ -45,7 +46,7 @@ def document(app: Flask, rules: list[Rule], needs_key: bool) -> dict[str, Any]:
                 "default": {"description": "An error.", "content": _json({"$ref": "#/components/schemas/Error"})},
             },
         }
-        if rule.endpoint.startswith(f"{ADMIN}.") or (needs_key and rule.endpoint not in OPEN_ROUTES):
+        if rule.endpoint.startswith(f"{ADMIN}.") or (policy.api_key and rule.endpoint not in open_routes(policy)):
             operation["security"] = [{"key": []}]
         if query := getattr(view, "query", None):
             fields = query.model_json_schema()["properties"].items()

@@ -24,6 +24,7 @@ class Policy:
     request_timeout: float | None = None
     shutdown_grace: float = 20  # with the last step and the last replies, within the 30 s that launchers allow
     admin_key: str | None = field(default=None, repr=False)
+    public_metrics: bool = False
 
     def __post_init__(self) -> None:
         for key in self.api_key:

@@ -77,9 +77,7 @@ class ChatTemplate:
 
     def _apply(self, conversation: Conversation, **options: bool) -> Any:
         if not (self._override or self._source.chat_template):
-            raise InvalidRequestError(
-                "messages", "this model has no chat template; start the server with --chat-template"
-            )
+            raise InvalidRequestError("messages", "this model has no chat template; load it with --chat-template")
         if reserved := sorted(self._reserved & conversation.variables.keys()):
             raise InvalidRequestError("chat_template_kwargs", f"{reserved[0]} cannot be set here")
         messages = conversation.messages

@@ -4,6 +4,7 @@ import re
 import pytest
 
 from nemo_inference.errors import StartupError
+from nemo_inference.server.app import create_app
 from nemo_inference.server.policy import Policy
 from tests.support.servers import in_process
 
@@ -17,12 +18,18 @@ def guarded(tiny_model):
         yield server
 
 
-def test_a_key_guards_every_route_but_health(guarded):
+def test_a_key_guards_every_route_but_the_probes(guarded):
     paths = guarded.request("GET", "/openapi.json", **KEY).json["paths"]
     routes = [(method.upper(), path) for path, methods in paths.items() for method in methods] + [("GET", "/absent")]
     statuses = {route: guarded.request(*route).status for route in routes}
-    assert statuses == dict.fromkeys(routes, 401) | {("GET", "/health"): 200}
-    assert [path for path, methods in paths.items() if "security" not in next(iter(methods.values()))] == ["/health"]
+    assert statuses == dict.fromkeys(routes, 401) | {("GET", "/health"): 200, ("GET", "/livez"): 200}
+    keyless = [path for path, methods in paths.items() if "security" not in next(iter(methods.values()))]
+    assert keyless == ["/health", "/livez"]
+
+
+def test_public_metrics_opens_that_route_and_no_other(tiny):
+    client = create_app(tiny.frontend, Policy(("one",), public_metrics=True)).test_client()
+    assert [client.get(path).status_code for path in ("/metrics", "/stats", "/version")] == [200, 401, 401]
 
 
 def test_anthropic_s_header_takes_a_key_too(guarded):

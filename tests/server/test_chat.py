@@ -88,7 +88,7 @@ def test_a_sentencepiece_reply_has_no_leading_space_unless_it_continues_a_messag
 def test_a_model_without_a_template_says_so(distilgpt2):
     reply = distilgpt2.request("POST", "/v1/chat/completions", {"messages": HISTORY})
     assert reply.status == 400
-    assert "no chat template; start the server with --chat-template" in reply.json["error"]["message"]
+    assert "no chat template; load it with --chat-template" in reply.json["error"]["message"]
 
 
 @pytest.mark.parametrize(

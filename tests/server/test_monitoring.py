@@ -12,11 +12,9 @@ from tests.support.servers import in_process, read_reply, until
 
 def samples(server):
     families = text_string_to_metric_families(server.ok("GET", "/metrics").data.decode())
-    return {
-        " ".join([sample.name.removeprefix("nemo_inference_"), *sample.labels.values()]): sample.value
-        for family in families
-        for sample in family.samples
-    }
+    ours = [sample for family in families for sample in family.samples if "_process_" not in sample.name]
+    assert {sample.labels.pop("model_name") for sample in ours} == {server.frontend.name}
+    return {" ".join([it.name.removeprefix("nemo_inference_"), *it.labels.values()]): it.value for it in ours}
 
 
 def test_the_numbers_follow_a_request_from_the_queue_to_its_end(tiny_model, caplog):

@@ -45,7 +45,7 @@ def test_openapi_describes_every_route_by_the_schemas_that_check_it(tiny):
         **{path: ["post"] for path in ("/v1/responses", "/v1/messages", "/v1/messages/count_tokens")},
         "/v1/responses/{id}": ["get", "delete"],
         **{path: ["get"] for path in ("/v1/models", "/v1/models/{model}", "/openapi.json")},
-        **{path: ["get"] for path in ("/health", "/metrics", "/stats")},
+        **{path: ["get"] for path in ("/health", "/livez", "/version", "/metrics", "/stats")},
     }
     operation = document["paths"]["/v1/completions"]["post"]
 
