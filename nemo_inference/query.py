@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -74,6 +74,17 @@ class PromptImage(NamedTuple):
     digest: bytes  # equal only for equal embeddings
 
 
+class Progress(NamedTuple):
+    """How far a query came on a replica that it has left."""
+
+    tokens: Sequence[int] = ()
+    scored: int = 0  # log-probabilities that its caller has
+    is_suspect: bool = False  # it was running when a replica was lost, and has made no token since
+
+
+_FROM_THE_START = Progress()
+
+
 @dataclass(frozen=True, slots=True)
 class Query:
     prompt: Sequence[int]
@@ -86,6 +97,8 @@ class Query:
     grammar: TokenFilter | None = None
     images: Sequence[PromptImage] = ()  # in order
     cache_salt: str = ""  # only queries with the same one share cached blocks
+    recipe: Any = field(default=None, compare=False)  # plain data, from which its stop rules and grammar were made
+    progress: Progress = _FROM_THE_START
     owner: Owner = field(default=_NOBODY, compare=False)  # the buffer fills it in
 
 

@@ -10,6 +10,11 @@ set -euo pipefail
 export NEMO_INFERENCE_TENSOR_PARALLEL=${NEMO_INFERENCE_TENSOR_PARALLEL:-${SLURM_NTASKS_PER_NODE:-1}}
 export NEMO_INFERENCE_PIPELINE_PARALLEL=${NEMO_INFERENCE_PIPELINE_PARALLEL:-$SLURM_JOB_NUM_NODES}
 echo "The HTTP port will be on $SLURMD_NODENAME"
-# When one rank dies, the others tell their callers and leave. --wait ends any that cannot.
-exec srun ${SLURM_CPUS_PER_TASK:+--cpus-per-task="$SLURM_CPUS_PER_TASK"} --kill-on-bad-exit=0 --wait=20 \
+# When one rank dies, the others tell their callers and leave. --wait ends any that cannot. But with several replicas
+# only the dead rank's own must leave, so srun then waits without limit, and outlives a node.
+survival=(--wait=20)
+if [[ " $* " =~ \ (--data-parallel|-dp) || ${NEMO_INFERENCE_DATA_PARALLEL:-1} != 1 ]]; then
+  [[ " $* " == *" --exit-on-replica-loss "* ]] || survival=(--wait=0 --no-kill)
+fi
+exec srun ${SLURM_CPUS_PER_TASK:+--cpus-per-task="$SLURM_CPUS_PER_TASK"} --kill-on-bad-exit=0 "${survival[@]}" \
   nemo-inference serve "$@"

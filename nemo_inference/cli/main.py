@@ -19,6 +19,7 @@ from nemo_inference.cluster import launcher
 from nemo_inference.environment import LOG_OPTIONS, warn_of_unread
 from nemo_inference.frontend.startup import enter_rank, one_line_errors, quick_start
 from nemo_inference.jobs.folder import StateFolder
+from nemo_inference.scaleout.plan import MOST_WORKERS, ServerPlan, default_workers
 from nemo_inference.server.listener import Listener
 from nemo_inference.server.policy import Policy
 from nemo_inference.settings import Settings
@@ -80,6 +81,13 @@ def serve(
         Path | None,
         option("state_dir", "For the Batch API, if not nemo-inference in $XDG_STATE_HOME or ~/.local/state."),
     ] = None,
+    http_workers: Annotated[
+        int | None,
+        option("http_workers", "Processes that share the port, if not one for each replica.", min=1, max=MOST_WORKERS),
+    ] = None,
+    exit_on_replica_loss: Annotated[
+        bool, option("exit_on_replica_loss", "End the job when one replica is lost, so that it can be requeued.")
+    ] = False,
 ) -> None:
     """Serve a model over HTTP."""
     leads = enter_rank()
@@ -91,9 +99,14 @@ def serve(
     ).for_serving()
     launcher.check_size(settings.layout.size, str(settings.layout))
     claims = (Listener(host, port), StateFolder(state_dir)) if leads else None
+    log.info("loading %s", settings.model)
+    plan = ServerPlan(settings, policy, http_workers or default_workers(settings), exit_on_replica_loss)
+    if not plan.is_one_server_process:
+        from nemo_inference.scaleout import launch
+
+        return launch.lead(plan, *claims, listen_while_loading) if claims else launch.follow(plan)
     if claims and listen_while_loading:
         claims[0].listen_while_loading()
-    log.info("loading %s", settings.model)
     with quick_start():
         from nemo_inference.frontend.model import LoadedModel
         from nemo_inference.server import serving

@@ -11,8 +11,9 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -30,13 +31,28 @@ _EXIT_GRACE_SECONDS = 10
 _LIVENESS_SECONDS = 10
 _DESTROY_SECONDS = 5
 
+Store = dist.Store
+
+
+class MachineShare(NamedTuple):
+    """A rank's place on its machine, among the ranks of all replicas."""
+
+    local_rank: int
+    ranks: int
+    core_sharers: int  # those that may run on its cores, itself included
+
+
 _job: "Job | None" = None
+_replica_share: MachineShare | None = None  # if the job is one replica of a server
 
 
 class Job:
     """This rank's view of the job. `exchange` is an all-gather of JSON values through the job's store."""
 
-    def __init__(self, env: LauncherEnvironment, store: dist.Store, children: Children, timeout: float) -> None:
+    def __init__(
+        self, env: LauncherEnvironment, store: dist.Store, children: Children, timeout: float, ending: str = "the job"
+    ) -> None:
+        """`ending` is what the log says a failure ends."""
         self.env, self._store, self._children = env, store, children
         self._exit_hooks: list[Callable[[], None]] = []
         job_store = JobStore(store, env.rank, env.size)
@@ -47,18 +63,24 @@ class Job:
         self.agree({"the world size": env.size})
         mine = details[env.rank]
         self.local_ranks = [rank for rank, detail in enumerate(details) if detail["machine"] == mine["machine"]]
-        self.core_sharers = sum(not set(mine["cores"]).isdisjoint(details[rank]["cores"]) for rank in self.local_ranks)
+        core_sharers = sum(not set(mine["cores"]).isdisjoint(details[rank]["cores"]) for rank in self.local_ranks)
+        self.share = MachineShare(env.local_rank, len(self.local_ranks), core_sharers)
         self._leader = self._leader_address()
         pids = {rank: details[rank]["pid"] for rank in self.local_ranks}
         members = [Member(self.name(rank), pids.get(rank)) for rank in range(env.size)]
         try:
-            self.watchdog = Watchdog(env.rank, members, self._connect(timeout), children)
+            self.watchdog = Watchdog(env.rank, members, self._connect(timeout), children, ending)
         except OSError as error:
             raise StartupError(f"the ranks cannot reach rank 0 at {self._leader}: {error}") from error
         self.exchange = job_store.exchange  # from here on, the watchdog ends a wait for a lost rank
 
+    @property
+    def leader(self) -> str:
+        """Rank 0's address."""
+        return self._leader
+
     def name(self, rank: int) -> str:
-        return f"rank {rank} on {self._details[rank]['host']}"
+        return f"rank {self.env.first_rank + rank} on {self._details[rank]['host']}"
 
     def share_a_node(self, *ranks: int) -> bool:
         return len({(self._details[rank]["machine"], self._details[rank]["node"]) for rank in ranks}) == 1
@@ -140,6 +162,23 @@ def join(size: int, layout: str, nodes: int, timeout: float) -> Job:
         raise StartupError(f"the world size does not match the layout: it is already {running}, and {layout} is {size}")
     _job = _job or _rendezvous(size, nodes, timeout)
     return _job
+
+
+def join_replica(
+    env: LauncherEnvironment, size: int, share: MachineShare, store: Store | None, life: int, timeout: float
+) -> None:
+    """Make this rank's replica, of `size` ranks, the job that `join` finds. `env` is the rank's among all replicas."""
+    global _job, _replica_share
+    index, _replica_share = env.rank // size, share
+    if size > 1:
+        assert store
+        own = replace(env, rank=env.rank % size, size=size, first_rank=index * size)
+        _job = Job(own, dist.PrefixStore(f"replica {index}/{life}", store), {}, timeout, f"replica {index}")
+
+
+def machine_share(job: Job | None) -> MachineShare | None:
+    """None for a rank that is alone."""
+    return _replica_share or (job.share if job else None)
 
 
 def start_lone_group(on_gpu: bool) -> None:

@@ -14,6 +14,7 @@ class LauncherEnvironment:
     size: int
     one_host: bool
     source: str  # where the size came from, for messages
+    first_rank: int = 0  # of the launcher's, if this is one replica's job
 
 
 def assigned(nodes: int = 1) -> LauncherEnvironment | None:

@@ -40,11 +40,23 @@ def host_store(host: str, port: int) -> dist.TCPStore:
     return dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
 
 
-def open_store(env: LauncherEnvironment, timeout: float) -> dist.Store:
-    agent_hosts = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"  # torchrun's
-    host, port = meeting_point(env.one_host and not agent_hosts)
-    if env.rank == 0 and not agent_hosts:
-        return host_store(host, port)
+def host_for_launcher(env: LauncherEnvironment) -> dist.TCPStore | None:
+    """The store at which a launcher's ranks meet, unless torchrun has one."""
+    return None if _agent_hosts() else host_store(*meeting_point(env.one_host))
+
+
+def open_store(env: LauncherEnvironment, timeout: float, may_host: bool = True) -> dist.Store:
+    if env.rank == 0 and may_host and (hosted := host_for_launcher(env)):
+        return hosted
+    store = join_store(*meeting_point(env.one_host and not _agent_hosts()), timeout)
+    return dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store) if _agent_hosts() else store
+
+
+def _agent_hosts() -> bool:
+    return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+
+
+def join_store(host: str, port: int, timeout: float) -> dist.Store:
     deadline = time.monotonic() + timeout
     while True:  # torch's own retries print a stack for each
         try:
@@ -57,10 +69,9 @@ def open_store(env: LauncherEnvironment, timeout: float) -> dist.Store:
     problem = f"no answer from {host} port {port} in {timeout:g} s: rank 0 is frozen, or another program has the port"
     try:
         with _exit_after(timeout, problem):
-            store = dist.TCPStore(host, port, timeout=timedelta(seconds=timeout))
+            return dist.TCPStore(host, port, timeout=timedelta(seconds=timeout))
     except dist.DistError as error:
         raise StartupError(problem) from error
-    return dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store) if agent_hosts else store
 
 
 @contextmanager

@@ -60,8 +60,16 @@ class _Failure(NamedTuple):
 class Watchdog:
     """The other ranks may end or fall silent outside `watching_ranks`, as at the end of a script."""
 
-    def __init__(self, rank: int, members: list[Member], sockets: dict[int, socket.socket], children: Children) -> None:
+    def __init__(
+        self,
+        rank: int,
+        members: list[Member],
+        sockets: dict[int, socket.socket],
+        children: Children,
+        ending: str = "the job",
+    ) -> None:
         self._rank, self._members, self._children = rank, members, children
+        self._ending = ending
         self._peers = [_Peer(*item) for item in sockets.items()]
         self._watches: list[_Watch] = []
         self._steps: list[_Watch] = []
@@ -86,6 +94,10 @@ class Watchdog:
             yield
         finally:
             self._steps.remove(step)
+
+    def silence(self) -> float:
+        """The longest time for which a rank has not been heard."""
+        return max((peer.silence for peer in self._peers), default=0)
 
     def fail(self, error: Exception) -> NoReturn:
         """End the job. If a rank was lost, that caused the error, and the watchdog reports the loss instead."""
@@ -156,7 +168,7 @@ class Watchdog:
         self._is_ending = True
         try:
             if self._rank == 0 or not failure.relayed:
-                log.error("ending the job: %s", failure.reason)
+                log.error("ending %s: %s", self._ending, failure.reason)
             self._broadcast(orjson.dumps([failure.reason, failure.frozen]) + b"\n")
             for rank in failure.frozen:  # it would keep its port, its memory and its place in the allocation
                 if rank != self._rank and (pid := self._members[rank].pid):

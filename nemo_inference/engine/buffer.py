@@ -18,11 +18,12 @@ from nemo_inference.command import ModelState
 from nemo_inference.engine.admission import Admission
 from nemo_inference.engine.call import Call, Caller, QueryState
 from nemo_inference.engine.counts import Counts
+from nemo_inference.engine.loads import LoadTable
 from nemo_inference.engine.pacing import StreamPacer
 from nemo_inference.engine.router import Drained, Order, Router
 from nemo_inference.engine.wakeups import let_others_go_first
-from nemo_inference.errors import QueryError, UnavailableError
-from nemo_inference.query import Output, Owner, Query, Ticket
+from nemo_inference.errors import QueryError, StepError, UnavailableError
+from nemo_inference.query import Output, Owner, Progress, Query, Ticket
 from nemo_inference.step import Step
 
 # Asking each caller whether it has left takes a microsecond, so a long queue is not asked at every drain.
@@ -36,13 +37,17 @@ _ANYONE = Caller()
 
 
 class BatchBuffer:
-    def __init__(self, batch_size: int, queue_size: int, wait_window: float, replicas: int = 1) -> None:
+    def __init__(
+        self, batch_size: int, queue_size: int, wait_window: float, replicas: int = 1, loads: LoadTable | None = None
+    ) -> None:
+        """`loads` is the job's, if it has other buffers."""
+        loads = loads or LoadTable(replicas)
         self.capacity = batch_size * replicas + queue_size
         self.background_capacity = 2 * batch_size * replicas  # full batches, and as many to follow them
         self._batch_size, self._wait_window = batch_size, wait_window
         self._lock = threading.RLock()
-        self._admission = Admission(self.capacity, self.background_capacity)
-        self._router = Router(self._lock, replicas, batch_size)
+        self._admission = Admission(self.capacity, self.background_capacity, loads)
+        self._router = Router(self._lock, replicas, batch_size, loads)
         self._pacer = StreamPacer()
         self._counts = Counts()
         self._slots: dict[int, QueryState] = {}  # by id
@@ -62,9 +67,20 @@ class BatchBuffer:
     def admits(self) -> bool:
         return self._admission.refusal is None
 
+    @property
+    def has_replica(self) -> bool:
+        return any(inbox.is_usable for inbox in self._router.inboxes)
+
     def counts(self) -> Counts:
         with self._lock:
-            return copy.deepcopy(self._counts)
+            return replace(copy.deepcopy(self._counts), queries=len(self._slots))
+
+    def count_reply(self, route: str, status: int, refusal: str | None) -> None:
+        with self._lock:
+            replies, refusals = self._counts.replies, self._counts.refusals
+            replies[route, status] = replies.get((route, status), 0) + 1
+            if refusal:
+                refusals[refusal] = refusals.get(refusal, 0) + 1
 
     def check_room(self, queries: int, caller: Caller) -> None:
         with self._lock:
@@ -76,12 +92,13 @@ class BatchBuffer:
         owner = Owner(caller.client, next(self._requests), caller.tenant, caller.background, streaming)
         queries = [replace(query, owner=owner) for query in queries]
         with self._lock:
-            self._admission.check(len(queries), caller)
-            if self.model_state.refusal and self._held is None:
+            if self.admits and self.model_state.refusal and self._held is None:
                 raise UnavailableError(self.model_state.refusal)
             call.weight_version = self.model_state.weight_version
-            for index, query in enumerate(queries):
-                ticket = Ticket(self._generation, self._admission.take_id(owner))
+            for index, (query, id) in enumerate(
+                zip(queries, self._admission.take_ids(len(queries), caller), strict=True)
+            ):
+                ticket = Ticket(self._generation, id)
                 self._slots[ticket.id] = state = QueryState(ticket, query, call, index, time.monotonic())
                 if self._held is None:
                     self._router.add(state)
@@ -91,23 +108,27 @@ class BatchBuffer:
             self._router.dispatch(time.monotonic())
         return call
 
-    def drain(self, wait: bool, replica: int = 0) -> Drained | None:
-        """Take what is new for a replica, as one batch generation. Returns None once the buffer is closed.
-
-        With `wait`, block until a query comes, and then for the wait window or until a batch is full.
-        """
+    def await_work(self, replica: int) -> bool:
+        """Block until a query comes, and then for the wait window or until a batch is full. False once it is closed."""
         inbox = self._router.inboxes[replica]
-        if wait:
-            with self._lock:
-                inbox.changed.wait_for(lambda: self._closed or inbox.pending.arrived or inbox.pending.order)
-                inbox.changed.wait_for(
-                    lambda: not self.admits or inbox.pending.order or len(inbox.pending.arrived) >= self._batch_size,
-                    inbox.first_arrival + self._wait_window - time.monotonic(),
-                )
-            let_others_go_first(_BURST_SECONDS * bool(self._wait_window))
         with self._lock:
-            if wait and inbox.pending.arrived:
+            inbox.changed.wait_for(lambda: self._closed or inbox.pending.arrived or inbox.pending.order)
+            inbox.changed.wait_for(
+                lambda: not self.admits or inbox.pending.order or len(inbox.pending.arrived) >= self._batch_size,
+                inbox.first_arrival + self._wait_window - time.monotonic(),
+            )
+        let_others_go_first(_BURST_SECONDS * bool(self._wait_window))
+        with self._lock:
+            if inbox.pending.arrived:
                 self._counts.window.add(time.monotonic() - inbox.first_arrival)
+            return not self._closed
+
+    def drain(self, wait: bool, replica: int = 0) -> Drained | None:
+        """Take what is new for a replica, as one batch generation. Returns None once the buffer is closed."""
+        if wait:
+            self.await_work(replica)
+        with self._lock:
+            inbox = self._router.inboxes[replica]
             if time.monotonic() >= self._swept_at + (len(self._slots) - _SHORT_QUEUE) * _SWEEP_PAUSE_PER_QUERY:
                 self.expire()
             drained, inbox.pending = inbox.pending, Drained({}, [])
@@ -121,6 +142,13 @@ class BatchBuffer:
                 self._counts.drafts += row.drafts
                 if row.start < len(row.query.prompt) and (state := self._find(row.ticket)):
                     self._counts.record_prefill(state, time.monotonic())
+
+    def count_started(self, tickets: Iterable[Ticket]) -> None:
+        """In place of `count_step`, for a replica in another process."""
+        with self._lock:
+            for state in filter(None, map(self._find, tickets)):
+                self._counts.record_prefill(state, time.monotonic())
+                state.is_computed = True
 
     def deliver(self, outputs: Sequence[Output], step_seconds: float = 0) -> None:
         """An output whose ticket is no longer its id's current one is stale, and is dropped."""
@@ -152,6 +180,24 @@ class BatchBuffer:
             self._generation += 1
             self._counts.retries += len(issued)
             return issued
+
+    def use(self, replica: int) -> None:
+        with self._lock:
+            self._router.inboxes[replica].is_usable = True
+            self._router.dispatch(time.monotonic())
+
+    def avoid(self, replica: int, is_lost: bool = False) -> None:
+        """Give a replica no new work until `use`, and move the queries that it has not begun, or all if it is lost."""
+        with self._lock:
+            self._router.inboxes[replica].is_usable = False
+            self._generation += 1
+            there = [it for it in self._slots.values() if it.replica == replica]
+            for state in reversed([it for it in there if is_lost or (self.has_replica and not it.is_computed)]):
+                if state.is_computed and state.is_suspect:
+                    self._abort(state, StepError("two replicas failed while they ran this query"))
+                else:
+                    self._move(state)
+            self._router.dispatch(time.monotonic())
 
     def end(self, call: Call, error: QueryError) -> None:
         """End those of a call's queries that have not ended."""
@@ -218,6 +264,14 @@ class BatchBuffer:
     def _find(self, ticket: Ticket) -> QueryState | None:
         state = self._slots.get(ticket.id)
         return state if state and state.ticket == ticket else None
+
+    def _move(self, state: QueryState) -> None:
+        """Its new ticket makes stale whatever the old replica may yet send."""
+        self._router.take_back(state)
+        self._counts.retries += state.is_computed
+        state.is_suspect, state.is_computed = state.is_suspect or state.is_computed, False
+        state.query = replace(state.query, progress=Progress([*state.tokens], state.scored, state.is_suspect))
+        state.ticket = state.call.tickets[state.index] = Ticket(self._generation, state.ticket.id)
 
     def _abort(self, state: QueryState, error: QueryError) -> None:
         self._router.abort(state)

@@ -145,7 +145,11 @@ class QueryState:
     index: int  # among the call's queries
     arrived_at: float
     replica: int | None = None  # once it is routed
-    has_started: bool = False
+    has_started: bool = False  # on any replica
+    is_computed: bool = False  # it has been in a step of the replica that it is on
+    is_suspect: bool = False  # as in `Progress`
+    tokens: list[int] = field(default_factory=list)
+    scored: int = 0
     last_token_at: float | None = None
     unsent: list[Output] = field(default_factory=list)
     sent_at: float | None = None

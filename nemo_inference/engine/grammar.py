@@ -65,9 +65,12 @@ class Grammar:
 
 
 class GrammarCompiler:
-    def __init__(self, tokenizer_json: str, eos_ids: Collection[int]) -> None:
-        """Done at start-up, because indexing the vocabulary holds the GIL for up to a second."""
-        self._tokenizer = None
+    def __init__(self, tokenizer_json: str, eos_ids: Collection[int], tries_first: bool = True) -> None:
+        """Done at start-up, because indexing the vocabulary holds the GIL for up to a second.
+
+        Only grammars that another compiler has taken may be compiled without `tries_first`.
+        """
+        self._tokenizer, self._tries_first = None, tries_first
         if eos_ids:
             try:
                 self._tokenizer = LLTokenizer(_with_markers_as_text(tokenizer_json), eos_token=sorted(eos_ids))
@@ -80,7 +83,7 @@ class GrammarCompiler:
             raise InvalidRequestError(field, "it needs a byte-level or SentencePiece tokenizer with an EOS token")
         source = LLMatcher.grammar_from_lark(_OPTIONS + lark)
         try:
-            if len(lark) > _TRIAL_ABOVE_CHARACTERS and _crashes(source):
+            if self._tries_first and len(lark) > _TRIAL_ABOVE_CHARACTERS and _crashes(source):
                 raise InvalidRequestError(field, "it is nested too deeply to compile")
         except subprocess.TimeoutExpired:
             raise InvalidRequestError(field, f"it takes more than {COMPILE_SECONDS} seconds to compile") from None

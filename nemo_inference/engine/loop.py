@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from nemo_inference.engine.buffer import BatchBuffer
 from nemo_inference.engine.commands import Commander
+from nemo_inference.engine.counts import Counts
 from nemo_inference.engine.replica_loop import ReplicaLoop
 from nemo_inference.engine.scheduler import Scheduler
 from nemo_inference.errors import EngineStoppedError, FatalError
@@ -33,6 +34,9 @@ class Engine:
     def healthy(self) -> bool:
         return self.buffer.admits
 
+    def counts(self) -> Counts:
+        return self.buffer.counts().with_schedulers(self.schedulers)
+
     def stop_admitting(self) -> None:
         self.buffer.refuse(EngineStoppedError("the server is shutting down"))
         self._stopping.set()
@@ -45,6 +49,15 @@ class Engine:
         """End every query now. Each thread leaves after the step that it is in."""
         self.buffer.close(EngineStoppedError("the server is shutting down"))
         self._stopping.set()
+
+    def finish(self, deadline: float) -> None:
+        """Stop, once the accepted queries have ended or the deadline has passed."""
+        self.stop_admitting()
+        if (grace := deadline - time.monotonic()) > 0 and (left := len(self.buffer)):
+            log.info("stopping: %d queries have %.3g s to finish", left, grace)
+        while len(self.buffer) and time.monotonic() < deadline:
+            time.sleep(0.02)
+        self.stop()
 
     def fail(self) -> None:
         self.failed = True

@@ -3,12 +3,13 @@
 import logging
 import time
 from collections import deque
+from collections.abc import Iterable, Sequence
 from concurrent.futures import InvalidStateError
 from contextlib import suppress
+from typing import Protocol
 
 from nemo_inference.command import CommandPhase
-from nemo_inference.engine.buffer import BatchBuffer
-from nemo_inference.engine.router import Order
+from nemo_inference.engine.router import Drained, Order
 from nemo_inference.engine.scheduler import Scheduler
 from nemo_inference.errors import FatalError, StepError
 from nemo_inference.query import Output, Ticket
@@ -19,8 +20,20 @@ log = logging.getLogger(__name__)
 _STEPS_TO_REGROW = 64  # that must succeed before a shrunken budget doubles
 
 
+class QuerySource(Protocol):
+    """A batch buffer, or the port to those of other processes."""
+
+    def drain(self, wait: bool, replica: int = 0) -> Drained | None: ...
+
+    def count_step(self, step: Step) -> None: ...
+
+    def deliver(self, outputs: Sequence[Output], step_seconds: float = 0) -> None: ...
+
+    def reissue(self, tickets: Iterable[Ticket]) -> dict[Ticket, Ticket]: ...
+
+
 class ReplicaLoop:
-    def __init__(self, buffer: BatchBuffer, replica: int, scheduler: Scheduler, runner: Runner) -> None:
+    def __init__(self, buffer: QuerySource, replica: int, scheduler: Scheduler, runner: Runner) -> None:
         self._buffer, self._replica, self._scheduler, self._runner = buffer, replica, scheduler, runner
         self._in_flight: deque[Step] = deque()
         self._suspects: list[set[Ticket]] = []  # halves of failed steps; each is retried alone, the last first

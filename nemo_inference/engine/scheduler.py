@@ -71,6 +71,7 @@ class Scheduler:
         self._sequences: dict[Ticket, TokenSequence] = {}
         self._queue: FairQueue[TokenSequence] = FairQueue()
         self._paused: dict[TokenSequence, None] = {}  # waiting again; they keep their blocks until others need them
+        self._suspects: set[TokenSequence] = set()  # as in `Progress`
         self._overtaken: TokenSequence | None = None
         self._overtakers: dict[TokenSequence, None] = {}
         self.step_times = StepTimes()
@@ -88,11 +89,14 @@ class Scheduler:
         return 1 - self._pool.free / self._pool.size
 
     def add(self, ticket: Ticket, query: Query) -> None:
-        first_logit = 0 if query.scoring and query.scoring.prompt else len(query.prompt) - 1
+        tokens, (made, scored, is_suspect) = [*query.prompt, *query.progress.tokens], query.progress
+        first_logit = scored if query.scoring and query.scoring.prompt and not made else len(tokens) - 1
         max_length = min(len(query.prompt) + max(1, query.max_tokens), self.longest_prompt + 1)
-        self._sequences[ticket] = sequence = TokenSequence(ticket, query, list(query.prompt), first_logit, max_length)
+        self._sequences[ticket] = sequence = TokenSequence(ticket, query, tokens, first_logit, max_length)
         sequence.attach(self._pool, self._windows, self._states, self._prefix_cache)
         self._queue.add(sequence, query.owner)
+        if is_suspect:
+            self._suspects.add(sequence)
 
     def drop(self, ticket: Ticket) -> None:
         """Forget a query, if it is here."""
@@ -100,6 +104,7 @@ class Scheduler:
             self._queue.remove(sequence)
             self._paused.pop(sequence, None)
             self.proposer.forget(sequence)
+            self._suspects.discard(sequence)
             self._overtakers.pop(sequence, None)
             if sequence is self._overtaken:
                 self._overtaken, self._overtakers = None, {}
@@ -120,6 +125,7 @@ class Scheduler:
         self._grow()
         self._admit()
         ready = [sequence for sequence in self._queue.running if self._is_ready(sequence)]
+        ready = self._with_one_suspect(ready) if self._suspects else ready
         if only is not None:
             return self._rows([it for it in ready if it.ticket in only], self.step_tokens, is_retry=True)
         rows = self._rows([it for it in ready if not it.query.owner.background], self.step_tokens)
@@ -138,6 +144,7 @@ class Scheduler:
             if output.token is not None:
                 rejected = None if sequence.accept(output.token) else output.ticket
                 output = self._check_finish(sequence, output)
+                self._suspects.discard(sequence)
             if output.error:
                 self._pool.evict(filter(self._pool.is_unshared, sequence.table.held()))
                 if sequence.state:
@@ -214,6 +221,12 @@ class Scheduler:
 
     def _is_ready(self, sequence: TokenSequence) -> bool:
         return sequence.needs_step and (self._stages == 1 or sequence.length == len(sequence.tokens))
+
+    def _with_one_suspect(self, ready: list[TokenSequence]) -> list[TokenSequence]:
+        """Until it makes a token. So if this replica is lost as well, only one of them has been in both losses."""
+        running = (it for it in self._queue.running if it in self._suspects)
+        first = min(running, key=lambda it: it.query.owner.background, default=None)
+        return [it for it in ready if it is first or it not in self._suspects]
 
     def _awaits_drafts(self) -> bool:
         """Whether to collect the step in flight before planning another. A row after draft tokens needs to know how

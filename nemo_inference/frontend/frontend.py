@@ -13,19 +13,18 @@ import numpy as np
 from nemo_inference.architecture import Architecture
 from nemo_inference.description import Description
 from nemo_inference.engine.call import Caller
-from nemo_inference.engine.grammar import Grammar, GrammarCompiler
+from nemo_inference.engine.grammar import GrammarCompiler
 from nemo_inference.engine.loop import Engine
-from nemo_inference.engine.text import EndStrings, TextRules, TextStream
 from nemo_inference.errors import InvalidRequestError, UnknownModelError
 from nemo_inference.frontend.constraints import Constraint
 from nemo_inference.frontend.generation import Choice, Generation
 from nemo_inference.frontend.prompts import EncodedPrompt, PromptEncoder
-from nemo_inference.frontend.reasoning import Phase, ReplyReader
+from nemo_inference.frontend.reasoning import ReplyReader
 from nemo_inference.frontend.replies import ReplyPlan, plan_reply
 from nemo_inference.frontend.request import MAX_BIASES, NEMO_EOS, GenerationRequest
+from nemo_inference.frontend.rules import RequestRecipe, RuleMaker, TextRecipe
 from nemo_inference.frontend.sampling_defaults import with_model_defaults
-from nemo_inference.frontend.token_filter import Bans, FilterRules, OutputFilter
-from nemo_inference.query import LogitBias, Query, Sampling, Scoring, StopRule
+from nemo_inference.query import LogitBias, Query, Sampling, Scoring
 from nemo_inference.tokenization.tokenizer import Tokenizer
 
 _NEMO_NAME = "nemo model"  # what NeMo's server called every model
@@ -113,40 +112,29 @@ class Frontend:
     def _choices(
         self, request: GenerationRequest, prompts: list[EncodedPrompt], max_tokens: int, plan: ReplyPlan
     ) -> list[Choice]:
-        compiled = self.grammars.compile(it.field, it.lark()) if (it := plan.constraint) else None
         stop_ids = frozenset(request.stop_token_ids).union(() if request.ignore_eos else self.eos_ids)
-        filtering, scoring = self._filtering(request, plan, stop_ids, compiled), _scoring(request)
         end_ids, end_texts = _split_end_strings(self.tokenizer, request.end_strings)
-        end_texts += request.end_texts
+        bans, ends = (list(request.allowed_token_ids), request.bad_words), (end_ids, [*end_texts, *request.end_texts])
+        shared = RequestRecipe(stop_ids, request.min_tokens, plan.constraint, plan.thought, plan.budget, *bans, *ends)
+        maker, scoring = (
+            RuleMaker(shared, self.tokenizer, self.grammars, self.architecture.vocab_size),
+            _scoring(request),
+        )
         samplings = iter(_samplings(request, [prompt.ids for prompt in prompts for _ in range(request.candidates)]))
         choices = []
         for prompt in prompts:
-            rules, images = _text_rules(self.tokenizer, request, prompt, stop_ids), prompt.embed_images()
+            text, images = _text_recipe(self.tokenizer, request, prompt, stop_ids), prompt.embed_images()
+            rules, recipe = text.rules(self.tokenizer), (shared, text)
             for _ in range(request.candidates):
-                filter = OutputFilter(filtering, compiled and compiled.fork()) if filtering else None
-                stop_rules: list[StopRule] = [filter.is_complete] if filter else []
-                stop_rules += [TextStream(rules).has_stopped] if rules.stop_strings else []
-                if end_ids or end_texts:
-                    stop_rules.append(EndStrings(self.tokenizer.token_bytes, end_ids, end_texts))
+                stop_rules, filter = maker.make(rules)
                 limits = request.min_tokens, stop_ids, stop_rules, filter
                 query = Query(
                     prompt.ids, max(1, max_tokens), next(samplings), scoring, *limits, images, request.cache_salt
                 )
+                query = replace(query, recipe=recipe) if stop_rules else query
                 reader = ReplyReader(plan.thought, plan.calls, request.skip_special_tokens) if plan.thought else None
                 choices.append(Choice(query, request, rules, prompt.echo, reader))
         return choices
-
-    def _filtering(
-        self, request: GenerationRequest, plan: ReplyPlan, stop_ids: frozenset[int], grammar: Grammar | None
-    ) -> FilterRules | None:
-        """None if any token may come, which leaves the query free to have draft tokens."""
-        size, bans = self.architecture.vocab_size, None
-        if request.allowed_token_ids or request.bad_words:
-            bans = Bans(self.tokenizer, size, request.allowed_token_ids, request.bad_words)
-        may_think = plan.thought and plan.thought.phase is not Phase.ANSWER
-        thought = plan.thought if may_think and (grammar or plan.budget is not None) else None
-        rules = FilterRules(self.tokenizer, size, stop_ids, request.min_tokens, bans, thought, plan.budget)
-        return rules if grammar or bans or thought else None
 
 
 def _scoring(request: GenerationRequest) -> Scoring | None:
@@ -155,15 +143,15 @@ def _scoring(request: GenerationRequest) -> Scoring | None:
     return Scoring(prompt=True, top=max(count, request.scoring.top if request.scoring else 0))
 
 
-def _text_rules(
+def _text_recipe(
     tokenizer: Tokenizer, request: GenerationRequest, prompt: EncodedPrompt, stop_ids: frozenset[int]
-) -> TextRules:
+) -> TextRecipe:
     """A special token that is skipped has no text, but it does match where a stop string spells it out."""
     stops = [stop for stop in (*request.stop, *prompt.answer_ends) if stop]
     skips, includes, spelled = request.skip_special_tokens, request.include_stop, tokenizer.special_ids_in(stops)
     silent = frozenset[int]() if includes else stop_ids
-    return TextRules(
-        tokenizer.token_bytes if skips else tokenizer.visible_bytes,
+    return TextRecipe(
+        skips,
         stops,
         request.min_tokens,
         silent,
@@ -189,7 +177,7 @@ def _samplings(request: GenerationRequest, prompts: Sequence[Sequence[int]]) -> 
     return settings
 
 
-def _split_end_strings(tokenizer: Tokenizer, end_strings: Sequence[str]) -> tuple[set[int], list[str]]:
+def _split_end_strings(tokenizer: Tokenizer, end_strings: Sequence[str]) -> tuple[frozenset[int], list[str]]:
     """NeMo matches a string by id if it adds exactly one token to a probe, and otherwise as text."""
     ids, strings = set(), []
     for string in set(end_strings) - {NEMO_EOS}:
@@ -198,4 +186,4 @@ def _split_end_strings(tokenizer: Tokenizer, end_strings: Sequence[str]) -> tupl
             ids.add(last)
         else:
             strings.append(string)
-    return ids, strings
+    return frozenset(ids), strings

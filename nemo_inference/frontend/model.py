@@ -3,11 +3,11 @@
 import logging
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 
@@ -20,6 +20,7 @@ from nemo_inference.checkpoints.huggingface.hub import is_local
 from nemo_inference.checkpoints.random_weights import random_checkpoint
 from nemo_inference.cluster.job import join
 from nemo_inference.cluster.launcher import assigned
+from nemo_inference.description import Description
 from nemo_inference.engine.buffer import BatchBuffer
 from nemo_inference.engine.grammar import GrammarCompiler
 from nemo_inference.engine.loop import Engine
@@ -52,7 +53,9 @@ class LoadedModel:
     def __init__(
         self, settings: Settings, checkpoint: Checkpoint | None = None, backend: Backend | None = None
     ) -> None:
-        checkpoint = checkpoint or _open(settings)
+        if not checkpoint and (layout := settings.layout).size > 1 and assigned():
+            join(layout.size, str(layout), settings.nodes, settings.join_timeout)  # so the others learn of a failure
+        checkpoint = checkpoint or open_model(settings)
         checkpoint = replace(checkpoint, architecture=_laid_out(settings, checkpoint.architecture))
         self.settings, self.checkpoint = settings, checkpoint
         self._sampling_defaults = read_defaults(checkpoint.generation_config, settings.generation_config)
@@ -77,13 +80,7 @@ class LoadedModel:
 
         Returns whether that step has ended. If so, and the engine has not failed, the other ranks stop following.
         """
-        engine, deadline = self.frontend.engine, time.monotonic() + grace
-        engine.stop_admitting()
-        if grace and (left := len(engine.buffer)):
-            log.info("stopping: %d queries have %g s to finish", left, grace)
-        while len(engine.buffer) and time.monotonic() < deadline:
-            time.sleep(0.02)
-        engine.stop()
+        (engine := self.frontend.engine).finish(time.monotonic() + grace)
         if (has_ended := engine.join(patience)) and self._watch:
             self._watch.close()
             self._watch = None
@@ -91,9 +88,9 @@ class LoadedModel:
                 self.ranks.send_stop()
         return has_ended
 
-    def fingerprint(self) -> Fingerprint:
+    def fingerprint(self, longest_prompt: int | None = None) -> Fingerprint:
         """Jobs store it, so its keys and the form of their values must stay as they are."""
-        engine = self.frontend.description
+        engine = describe(self.settings, self.runner)
         device = torch.cuda.get_device_name(self.ranks.device) if engine.device == "cuda" else "a CPU"
         arithmetic = {
             "dtype": engine.dtype,
@@ -102,7 +99,7 @@ class LoadedModel:
             "tensor-parallel size": self.settings.tensor_parallel,
             "expert parallelism": self.settings.expert_parallel,
             "kernels": f"{engine.kernels} on {device}",
-            "longest prompt": self.frontend.prompts.longest_prompt,
+            "longest prompt": longest_prompt or self.frontend.prompts.longest_prompt,
             "version": __version__,
         }
         if compiler := self.runner.stage.model.kernels.compiler:
@@ -113,29 +110,39 @@ class LoadedModel:
         return Fingerprint(model | {"sampling defaults": self._sampling_defaults}, arithmetic)
 
     def _build(self, engine: Engine) -> Frontend:
-        settings, checkpoint, tokenizer = self.settings, self.checkpoint, self.checkpoint.tokenizer
-        chat, nemo_chat = [checkpoint.chat_template] * 2 if settings.chat_template else templates(checkpoint)
-        tools = ToolTemplate(chat, tokenizer)
-        images, longest = Images.of(checkpoint, settings), engine.schedulers[0].longest_prompt
-        return Frontend(
-            name=settings.served_model_name or settings.model,
-            architecture=checkpoint.architecture,
-            tokenizer=tokenizer,
-            eos_ids=checkpoint.eos_ids,
-            prompts=PromptEncoder(checkpoint.architecture, tokenizer, tools, nemo_chat, images, longest),
-            grammars=GrammarCompiler(tokenizer.to_json(), checkpoint.eos_ids),
-            engine=engine,
-            description=describe(settings, self.runner),
-            for_nemo_clients=bool(checkpoint.nemo_config),
-            takes_any_name=bool(checkpoint.nemo_config) and not settings.served_model_name,
-            sampling_defaults=self._sampling_defaults,
-            separate_reasoning=settings.separate_reasoning,
-        )
+        description, longest = describe(self.settings, self.runner), engine.schedulers[0].longest_prompt
+        return build_frontend(self.settings, self.checkpoint, engine, description, longest, self._sampling_defaults)
 
 
-def _open(settings: Settings) -> Checkpoint:
-    if (layout := settings.layout).size > 1 and assigned():  # first, so that the others learn at once of a failure
-        join(layout.size, str(layout), settings.nodes, settings.join_timeout)
+def build_frontend(
+    settings: Settings,
+    checkpoint: Checkpoint,
+    engine: Engine,
+    description: Description,
+    longest: int,
+    defaults: Mapping[str, Any],
+) -> Frontend:
+    """`longest` is the longest prompt that the engine takes, and `defaults` are those of `read_defaults`."""
+    tokenizer, images = checkpoint.tokenizer, Images.of(checkpoint, settings)
+    chat, nemo_chat = [checkpoint.chat_template] * 2 if settings.chat_template else templates(checkpoint)
+    tools = ToolTemplate(chat, tokenizer)
+    return Frontend(
+        name=settings.served_model_name or settings.model,
+        architecture=checkpoint.architecture,
+        tokenizer=tokenizer,
+        eos_ids=checkpoint.eos_ids,
+        prompts=PromptEncoder(checkpoint.architecture, tokenizer, tools, nemo_chat, images, longest),
+        grammars=GrammarCompiler(tokenizer.to_json(), checkpoint.eos_ids),
+        engine=engine,
+        description=description,
+        for_nemo_clients=bool(checkpoint.nemo_config),
+        takes_any_name=bool(checkpoint.nemo_config) and not settings.served_model_name,
+        sampling_defaults=defaults,
+        separate_reasoning=settings.separate_reasoning,
+    )
+
+
+def open_model(settings: Settings) -> Checkpoint:
     if settings.random_weights:
         return random_checkpoint(settings.model, settings.chat_template, settings.revision, settings.max_model_len)
     if not is_local(settings.model):  # kernels that cannot run here are refused before a download
@@ -159,22 +166,20 @@ def _laid_out(settings: Settings, shape: Architecture) -> Architecture:
 
 
 def start_engine(settings: Settings, checkpoint: Checkpoint, replicas: Sequence[Runner]) -> Engine:
-    rows, length = settings.max_batch_size, checkpoint.architecture.context_length
-    buffer = BatchBuffer(rows, settings.max_queue, settings.batch_wait_ms / 1000, len(replicas))
+    buffer = BatchBuffer(settings.max_batch_size, settings.max_queue, settings.batch_wait_ms / 1000, len(replicas))
+    return Engine(buffer, [(make_scheduler(settings, checkpoint, runner), runner) for runner in replicas])
 
-    def scheduler(runner: Runner) -> Scheduler:
-        sizes = runner.cache_blocks, length, rows, runner.step_tokens, runner.stages
-        draft_budget = runner.draft_budget if settings.speculation else 0
-        return Scheduler(
-            *sizes,
-            prefix_cache=settings.prefix_cache,
-            draft_budget=draft_budget,
-            draft_model=runner.draft_model,
-            windows=cache_groups(checkpoint.architecture).windows,
-            cache_states=runner.cache_states,
-        )
 
-    return Engine(buffer, [(scheduler(runner), runner) for runner in replicas])
+def make_scheduler(settings: Settings, checkpoint: Checkpoint, runner: Runner) -> Scheduler:
+    length = checkpoint.architecture.context_length
+    return Scheduler(
+        *(runner.cache_blocks, length, settings.max_batch_size, runner.step_tokens, runner.stages),
+        prefix_cache=settings.prefix_cache,
+        draft_budget=runner.draft_budget if settings.speculation else 0,
+        draft_model=runner.draft_model,
+        windows=cache_groups(checkpoint.architecture).windows,
+        cache_states=runner.cache_states,
+    )
 
 
 def exit_in_a_step(code: int) -> NoReturn:

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from nemo_inference.cluster import shared
-from nemo_inference.cluster.job import Job, join
+from nemo_inference.cluster.job import Job, MachineShare, join, machine_share
 from nemo_inference.cluster.links import Arrays, GlooLink, Link, SharedLink
 from nemo_inference.errors import FatalError, StartupError
 from nemo_inference.host import usable_cores
@@ -35,9 +35,9 @@ class Ranks:
         self._job, self._settings = job, settings
         self.rank = job.env.rank if job else 0
         self.coordinates = self.layout.coordinates(self.rank)
-        self.on_this_machine = len(job.local_ranks) if job else 1
-        self.threads = settings.threads or max(1, usable_cores() // (job.core_sharers if job else 1))
-        self.device = _gpu(job) if on_gpu else torch.device("cpu")
+        self.on_this_machine = share.ranks if (share := machine_share(job)) else 1
+        self.threads = settings.threads or max(1, usable_cores() // (share.core_sharers if share else 1))
+        self.device = _gpu(share) if on_gpu else torch.device("cpu")
         self.bind_thread()
         self.has_nccl = False
         self.communicator: Any = None
@@ -69,6 +69,10 @@ class Ranks:
     def exchange(self, value: object) -> list[Any]:
         """Every rank's JSON value."""
         return self._job.exchange(value) if self._job else [value]
+
+    def silence(self) -> float:
+        """The longest time for which another rank has not been heard."""
+        return self._job.watchdog.silence() if self._job else 0
 
     def waiting(self) -> AbstractContextManager[None]:
         """Watch the ranks while they load or run their own code, which may keep them silent for long."""
@@ -151,10 +155,10 @@ class Ranks:
         log.info("%s: %d of %d links are in shared memory", layout, len(memory.keys() & pairs), len(pairs))
 
 
-def _gpu(job: Job | None) -> torch.device:
+def _gpu(share: MachineShare | None) -> torch.device:
     """By local rank, unless the launcher has given each rank a view of its own GPU alone."""
-    if job:
-        return torch.device("cuda", job.env.local_rank % torch.cuda.device_count())
+    if share:
+        return torch.device("cuda", share.local_rank % torch.cuda.device_count())
     return torch.device("cuda", int(os.environ.get("LOCAL_RANK", dist.get_rank())) if dist.is_initialized() else 0)
 
 

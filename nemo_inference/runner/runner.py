@@ -44,7 +44,7 @@ class ModelRunner:
             kernels = backend.kernels(ranks.device, ranks.threads)
             draft = open_draft(settings, checkpoint, backend, ranks)
             if ranks.size > 1:
-                ranks.connect(_facts(checkpoint, settings, kernels))
+                ranks.connect(rank_facts(checkpoint, settings, kernels))
             threads = max(1, ranks.threads // torch.get_num_threads())  # of our own, each with all of torch's
             rounded = quantize(checkpoint, settings.quantize, ranks.device, threads)
             self.weight_sizes = WeightSizes(rounded)
@@ -94,7 +94,7 @@ def _weights_in_words(checkpoint: Checkpoint, settings: Settings) -> str:
     return f" with {' and '.join(schemes)} weights" if schemes else ""
 
 
-def _facts(checkpoint: Checkpoint, settings: Settings, kernels: Kernels) -> dict[str, object]:
+def rank_facts(checkpoint: Checkpoint, settings: Settings, kernels: Kernels) -> dict[str, object]:
     """What every rank must have alike. A model's path is not among them, since nodes may mount it differently."""
     device = torch.cuda.get_device_name(kernels.device) if kernels.device.type == "cuda" else "CPU"
     return {

@@ -12,6 +12,7 @@ from nemo_inference import __version__
 from nemo_inference.errors import EngineStoppedError
 from nemo_inference.frontend.frontend import Frontend
 from nemo_inference.protocols.openai.batches.manager import Batches
+from nemo_inference.protocols.openai.responses.store import ResponseStore
 from nemo_inference.protocols.validation import MAX_LIST_LENGTH
 from nemo_inference.server import access, context, openapi
 from nemo_inference.server.admin_routes import admin_routes
@@ -38,19 +39,25 @@ class _App(Flask):
         return func
 
 
-def create_app(frontend: Frontend, policy: Policy, batches: Batches | None = None) -> Flask:
+def create_app(
+    frontend: Frontend,
+    policy: Policy,
+    batches: Batches | None = None,
+    responses: ResponseStore | None = None,
+    logs_requests: bool = True,
+) -> Flask:
     app = _App(__name__, static_folder=None)
     app.config["MAX_CONTENT_LENGTH"] = MAX_BODY_BYTES
     app.config[LONGEST_LIST] = max(MAX_LIST_LENGTH, frontend.prompts.longest_prompt)
     app.url_map.converters["anything"] = _Anything
     app.register_error_handler(Exception, error_reply)
     numbers = Metrics(frontend.engine, frontend.name)
-    context.track(app, policy, numbers.count)
+    context.track(app, policy, numbers.count if logs_requests else None)
     access.guard(app, policy)
     context.limit_threads(app, frontend.engine.buffer.capacity + READING_THREADS)
     app.register_blueprint(nemo_routes(frontend))
     app.register_blueprint(openai_routes(frontend))
-    app.register_blueprint(response_routes(frontend))
+    app.register_blueprint(response_routes(frontend, responses or ResponseStore()))
     app.register_blueprint(anthropic_routes(frontend))
     if policy.admin_key:
         app.register_blueprint(admin_routes(frontend))
@@ -63,6 +70,8 @@ def create_app(frontend: Frontend, policy: Policy, batches: Batches | None = Non
         """200 while the engine can generate."""
         if not frontend.engine.healthy:
             raise EngineStoppedError("the engine has stopped, or is about to")
+        if not frontend.engine.buffer.has_replica:
+            raise EngineStoppedError("no replica answers")
         return reply({"status": "ok"})
 
     @app.get("/livez")

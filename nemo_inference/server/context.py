@@ -64,7 +64,9 @@ def current() -> RequestContext:
     return context
 
 
-def track(app: Flask, policy: Policy, on_end: Callable[[RequestContext], None]) -> None:
+def track(app: Flask, policy: Policy, on_end: Callable[[RequestContext], None] | None) -> None:
+    """Without `on_end` nothing is logged either, because another process does both."""
+
     @app.before_request
     def begin() -> None:
         given = re.fullmatch(r"[\w.:=/+-]{1,128}", request.headers.get(REQUEST_ID, ""), re.ASCII)
@@ -85,6 +87,8 @@ def track(app: Flask, policy: Policy, on_end: Callable[[RequestContext], None]) 
         @response.call_on_close
         def end() -> None:
             context.held.close()
+            if not on_end:
+                return
             on_end(context)
             _log_line(context, logging.DEBUG if is_poll else logging.INFO)
 

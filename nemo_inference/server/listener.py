@@ -5,7 +5,7 @@ import resource
 import socket
 import threading
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -24,6 +24,7 @@ from nemo_inference.server.unread import UnreadReplies
 LOOPBACK_NAME = "nemo_inference.loopback_name"  # in a request's environment, if that is all that we listen on
 READING_THREADS = 64  # beyond one for each query
 
+_EXCESS_CONNECTIONS, _HEAD_START_SECONDS = 4, 0.001
 _SPARE_THREADS = 32  # beyond those, for /health and for refusals
 
 
@@ -55,6 +56,13 @@ class _Port:
         except OSError as error:
             raise StartupError(f"{self._problem}: {error}") from error
 
+    def stop_answering_while_loading(self) -> None:
+        if self._loading:
+            self._loading.stop()
+
+    def close(self) -> None:
+        self._socket.close()
+
     def listen(self, app: WSGIApplication, pool: RequestThreads, threads: int, shared: connections.Surroundings) -> Any:
         """Returns waitress's server."""
 
@@ -62,8 +70,7 @@ class _Port:
             environ.update(self._marks)
             return app(environ, start_response)
 
-        if self._loading:
-            self._loading.stop()
+        self.stop_answering_while_loading()
         try:
             server: Any = create_server(
                 marked,
@@ -103,6 +110,11 @@ class Listener:
     def is_on_every_interface(self) -> bool:
         return self._ports[0].address in ("0.0.0.0", "::")
 
+    def close(self) -> None:
+        """In a process that has inherited it, and will not serve."""
+        for port in self._ports:
+            port.close()
+
     def add_port(self, port: int, marks: Mapping[str, object]) -> str:
         """Adds a port to the same app and threads, and returns its URL. Its requests' environment has `marks`."""
         self._ports.append(_Port(self._host, port, marks))
@@ -112,19 +124,35 @@ class Listener:
         """Answers /livez, and everything else with 503, from now until `start`."""
         self._ports[0].listen_while_loading()
 
-    def start(self, app: WSGIApplication, callers: int, may_upload: connections.MayUpload = lambda _: False) -> None:
-        """Serve with a thread for each caller. Waitress's own defaults would cap the batch."""
+    def stop_answering_while_loading(self) -> None:
+        """Before other processes start on the port."""
+        self._ports[0].stop_answering_while_loading()
+
+    def start(
+        self,
+        app: WSGIApplication,
+        callers: int,
+        may_upload: connections.MayUpload = lambda _: False,
+        threads_at_once: bool = True,
+        excess: Callable[[int], int] | None = None,
+    ) -> None:
+        """Serve with a thread for each caller. Waitress's own defaults would cap the batch.
+
+        If other processes share the port, `excess` takes this one's connections, and says how many fewer one has.
+        """
         threads = callers + READING_THREADS + _SPARE_THREADS
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         with suppress(ValueError):  # some systems refuse their own hard limit
             resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         try:
-            self._pool = RequestThreads(threads, threads)
+            self._pool = RequestThreads(threads * threads_at_once, threads)
         except RuntimeError as error:
             raise StartupError(f"cannot start {threads} threads, one for each caller; lower --max-queue") from error
         self._poller = Poller()
         shared = connections.Surroundings(may_upload, self._poller, UnreadReplies())
         self._servers = [port.listen(app, self._pool, threads, shared) for port in self._ports]
+        for server in self._servers if excess else ():
+            server.handle_accept = partial(_accept_in_turn, server.handle_accept, server.active_channels, excess)
         self._thread = threading.Thread(target=self._poller.run, name="http", daemon=True)
         self._thread.start()
 
@@ -137,3 +165,11 @@ class Listener:
         self._pool.shutdown()
         self._servers[0].trigger.pull_trigger(lambda: wasyncore.close_all(self._poller.channels))
         self._thread.join()
+
+
+def _accept_in_turn(accept: Callable[[], None], own: Mapping[int, Any], excess: Any) -> None:
+    """Every process is woken for a connection, and the quickest would take a whole burst. So a busier one lets the
+    others try first. It cannot leave the connection to them, since they may be frozen."""
+    if excess(len(own)) > _EXCESS_CONNECTIONS:
+        time.sleep(_HEAD_START_SECONDS)
+    accept()

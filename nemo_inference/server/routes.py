@@ -107,8 +107,8 @@ def openai_routes(frontend: Frontend) -> Blueprint:
     return routes
 
 
-def response_routes(frontend: Frontend) -> Blueprint:
-    routes, store = Blueprint("responses", __name__), ResponseStore()
+def response_routes(frontend: Frontend, store: ResponseStore) -> Blueprint:
+    routes = Blueprint("responses", __name__)
 
     @routes.post("/v1/responses")
     @takes(ResponseBody)

@@ -34,15 +34,9 @@ def lead(model: LoadedModel, policy: Policy, listener: Listener, folder: StateFo
 def serve(app: WSGIApplication, model: LoadedModel, policy: Policy, listener: Listener, uploads: bool = False) -> None:
     """Serves a model that has been started. Returns once a signal has stopped it, and raises if its engine fails."""
     engine = model.frontend.engine
-    if threading.current_thread() is threading.main_thread():
-        _stop_on_signals(engine)
+    stop_on_signals(engine)
     listener.start(app, engine.buffer.capacity, lambda header: uploads and has_key(policy, header))
-    if warning := model.runner.warning:
-        log.warning(warning)  # again, since the load's lines may have pushed it out of sight
-    log.info("ready at %s", listener.url)
-    throughput = Throughput(engine)
-    while not engine.wait(_REPORT_SECONDS):
-        throughput.log()
+    until_stopped(engine, listener.url, model.runner.warning)
     deadline = time.monotonic() + policy.shutdown_grace
     has_stopped = model.stop(policy.shutdown_grace)
     listener.stop(0 if engine.failed else deadline - time.monotonic())
@@ -51,7 +45,16 @@ def serve(app: WSGIApplication, model: LoadedModel, policy: Policy, listener: Li
     engine.raise_if_failed()
 
 
-def _stop_on_signals(engine: Engine) -> None:
+def until_stopped(engine: Engine, url: str, warning: str) -> None:
+    if warning:
+        log.warning(warning)  # again, since the load's lines may have pushed it out of sight
+    throughput = Throughput(engine)
+    log.info("ready at %s", url)
+    while not engine.wait(_REPORT_SECONDS):
+        throughput.log()
+
+
+def stop_on_signals(engine: Engine) -> None:
     def first(*_: object) -> None:
         for number in _STOP_SIGNALS:
             signal.signal(number, second)
@@ -60,5 +63,5 @@ def _stop_on_signals(engine: Engine) -> None:
     def second(number: int, _: object) -> None:
         os._exit(128 + number)  # a container's first process has no default action
 
-    for number in _STOP_SIGNALS:
+    for number in _STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ():
         signal.signal(number, first)

@@ -11,7 +11,7 @@ from nemo_inference.engine.wakeups import Sleeper, this_thread
 
 log = logging.getLogger(__name__)
 
-_STACK_BYTES = 8 << 20  # grammars need it, and under `ulimit -s unlimited` a thread would get 2 MiB
+STACK_BYTES = 8 << 20  # grammars need it, and under `ulimit -s unlimited` a thread would get 2 MiB
 _LAST_WRITE_SECONDS = 5
 
 
@@ -26,7 +26,7 @@ class RequestThreads:
         self._idle: dict[Sleeper, None] = {}
         self._threads: list[threading.Thread] = []
         self._most, self._is_closed = most, False
-        threading.stack_size(_STACK_BYTES)
+        threading.stack_size(STACK_BYTES)
         for _ in range(at_once):
             self._start_one()
 

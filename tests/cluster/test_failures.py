@@ -45,7 +45,8 @@ def assert_callers_are_told(server, plain, stream):
     ids=str,
 )
 def test_a_rank_killed_in_mid_generation_ends_every_call_and_every_rank(model, layout, nodes, victim):
-    with serving(model, layout, "--rank-timeout", 1000, nodes=nodes, program=HURRIED) as job:  # no timeout acts
+    options = "--rank-timeout", 1000, "--exit-on-replica-loss"  # no timeout acts
+    with serving(model, layout, *options, nodes=nodes, program=HURRIED) as job:
         plain, stream = start_callers(server := job.client())
         job.ranks[victim].kill()
         if victim:
@@ -54,7 +55,9 @@ def test_a_rank_killed_in_mid_generation_ends_every_call_and_every_rank(model, l
             with pytest.raises(ConnectionError):
                 plain.getresponse()
         assert job.codes() == [-signal.SIGKILL if rank == victim else 1 for rank in range(layout.size)]
-        assert f"ending the job: rank {victim} on " in job.log(0 if victim else 1)
+        if layout.data == 1:
+            assert f"ending the job: rank {victim} on " in job.log(0 if victim else 1)
+        assert layout.data == 1 or not victim or "ending the job: replica 1 is lost" in job.log()
 
 
 @pytest.mark.parametrize("victim", [0, 1])

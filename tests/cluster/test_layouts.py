@@ -12,6 +12,7 @@ from nemo_inference.runner.ranks import Ranks
 from tests.support.crowds import replies_alone, replies_together, varied_requests
 from tests.support.jobs import SMALL, as_torchrun, flags, job, listening_addresses, serving
 from tests.support.models import assert_matches_transformers, load_reference, reference_logprobs, save_tiny
+from tests.support.processes import processes_of
 
 REQUESTS = varied_requests(12, longest_prompt=600, most_tokens=16)
 SMALL_CACHE = ["--kv-cache-tokens", 704]  # so that queries are preempted
@@ -45,11 +46,11 @@ def shared_mappings(pid):
         (Layout(tensor=2), 1, "2 of 2"),
         (Layout(pipeline=2), 1, "3 of 3"),
         (Layout(pipeline=3), 1, "6 of 6"),
-        (Layout(data=2), 1, "2 of 2"),
+        (Layout(data=2), 1, None),
         (Layout(tensor=2, pipeline=2), 1, "8 of 8"),
         (Layout(tensor=2), 2, "0 of 2"),
         (Layout(tensor=2, pipeline=2), 2, "2 of 8"),
-        (Layout(tensor=2, pipeline=2, data=2), 2, "10 of 18"),
+        (Layout(tensor=2, pipeline=2, data=2), 2, "8 of 8"),
     ],
     ids=str,
 )
@@ -62,11 +63,11 @@ def test_a_layout_changes_no_bit_exposes_only_its_http_port_and_leaves_no_memory
         server = job.client()
         assert (replies_together(server, REQUESTS), other_replies(server)) == expected[layout.tensor]
         assert not draft or (server.stats()["spec_decode_num_accepted_tokens_total"] and "failed" not in job.log())
-        assert f"{shared} links are in shared memory" in job.log()
-        addresses = [address for rank in job.ranks for address in listening_addresses(rank.pid)]
+        assert not shared or f"{shared} links are in shared memory" in job.log()
+        addresses = {it for rank in job.ranks for pid in processes_of(rank.pid) for it in listening_addresses(pid)}
         assert [it for it in addresses if not it.startswith("0100007F:")] == [f"00000000:{server.port:04X}"] * is_public
         mappings = [name for rank in job.ranks for name in shared_mappings(rank.pid)]
-        assert mappings or shared.startswith("0 of")
+        assert mappings or not shared or shared.startswith("0 of")
         assert [name for name in mappings if name[-1] != "(deleted)"] == []  # no name could outlive the ranks
         job.ranks[0].terminate()
         assert job.codes() == [0] * layout.size

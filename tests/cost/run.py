@@ -43,7 +43,7 @@ def serving(checkout, *options, step_seconds=0):
 
 def microseconds(server, callers, asked):
     """Each process's CPU time for each token."""
-    processes = processes_of(server.process.pid)
+    processes = processes_of(server.process.pid) | {server.process.pid: "coordinator"}
     before = {pid: cpu_seconds(pid) for pid in processes}
     call(server.port, callers, asked)
     tokens = sum(body["max_tokens"] for body in asked)

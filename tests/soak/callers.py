@@ -2,6 +2,8 @@
 
 import json
 import random
+import time
+from http.client import IncompleteRead
 
 from tests.support.servers import read_reply
 
@@ -11,6 +13,7 @@ BAD = [b"", b'{"prompt": ', b"[" * 5000, b"\xff\xfe", {"prompt": [10**6]}, {"pro
 
 class Callers:
     def __init__(self, server):
+        self.may_have_been_cut = lambda start: False
         rng, self._server = random.Random(0), server
         bodies = [
             {
@@ -30,7 +33,12 @@ class Callers:
         rng = random.Random(number)
         body, choices = rng.choice(self._alone)
         [kind] = rng.choices([self._plain, self._streamed, self._leaving, self._late, self._bad], [45, 30, 10, 5, 10])
-        return kind(rng, body | {"user": f"user {rng.randrange(rng.choice([8, 10**9]))}"}, choices)
+        start = time.monotonic()
+        try:
+            return kind(rng, body | {"user": f"user {rng.randrange(rng.choice([8, 10**9]))}"}, choices)
+        except (ConnectionError, IncompleteRead):
+            assert self.may_have_been_cut(start)
+            return "cut off with a worker"
 
     def _plain(self, _, body, choices):
         assert self._server.ok("POST", ROUTE, body).json["choices"] == choices
@@ -45,7 +53,7 @@ class Callers:
         connection = self._server.send("POST", ROUTE, endless)
         if endless["stream"] and rng.random() < 0.7:
             with connection.getresponse() as stream:
-                assert stream.readline().startswith(b"data: {")
+                assert stream.read(7) == b"data: {"
         connection.close()
         return "left"
 

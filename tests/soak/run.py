@@ -10,7 +10,9 @@ from typing import Annotated, NamedTuple
 import typer
 
 from tests.soak.callers import Callers, hold_streams
+from tests.soak.harm import Harm
 from tests.support.jobs import job
+from tests.support.processes import processes_of
 from tests.support.servers import command, until
 
 ROUNDS = 10
@@ -23,13 +25,36 @@ class Holdings(NamedTuple):
     sockets: int
 
 
-def holdings(server, pid):
+def holdings(server, pid, but=()):
+    """Of all the server's processes but those with these names."""
     until(lambda: not any(server.stats()[name] for name in ("num_requests_waiting", "kv_cache_usage_perc")))
-    process = Path(f"/proc/{pid}")
     time.sleep(1)  # for the last connections to close
+    each = [_held_by(Path(f"/proc/{pid}")) for pid, name in processes_of(pid).items() if name not in but]
+    return Holdings(*map(sum, zip(*each, strict=True)))
+
+
+def _held_by(process):
     status = dict(line.split(":", 1) for line in (process / "status").read_text().splitlines())
     sockets = sum(file.is_socket() for file in (process / "fd").iterdir())
     return Holdings(int(status["VmRSS"].split()[0]) >> 10, int(status["Threads"]), sockets)
+
+
+def load_in_rounds(server, harm, requests, threads, rounds):
+    callers, outcomes, held, start = Callers(server), Counter(), [], time.monotonic()
+    callers.may_have_been_cut = harm.may_have_cut
+    harm.start()
+    with ThreadPoolExecutor(threads) as pool:
+        for number in range(rounds):
+            outcomes.update(pool.map(callers.call, range(number, requests, rounds)))
+            with harm.pause:
+                held.append(holdings(server, server.process.pid, but=harm.victims))
+            print(f"{outcomes.total()} requests: {{}} MiB, {{}} threads, {{}} sockets".format(*held[-1]), flush=True)
+    harm.stop()
+    stats, seconds = server.stats(), time.monotonic() - start
+    print(f"in {seconds:.0f} s, with {stats['num_preemptions_total']} preemptions: {dict(outcomes)}")
+    if harm.done:
+        print(f"{dict(harm.done)}; {stats['retries_total']} running sequences moved to another replica")
+    return held
 
 
 def soak(
@@ -37,23 +62,21 @@ def soak(
     threads: Annotated[int, typer.Option(min=1, max=256)] = 256,
     streams: Annotated[int, typer.Option(help="To hold open at once, at the end.", min=1, max=1000)] = 1000,
     rounds: Annotated[int, typer.Option(min=2, max=ROUNDS)] = ROUNDS,
+    replicas: Annotated[int, typer.Option(min=1)] = 1,
+    workers: Annotated[int, typer.Option(min=1)] = 1,
+    harm_every: Annotated[int, typer.Option(help="Seconds between kills or freezes, with several; 0 is none.")] = 60,
 ):
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     options = "--random-weights", "--kernels", "cpu", "--host", "127.0.0.1"
-    with command("tiny", *options, "--max-batch-size", 128, "--kv-cache-tokens", 8192) as server:
-        callers, outcomes, held, start = Callers(server), Counter(), [], time.monotonic()
-        with ThreadPoolExecutor(threads) as pool:
-            for number in range(rounds):
-                outcomes.update(pool.map(callers.call, range(number, requests, rounds)))
-                held.append(holdings(server, server.process.pid))
-                print(
-                    f"{outcomes.total()} requests: {{}} MiB, {{}} threads, {{}} sockets".format(*held[-1]), flush=True
-                )
-        preemptions = server.stats()["num_preemptions_total"]
-        print(f"in {time.monotonic() - start:.0f} s, with {preemptions} preemptions: {dict(outcomes)}")
+    layout = "--data-parallel", replicas, "--http-workers", workers, "--rank-timeout", 10
+    with command("tiny", *options, *layout, "--max-batch-size", 128, "--kv-cache-tokens", 8192) as server:
+        harm = Harm(server, replicas, workers, harm_every)
+        held = load_in_rounds(server, harm, requests, threads, rounds)
         assert held[-1].memory <= MOST_GROWTH * held[(rounds - 1) // 2].memory
-        assert held[-1][1:] == held[0][1:]
-        assert not [line for line in server.log if " INFO " not in line]
+        assert held[-1].sockets == held[0].sockets
+        assert held[-1].threads == held[0].threads or replicas * workers > 1  # workers start threads as needed
+        complaints = [line for line in server.log if " INFO " not in line]
+        assert len(complaints) == harm.done.total(), complaints  # one line for each loss
     with job([{}], "serve", "tiny", *options, "--port", 0, "--max-batch-size", streams) as forked:
         server = forked.client()
         assert hold_streams(server, streams) == streams

@@ -1,0 +1,1 @@
+"""A server of several processes: a coordinator, HTTP workers, and replicas that schedule for themselves."""
