@@ -62,7 +62,7 @@ class FinishEvent(NamedTuple):
     prompt_ids: Sequence[int]
     token_ids: list[int]
     called_tools: bool = False  # it stopped after at least one call, and none is cut short
-    stop_string: str | None = None  # the one that ended the text
+    stop_string: str | None = None  # the one of the request's that ended the text
 
 
 Event = TokensEvent | TextEvent | ReasoningEvent | ToolCallEvent | ScoresEvent | PromptScoresEvent | FinishEvent

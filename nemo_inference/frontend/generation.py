@@ -57,7 +57,8 @@ class Choice:
         events = self._text_events(self._text, outputs) if self._text else self._score_events(outputs)
         if self._finish:
             called = self._finish is Finish.STOP and bool(self._reader and self._reader.has_whole_calls)
-            stop_string = self._text.stop_string if self._text else None
+            matched = self._text.stop_string if self._text else None
+            stop_string = matched if matched in self._request.stop else None  # and not the chat format's own
             events.append(FinishEvent(self._finish, self.query.prompt, self.token_ids, called, stop_string))
         return events
 

@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, Discriminator, Field
 from nemo_inference.errors import InvalidRequestError
 from nemo_inference.frontend.constraints import JsonSchema
 from nemo_inference.frontend.conversations import joined
+from nemo_inference.frontend.formats import TOOL_NAME
 from nemo_inference.frontend.request import (
     DEFAULTABLE,
     ChatPrompt,
@@ -17,8 +18,7 @@ from nemo_inference.frontend.request import (
     ImageInput,
     ToolChoice,
 )
-from nemo_inference.frontend.tool_calls import TOOL_NAME
-from nemo_inference.protocols.openai.schemas import OpenAIBody
+from nemo_inference.protocols.openai.leniency import IGNORED_IN_REQUEST, OpenAIBody
 from nemo_inference.protocols.validation import Timeout, forms
 from nemo_inference.query import Sampling
 from nemo_inference.tokenization.chat import Content, Conversation
@@ -53,6 +53,8 @@ def only_tools_of(own: str) -> BeforeValidator:
 
 
 class TemplateOptions(OpenAIBody):
+    ignored = IGNORED_IN_REQUEST
+
     model: str | None = None
     chat_template_kwargs: dict[str, Any] = {}
 

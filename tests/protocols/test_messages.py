@@ -217,3 +217,9 @@ def test_a_bad_request_names_its_field_in_anthropic_s_form(server, fields, field
     assert (reply.status, error.type) == (400, "invalid_request_error")
     assert error.message.startswith(f"{field}: ")
     assert cause in error.message
+
+
+def test_another_server_s_hints_are_accepted_here_and_in_responses(server):
+    hints = {"priority": 1, "request_id": "a"}
+    assert create(server, seed=0, **hints)["content"] == create(server, seed=0)["content"]
+    assert server.request("POST", "/v1/responses", {"input": "Rain?", "max_output_tokens": 1} | hints).status == 200

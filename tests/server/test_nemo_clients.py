@@ -121,6 +121,8 @@ def test_an_answer_ends_before_the_next_turn_or_its_labels(with_roles, ending):
     assert choice["tokens"][-1] == ending.strip()
     events = with_roles.chat("Hi", stream=True)
     assert "".join(event["choices"][0]["delta"].get("content", "") for event in events) == " A type.\nYes"
+    message = with_roles.ok("POST", "/v1/messages", {"messages": messages(("user", "Hi")), "max_tokens": 99}).json
+    assert (message["stop_reason"], message["stop_sequence"]) == ("end_turn", None)
 
 
 def test_a_marker_that_is_a_special_token_ends_an_answer_too(tiny_model, monkeypatch):
@@ -189,3 +191,13 @@ def test_a_constraint_is_enforced_or_refused_but_never_dropped(llama):
     assert llama.complete("If", guided_grammar='root ::= "so"')["choices"][0]["text"] == "so"
     reply = llama.request("POST", "/v1/completions", {"prompt": "If", "structural_tag": "{}"})
     assert (reply.status, reply.json["error"]["param"]) == (400, "structural_tag")
+
+
+@pytest.mark.parametrize(("path", "prompts"), [("/generate", "sentences"), ("/api", "prompts")])
+def test_nemo_s_and_megatron_s_routes_refuse_a_constraint_unless_it_is_empty(llama, path, prompts):
+    body = {prompts: ["If"], "tokens_to_generate": 1}
+    for key, value in {"bad_words": ["so"], "guided_grammar": 'root ::= "so"', "structural_tag": "{}"}.items():
+        reply = llama.request("PUT", path, body | {key: value})
+        assert (reply.status, key in str(reply.json)) == (400, True)
+    empty = {"bad_words": [], "guided_json": None, "response_format": {"type": "text"}, "stream": False}
+    assert llama.request("PUT", path, body | empty).status == 200

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, Tag
 
 from nemo_inference.frontend.constraints import JsonSchema
-from nemo_inference.protocols.openai.schemas import OpenAIBody
+from nemo_inference.protocols.openai.leniency import OpenAIBody
 from nemo_inference.protocols.turns import (
     SamplingOptions,
     StopStrings,

@@ -16,17 +16,34 @@ from nemo_inference.frontend.generation import Generation
 from nemo_inference.frontend.request import DEFAULTABLE, GenerationRequest, NemoChatPrompt, Prompt
 from nemo_inference.protocols.nemo import schemas
 from nemo_inference.protocols.nemo.schemas import ChatMessage, CollatedTurn, GenerateBody, GenerateOptions, Sentence
+from nemo_inference.protocols.openai.leniency import OTHERS_CONSTRAINTS
+from nemo_inference.protocols.validation import UNSUPPORTED, log_refusal
 from nemo_inference.tokenization.tokenizer import Tokenizer
 
 MAX_FULL_LOGPROBS = 1 << 27  # numbers in one reply; 512 MiB while they wait to be sent
+_COMPLETION_CONSTRAINTS = {  # the fields of /v1/completions
+    *("response_format", "structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"),
+    *("bad_words", "allowed_token_ids", "logit_bias"),
+}
 
 
 def translate(body: GenerateBody) -> GenerationRequest:
+    _refuse_constraints(body)
     if isinstance(first := body.sentences[0], CollatedTurn) and (count := len(first.role)) > (
         most := schemas.MAX_PROMPTS
     ):
         raise InvalidRequestError("sentences", f"it holds {count} conversations; at most {most} are taken")
     return to_request(named("sentences", body.sentences), body, "sentences")
+
+
+def _refuse_constraints(body: GenerateBody | schemas.MegatronBody) -> None:
+    """An unknown key is ignored, but a caller would take the output for one that meets its constraint."""
+    for key, value in (body.model_extra or {}).items():
+        if value and value != {"type": "text"}:
+            if key in _COMPLETION_CONSTRAINTS:
+                raise InvalidRequestError(key, "this route takes no constraints; /v1/completions has this field")
+            if key in OTHERS_CONSTRAINTS:
+                raise log_refusal(InvalidRequestError(key, UNSUPPORTED))
 
 
 def named(field: str, sentences: Sequence[Any]) -> dict[str, Sentence]:
@@ -133,6 +150,7 @@ def fields(tokenizer: Tokenizer, rows: list[list[int]], logprob: object) -> dict
 
 
 def translate_megatron(body: schemas.MegatronBody) -> GenerationRequest:
+    _refuse_constraints(body)
     if body.tokens_to_generate == 0 and not body.logprobs:
         raise InvalidRequestError("tokens_to_generate", "0 scores the prompts, so it needs logprobs to be true")
     if body.top_k and body.top_p:

@@ -1,4 +1,4 @@
-"""The request bodies. As in NeMo, a key that is not here is ignored."""
+"""The request bodies. As in NeMo, a key that is not here is ignored, unless it constrains the output."""
 
 from typing import Annotated, Any, Literal
 

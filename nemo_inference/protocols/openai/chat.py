@@ -16,8 +16,10 @@ from nemo_inference.frontend.events import (
 from nemo_inference.frontend.frontend import Frontend
 from nemo_inference.frontend.request import FunctionSpec, GenerationRequest, Reasoning, ToolChoice
 from nemo_inference.protocols.openai.generation import Json, ReplyWriter, alternative_text, common_request
+from nemo_inference.protocols.openai.message_schemas import AllowedToolsChoice, Tool
 from nemo_inference.protocols.openai.messages import chat_prompt
-from nemo_inference.protocols.openai.schemas import AllowedToolsChoice, ChatBody, Tool
+from nemo_inference.protocols.openai.schemas import ChatBody
+from nemo_inference.protocols.turns import choose_tools
 from nemo_inference.query import Scoring
 from nemo_inference.tokenization.tokenizer import Tokenizer
 
@@ -54,22 +56,14 @@ def _reasoning(frontend: Frontend, body: ChatBody) -> Reasoning:
 
 
 def _tool_choice(body: ChatBody) -> ToolChoice:
-    listed = (tool.function for tool in body.tools)
-    functions = {it.name: FunctionSpec(it.name, it.parameters, it.strict) for it in listed}
-    if len(functions) < len(body.tools):
-        raise InvalidRequestError("tools", "two have the same name")
-    choice, names, parallel = body.tool_choice, [*functions], body.parallel_tool_calls
+    listed, choice = (tool.function for tool in body.tools), body.tool_choice
+    functions = [FunctionSpec(it.name, it.parameters, it.strict) for it in listed]
     if isinstance(choice, Tool):
-        names, parallel, choice = [choice.function.name], False, "required"
-    elif isinstance(choice, AllowedToolsChoice):
-        names, choice = [tool.function.name for tool in choice.allowed_tools.tools], choice.allowed_tools.mode
-    if missing := [name for name in names if name not in functions]:
-        raise InvalidRequestError("tool_choice", f"{missing[0]} is not in tools")
-    if (required := choice == "required") and not names:
-        raise InvalidRequestError("tool_choice", "'required' needs tools")
-    return ToolChoice(
-        [] if choice == "none" else [*map(functions.__getitem__, dict.fromkeys(names))], required, parallel
-    )
+        return choose_tools(functions, "required", [choice.function.name], parallel=False)
+    if isinstance(choice, AllowedToolsChoice):
+        names = [tool.function.name for tool in choice.allowed_tools.tools]
+        return choose_tools(functions, choice.allowed_tools.mode, names, body.parallel_tool_calls)
+    return choose_tools(functions, choice, None, body.parallel_tool_calls)
 
 
 class _MessageWriter:

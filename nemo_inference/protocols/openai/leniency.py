@@ -2,6 +2,11 @@
 
 import logging
 from functools import cache
+from typing import Any, ClassVar
+
+from pydantic import model_validator
+
+from nemo_inference.protocols.validation import Body
 
 log = logging.getLogger(__name__)
 
@@ -27,14 +32,38 @@ IGNORED_IN_HISTORY = frozenset(
     "id status created_at timestamp metadata model finish_reason thinking_blocks reasoning_details".split()  # noqa: SIM905
 )
 
-# Other servers' constraints and sampling settings. NeMo's clients may send unknown keys, but not these.
-NEVER_IGNORED = frozenset(
+# What other servers call their constraints on the output.
+OTHERS_CONSTRAINTS = frozenset(
     """
     structural_tag guided_whitespace_pattern guided_json_object grammar ebnf regex json_schema nvext
-    logits_processors custom_logit_processor bad_words_ids bad_words_list stop_words_list stop_regex no_stop_trim
+    logits_processors custom_logit_processor bad_words_ids bad_words_list
+    """.split()  # noqa: SIM905
+)
+
+# With their sampling settings. NeMo's clients may send unknown keys, but not these.
+NEVER_IGNORED = OTHERS_CONSTRAINTS | frozenset(
+    """
+    stop_words_list stop_regex no_stop_trim
     no_repeat_ngram_size typical_p top_a repetition_detection prompt_embeds documents chat_template
     """.split()  # noqa: SIM905
 )
+
+
+class OpenAIBody(Body):
+    """A null is the same as a field that is left out."""
+
+    ignored: ClassVar[frozenset[str]] = frozenset()  # beside those that any object may have
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_the_idle(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        given = {key: value for key, value in fields.items() if value is not None}
+        for key in ((given.keys() & cls.ignored) | (given.keys() & IGNORED)) - cls.model_fields.keys():
+            log_once(key)
+            del given[key]
+        return given
 
 
 @cache

@@ -10,7 +10,8 @@ from nemo_inference.frontend.conversations import joined
 from nemo_inference.frontend.frontend import Frontend
 from nemo_inference.frontend.request import ChatPrompt, ImageInput, Reasoning
 from nemo_inference.protocols.openai import schemas
-from nemo_inference.protocols.openai.schemas import ConversationBody, ImagePart, Message, TextPart, Tool, ToolCall
+from nemo_inference.protocols.openai.message_schemas import ImagePart, Message, TextPart, Tool, ToolCall
+from nemo_inference.protocols.openai.schemas import ConversationBody
 from nemo_inference.tokenization.chat import Content, Conversation
 
 

@@ -1,38 +1,21 @@
 """The request bodies. A field that is not here is refused by name, but for those that `leniency` lets through."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, Tag, model_validator
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, Tag
 from pydantic_core import from_json
 
 from nemo_inference.frontend.constraints import JsonSchema
-from nemo_inference.frontend.formats import TOOL_NAME
 from nemo_inference.frontend.request import MAX_BIASES
-from nemo_inference.protocols.openai import leniency
-from nemo_inference.protocols.validation import UNSUPPORTED, Body, Text, Timeout, TokenIds, forms, refusal, text_or_list
+from nemo_inference.protocols.openai.leniency import IGNORED_IN_REQUEST, OpenAIBody
+from nemo_inference.protocols.openai.message_schemas import AllowedToolsChoice, Message, Tool
+from nemo_inference.protocols.validation import UNSUPPORTED, Text, Timeout, TokenIds, forms, refusal, text_or_list
 
 MAX_TOP_LOGPROBS = 20
 
 _SchemaOrText = Annotated[
     JsonSchema, BeforeValidator(lambda value: from_json(value) if isinstance(value, str) else value)
 ]
-
-
-class OpenAIBody(Body):
-    """A null is the same as a field that is left out."""
-
-    ignored: ClassVar[frozenset[str]] = frozenset()  # beside those that any object may have
-
-    @model_validator(mode="before")
-    @classmethod
-    def _without_the_idle(cls, fields: Any) -> Any:
-        if not isinstance(fields, dict):
-            return fields
-        given = {key: value for key, value in fields.items() if value is not None}
-        for key in ((given.keys() & cls.ignored) | (given.keys() & leniency.IGNORED)) - cls.model_fields.keys():
-            leniency.log_once(key)
-            del given[key]
-        return given
 
 
 class StreamOptions(OpenAIBody):
@@ -99,7 +82,7 @@ _Biases = Annotated[
 class GenerationBody(OpenAIBody):
     """What completions and chat have in common."""
 
-    ignored = leniency.IGNORED_IN_REQUEST
+    ignored = IGNORED_IN_REQUEST
 
     model: str | None = None
     n: int = Field(1, ge=1)
@@ -171,81 +154,6 @@ class CompletionBody(GenerationBody):
     suffix: Literal[""] = ""
 
 
-class Function(OpenAIBody):
-    name: str = Field(pattern=f"^{TOOL_NAME}$")
-    description: str | None = None
-    parameters: JsonSchema | None = None
-    strict: bool = False
-
-
-class Tool(OpenAIBody):
-    type: Literal["function"] = "function"
-    function: Function
-
-
-class FunctionCall(OpenAIBody):
-    name: str
-    arguments: str
-    parsed_arguments: Any = None  # the openai package adds it to replies that callers send back
-
-
-class ToolCall(OpenAIBody):
-    id: str
-    type: Literal["function"] = "function"
-    function: FunctionCall
-    index: int | None = None
-
-
-class TextPart(OpenAIBody):
-    type: Literal["text"]
-    text: str
-
-
-class ImageUrl(OpenAIBody):
-    url: str
-    detail: Literal["auto", "low", "high", "original"] = "auto"
-
-
-class ImagePart(OpenAIBody):
-    type: Literal["image_url"]
-    image_url: ImageUrl
-
-
-def _part_form(value: object) -> str | None:
-    return f"<{value['type']}>" if isinstance(value, dict) and value.get("type") in ("text", "image_url") else None
-
-
-_Part = Annotated[
-    Annotated[TextPart, Tag("<text>")] | Annotated[ImagePart, Tag("<image_url>")],
-    forms("a part whose type is 'text' or 'image_url'", _part_form),
-]
-
-
-class Message(OpenAIBody):
-    ignored = leniency.IGNORED_IN_HISTORY
-
-    role: Annotated[
-        Literal["system", "developer", "user", "assistant", "tool"],
-        BeforeValidator(lambda role: role.lower() if isinstance(role, str) else role),  # NeMo took "User" too
-    ]
-    content: (
-        Annotated[
-            Text | Annotated[list[_Part], Field(fail_fast=True), Tag("<list>")],
-            forms("a string or a list of parts", text_or_list),
-        ]
-        | None
-    ) = None
-    name: str | None = None
-    tool_calls: list[ToolCall] = Field([], fail_fast=True)
-    tool_call_id: str | None = None
-    reasoning_content: str | None = None
-    reasoning: str | None = None  # vLLM's name for it
-    refusal: str | None = None
-    # The openai package adds these to replies that callers send back.
-    annotations: list[Any] = []
-    parsed: Any = None
-
-
 class ConversationBody(OpenAIBody):
     messages: list[Message] = Field(min_length=1, fail_fast=True)
     tools: list[Tool] = Field([], max_length=512, fail_fast=True)
@@ -254,16 +162,6 @@ class ConversationBody(OpenAIBody):
     chat_template_kwargs: dict[str, Any] = {}
     sanitize_control_tokens: bool = True
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
-
-
-class AllowedTools(OpenAIBody):
-    mode: Literal["auto", "required"]
-    tools: list[Tool] = Field(max_length=512, fail_fast=True)
-
-
-class AllowedToolsChoice(OpenAIBody):
-    type: Literal["allowed_tools"]
-    allowed_tools: AllowedTools
 
 
 def _tool_choice_form(value: object) -> str | None:

@@ -12,7 +12,7 @@ from nemo_inference.jobs.ledger import Result, Totals
 from nemo_inference.jobs.lines import Line, MalformedError, Problem, utf8
 from nemo_inference.protocols.errors import explain
 from nemo_inference.protocols.ids import new_request_id
-from nemo_inference.protocols.openai.schemas import OpenAIBody
+from nemo_inference.protocols.openai.leniency import OpenAIBody
 from nemo_inference.protocols.validation import Body, check_parts, from_parsed
 
 Json = dict[str, Any]

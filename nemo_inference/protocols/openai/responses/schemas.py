@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, Tag
 
 from nemo_inference.frontend.constraints import JsonSchema
-from nemo_inference.protocols.openai.schemas import NamedSchema, OpenAIBody
+from nemo_inference.protocols.openai.leniency import OpenAIBody
+from nemo_inference.protocols.openai.schemas import NamedSchema
 from nemo_inference.protocols.turns import SamplingOptions, StopString, StopStrings, ToolName, by_type, only_tools_of
 from nemo_inference.protocols.validation import Text, forms, text_or_list
 
