@@ -1,5 +1,6 @@
 """The Triton kernels behind the common interface. No call waits for the GPU, so a graph can capture a step."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -8,7 +9,7 @@ import triton
 from torch import Tensor
 
 from nemo_inference.architecture import RotarySpec
-from nemo_inference.kernels.cuda import experts, pointwise, sampling
+from nemo_inference.kernels.cuda import experts, pointwise, quantized, sampling
 from nemo_inference.kernels.cuda.attention import AttentionKernel
 from nemo_inference.kernels.cuda.gpu import Gpu
 from nemo_inference.kernels.cuda.matmul import Matrix, multiply
@@ -37,6 +38,7 @@ from nemo_inference.kernels.ops import (
 from nemo_inference.kernels.recurrent_weights import RecurrentWeights
 from nemo_inference.kernels.weights import Parameters, Weight, WeightStore, dense
 from nemo_inference.step import BLOCK_TOKENS
+from nemo_inference.storage.quantized import Quantized
 
 
 class TritonKernels(EagerKernels):
@@ -74,6 +76,10 @@ class TritonKernels(EagerKernels):
             self._rotary_tables[rotary, context_length] = (
                 torch.stack([angles.cos(), angles.sin()], dim=1) * rotary.magnitude
             )
+
+    def embedding(self, name: str, weights: WeightStore) -> Callable[[Tensor], Tensor]:
+        table = weights.load(name, partial(self._pack, gated=False))
+        return super().embedding(name, weights) if table.scales is None else partial(quantized.embed, self.gpu, table)
 
     def log_softmax(self, logits: Tensor) -> Tensor:
         return sampling.log_softmax(self.gpu, logits)
@@ -125,7 +131,7 @@ class TritonKernels(EagerKernels):
 
     def _linear(self, op: Linear, weights: WeightStore, dtype: torch.dtype) -> Launch:
         weight = weights.load(op.weight, partial(self._pack, gated=op.gated))
-        matrix = Matrix(weight.data, weight.bias, op.activation or "none", op.gated, op.accumulate)
+        matrix = Matrix.of(weight, op.activation, op.gated, op.accumulate)
         outputs = len(weight.data) // (1 + op.gated)
 
         def launch(context: ForwardContext) -> Tensor:
@@ -176,7 +182,7 @@ class TritonKernels(EagerKernels):
 
     def _grouped_linear(self, op: GroupedLinear, weights: WeightStore, dtype: torch.dtype) -> Launch:
         stack = weights.stack(op.weights, partial(self._pack, gated=op.gated))
-        matrix = Matrix(stack.data, stack.bias, op.activation or "none", op.gated)
+        matrix = Matrix.of(stack, op.activation, op.gated)
         outputs = op.slots * stack.data.shape[1] // (1 + op.gated)
 
         def launch(context: ForwardContext) -> Tensor:
@@ -215,11 +221,14 @@ class TritonKernels(EagerKernels):
 
     def _pack(self, parameters: Parameters, gated: bool) -> Weight:
         """In a gated matrix, each gate's row goes beside its up's, where one thread has both."""
-        weight = dense(parameters, self.device, self.dtype)
+        if isinstance(parameters.weight, Quantized):
+            weight = quantized.pack(parameters.weight, parameters.bias, self.device)
+        else:
+            weight = dense(parameters, self.device, self.dtype)
         if not gated:
             return weight
-        bias = None if weight.bias is None else _interleaved(weight.bias)
-        return weight._replace(data=_interleaved(weight.data), bias=bias)
+        bias, scales, offsets = (it if it is None else _interleaved(it) for it in (weight.bias, weight.scales, weight.offsets))
+        return weight._replace(data=_interleaved(weight.data), bias=bias, scales=scales, offsets=offsets)
 
     def _vector(self, name: str | None, weights: WeightStore) -> Tensor | None:
         return weights.vector(name, self.device) if name else None

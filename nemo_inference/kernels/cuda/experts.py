@@ -11,8 +11,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nemo_inference.kernels.cuda import quantized
 from nemo_inference.kernels.cuda.gpu import Gpu, take_turn
 from nemo_inference.kernels.cuda.matmul import Matrix, finish
+from nemo_inference.kernels.cuda.quantized import widen
 from nemo_inference.kernels.ops import Route
 
 _LOWEST = tl.constexpr(-3e38)  # the merit of an expert whose logit is NaN; one that may not be chosen has -infinity
@@ -59,8 +61,8 @@ def group(gpu: Gpu, routes: Tensor, experts: int) -> Groups:
 
 def multiply_grouped(gpu: Gpu, matrix: Matrix, groups: Groups | None, x: Tensor, out: Tensor, slots: int) -> None:
     """`matrix.weight` is [experts, outputs, inputs]. With no groups, slot n of every token takes expert n."""
-    tokens, (experts, outputs, inputs) = len(x), matrix.weight.shape
-    step = 32 if x.dtype == torch.float32 else 128
+    tokens, (experts, outputs, inputs) = len(x), matrix.shape
+    step = 32 if x.dtype == torch.float32 else 64 if matrix.packed else 128
     if tokens:
         gpu.launch(
             _multiply_grouped,
@@ -73,6 +75,8 @@ def multiply_grouped(gpu: Gpu, matrix: Matrix, groups: Groups | None, x: Tensor,
             tokens,
             outputs,
             inputs,
+            matrix.packed.order if matrix.packed else None,
+            **quantized.arguments(matrix.packed),
             EXPERTS=experts,
             SLOTS=slots,
             SLOTS_PER_INPUT=slots if x.shape[1] == inputs else 1,
@@ -198,6 +202,11 @@ def _multiply_grouped(
     tokens: tl.tensor,
     outputs: tl.tensor,
     inputs: tl.tensor,
+    order: tl.tensor,
+    scales: tl.tensor,
+    offsets: tl.tensor,
+    KIND: tl.constexpr,
+    GROUP: tl.constexpr,
     EXPERTS: tl.constexpr,
     SLOTS: tl.constexpr,
     SLOTS_PER_INPUT: tl.constexpr,
@@ -222,17 +231,26 @@ def _multiply_grouped(
         expert, count = tl.sum(tl.where(is_mine, number, 0)), tl.sum(tl.where(is_mine, all_counts, 0))
 
     channel, output = tl.arange(0, INPUTS)[None, :], tl.minimum(first_output + tl.arange(0, OUTPUTS), outputs - 1)
-    weight += (expert.to(tl.int64) * outputs + output)[:, None] * inputs + channel
+    output = expert.to(tl.int64) * outputs + output
+    if not KIND:
+        weight += output[:, None] * inputs + channel
     if bias is not None:
         bias += expert * outputs
     for first in range(0, count, ROWS):
         row = first + tl.arange(0, ROWS)
         slot = row * SLOTS + expert if counts is None else tl.load(slots + expert * tokens + row, row < count, 0)
-        rows = x + (slot // SLOTS_PER_INPUT).to(tl.int64)[:, None] * inputs + channel
+        rows = x + (slot // SLOTS_PER_INPUT).to(tl.int64)[:, None] * inputs
         sums = tl.zeros((ROWS, OUTPUTS), tl.float32)
         for start in range(0, inputs, INPUTS):
-            left = tl.load(rows + start, (row < count)[:, None] & (channel < inputs - start), 0.0)
-            sums = tl.dot(left, tl.load(weight + start, channel < inputs - start, 0.0).T, sums, "ieee")
+            column, inside = start + channel, channel < inputs - start
+            if order is not None:
+                column = tl.load(order + expert * inputs + column, inside, 0)
+            left = tl.load(rows + column, (row < count)[:, None] & inside, 0.0)
+            if KIND:
+                right = widen(weight, scales, offsets, output, start, inputs, KIND, GROUP, INPUTS).to(left.dtype)
+            else:
+                right = tl.load(weight + start, inside, 0.0)
+            sums = tl.dot(left, right.T, sums, "ieee")
         slot = tl.where(row < count, slot, tokens * SLOTS)
         finish(sums, bias, out, slot, tokens * SLOTS, first_output, outputs, ACTIVATION, GATED, False)
 

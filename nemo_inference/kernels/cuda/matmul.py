@@ -2,6 +2,7 @@
 
 Each output is one chain of additions, from the first input to the last, in the tensor cores' steps of
 16. No sum is split, so a tile's shape changes no bit: few rows fill the GPU with narrow tiles instead.
+A quantised matrix is widened to the inputs' dtype a tile at a time, and then multiplied as a plain one is.
 """
 
 from typing import NamedTuple
@@ -11,8 +12,11 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from nemo_inference.kernels.cuda import quantized
 from nemo_inference.kernels.cuda.gpu import Gpu, take_turn
+from nemo_inference.kernels.cuda.quantized import widen
 from nemo_inference.kernels.cuda.tiles import Tile, choose_tile
+from nemo_inference.kernels.weights import Weight
 
 
 class Matrix(NamedTuple):
@@ -21,13 +25,24 @@ class Matrix(NamedTuple):
     activation: str = "none"
     gated: bool = False
     adds: bool = False  # to what the result's tensor holds
+    packed: Weight | None = None  # if it is quantised; `weight` is then its codes
+
+    @classmethod
+    def of(cls, held: Weight, activation: str | None, gated: bool, adds: bool = False) -> "Matrix":
+        return cls(held.data, held.bias, activation or "none", gated, adds, None if held.scales is None else held)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.weight.shape[:-1], self.packed.shape[-1]) if self.packed else self.weight.shape
 
 
 def multiply(gpu: Gpu, matrix: Matrix, x: Tensor, out: Tensor, tile: Tile | None = None) -> None:
-    rows, (outputs, inputs) = len(x), matrix.weight.shape
+    rows, (outputs, inputs) = len(x), matrix.shape
     if not rows:
         return
-    tile = tile or choose_tile(gpu, x.dtype, rows, outputs)
+    if matrix.packed and matrix.packed.order is not None:
+        x = x.index_select(1, matrix.packed.order)
+    tile = tile or choose_tile(gpu, x.dtype, rows, outputs, matrix.packed is not None)
     described = tile.described and gpu.capability >= 90 and inputs * x.itemsize % 16 == 0
     gpu.launch(
         _multiply,
@@ -39,6 +54,7 @@ def multiply(gpu: Gpu, matrix: Matrix, x: Tensor, out: Tensor, tile: Tile | None
         rows,
         outputs,
         inputs,
+        **quantized.arguments(matrix.packed),
         ROWS=tile.rows,
         OUTPUTS=tile.outputs,
         INPUTS=tile.inputs,
@@ -61,6 +77,10 @@ def _multiply(
     rows: tl.tensor,
     outputs: tl.tensor,
     inputs: tl.tensor,
+    scales: tl.tensor,
+    offsets: tl.tensor,
+    KIND: tl.constexpr,
+    GROUP: tl.constexpr,
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
@@ -80,7 +100,14 @@ def _multiply(
     take_turn(CHAINED)
 
     sums = tl.zeros((ROWS, OUTPUTS), tl.float32)
-    if DESCRIBED:
+    if KIND:
+        channel, output = tl.arange(0, INPUTS)[None, :], tl.minimum(output, outputs - 1).to(tl.int64)
+        x += row.to(tl.int64)[:, None] * inputs + channel
+        for start in range(0, inputs, INPUTS):
+            left = tl.load(x + start, (row < rows)[:, None] & (channel < inputs - start), 0.0)
+            right = widen(weight, scales, offsets, output, start, inputs, KIND, GROUP, INPUTS)
+            sums = tl.dot(left, right.to(left.dtype).T, sums, "ieee")
+    elif DESCRIBED:
         for start in range(0, inputs, INPUTS):
             sums = tl.dot(x.load([first_row, start]), weight.load([first_output, start]).T, sums, "ieee")
     else:

@@ -36,21 +36,27 @@ _SIXTEEN_BIT = {
     ],
 }
 _ONE_SHAPE = _SIXTEEN_BIT[0][1]  # narrow enough for one caller to fill half the GPU
+# Widening needs registers and rules out the tensor memory accelerator. These have not been timed.
+_QUANTIZED = {16: [Tile(16, 32, 128, 4, 4)], 0: [Tile(64, 32, 128, 4, 3), Tile(128, 128, 64, 8, 3)]}
 _FLOAT32 = {16: [Tile(16, 32, 32, 4, 3)], 0: [Tile(64, 64, 16, 4, 3)]}
 
 
-def choose_tile(gpu: Gpu, dtype: torch.dtype, rows: int, outputs: int) -> Tile:
+def choose_tile(gpu: Gpu, dtype: torch.dtype, rows: int, outputs: int, quantized: bool = False) -> Tile:
     """The tile with which the busiest processor loads least, since its loads are what a product waits for."""
 
     def loads(tile: Tile) -> int:
         waves = cdiv(cdiv(rows, tile.rows) * cdiv(outputs, tile.outputs), gpu.processors)
         return int(waves * (tile.rows + tile.outputs))
 
+    table = _table(dtype, quantized)
     if gpu.one_tile_shape:
-        return _FLOAT32[0][0] if dtype == torch.float32 else _ONE_SHAPE
-    table = _FLOAT32 if dtype == torch.float32 else _SIXTEEN_BIT
+        return _ONE_SHAPE if table is _SIXTEEN_BIT else table[0][0]
     return min(next(tiles for most, tiles in table.items() if rows <= most or not most), key=loads)
 
 
-def all_tiles(dtype: torch.dtype) -> list[Tile]:
-    return sorted({tile for tiles in (_FLOAT32 if dtype == torch.float32 else _SIXTEEN_BIT).values() for tile in tiles})
+def all_tiles(dtype: torch.dtype, quantized: bool = False) -> list[Tile]:
+    return sorted({tile for tiles in _table(dtype, quantized).values() for tile in tiles})
+
+
+def _table(dtype: torch.dtype, quantized: bool) -> dict[int, list[Tile]]:
+    return _FLOAT32 if dtype == torch.float32 else _QUANTIZED if quantized else _SIXTEEN_BIT
