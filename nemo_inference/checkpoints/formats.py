@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import fields, is_dataclass, replace
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from nemo_inference.architecture import Architecture
@@ -48,7 +49,7 @@ def open_checkpoint(
             saved = _open(hub.folder(model, hub.NEMO_FILES, revision)) or saved
         checkpoint = saved.open(config, tokenizer_name, chat_template)
     else:
-        checkpoint = huggingface.open_checkpoint(
+        checkpoint = _reader(model).open_checkpoint(
             model, tokenizer_name, chat_template, revision=revision, max_model_len=max_model_len, check=check_all
         )
         checkpoint = checkpoint if config is None else _reconfigured(checkpoint, _made_up_config(model), config)
@@ -63,18 +64,20 @@ def read_config(model: str, hparams_file: str | None = None) -> dict[str, Any]:
 
 def lacks_weights(model: str, revision: str | None = None) -> bool:
     """Whether it is a Hugging Face model whose weights are not on this machine."""
-    if _find_saved(model, None, revision):
+    if _is_gguf(model) or _find_saved(model, None, revision):
         return False
     folder = hub.config_folder(model, revision)
     return not any(file for pattern in ("*.safetensors", "pytorch_model*.bin") for file in folder.glob(pattern))
 
 
 def _find_saved(model: str, hparams_file: str | None, revision: str | None = None) -> Saved | None:
-    """None for a Hugging Face model."""
+    """None for a Hugging Face or GGUF model."""
     path = Path(os.path.expanduser(model))
     if not (is_on_hub := _is_on_hub(model)):
         hub.refuse_revision(model, revision)
-    if is_on_hub:
+    if _is_gguf(model):
+        saved = None
+    elif is_on_hub:
         fetched = hub.fetch_nemo(model, revision)
         saved = _open(fetched) if fetched else None
     elif os.path.exists(path) and (found := megatron.find(path)):
@@ -91,6 +94,18 @@ def _find_saved(model: str, hparams_file: str | None, revision: str | None = Non
     return saved
 
 
+def _is_gguf(model: str) -> bool:
+    return model.endswith(".gguf") and not os.path.isdir(os.path.expanduser(model))
+
+
+def _reader(model: str) -> ModuleType:
+    if not _is_gguf(model):
+        return huggingface
+    from nemo_inference.checkpoints.gguf import reader  # the gguf package would slow every other model's start
+
+    return reader
+
+
 def _is_on_hub(model: str) -> bool:
     return not (hub.is_local(model) or _is_missing_file(model) or lightning.names_checkpoint(Path(model)))
 
@@ -103,7 +118,6 @@ def _is_missing_file(model: str) -> bool:
 
 def _open(path: Path) -> Saved | None:
     if not path.is_dir():
-        hub.refuse_other_kinds(str(path), [path.name])
         if saved := _open_tree(open_archive(path), ".nemo archive"):
             return saved
         raise StartupError(f"{path} holds no {CONFIG}")
@@ -127,7 +141,7 @@ def _open_tree(tree: Tree, kind: str) -> Saved | None:
 
 def _made_up_config(model: str) -> dict[str, Any]:
     tokenizer = {"library": "huggingface", "type": hub.lasting_name(model), "use_fast": True}
-    return config_for(*huggingface.read_shape(model)) | {"tokenizer": tokenizer}
+    return config_for(*_reader(model).read_shape(model)) | {"tokenizer": tokenizer}
 
 
 def _reconfigured(checkpoint: Checkpoint, made_up: dict[str, Any], config: dict[str, Any]) -> Checkpoint:

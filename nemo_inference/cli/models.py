@@ -9,7 +9,7 @@ from nemo_inference.environment import LOG_OPTIONS, warn_of_unread
 if TYPE_CHECKING:
     from nemo_inference.checkpoints.checkpoint import Checkpoint
 
-MODEL_HELP = "A .nemo archive, a Lightning, NeMo 2 or Megatron checkpoint, a Hugging Face folder, or a name on the hub."
+MODEL_HELP = "A .nemo or .gguf file, a Lightning, NeMo 2 or Megatron checkpoint, a Hugging Face folder, or a hub name."
 TOKENIZER_HELP = "A hub name, a folder or a SentencePiece file, if not the model's."
 REVISION_HELP = "A branch, tag or commit of a model on the hub, if not main."
 LENGTH_HELP = "The most tokens in a prompt and its output, if fewer than the model's."

@@ -50,10 +50,15 @@ class ModelConfig(NamedTuple):
 def read_model_config(folder: Path, max_model_len: int | None = None) -> ModelConfig:
     """`max_model_len` only chooses the frequencies of a rotary embedding that depends on the context's length."""
     with explained(f"cannot use {folder / 'config.json'}"):
-        family, config = _parse(json.loads((folder / "config.json").read_bytes(), object_hook=_special_float))
-        (text := config.get_text_config()).max_model_len = max_model_len
-        architecture = replace(family.describe(text), tied_embeddings=config.tie_word_embeddings)
-        return ModelConfig(family, config, architecture, rope_of(text))
+        values = json.loads((folder / "config.json").read_bytes(), object_hook=_special_float)
+        return model_config(values, max_model_len)
+
+
+def model_config(values: dict[str, Any], max_model_len: int | None = None) -> ModelConfig:
+    family, config = _parse(values)
+    (text := config.get_text_config()).max_model_len = max_model_len
+    architecture = replace(family.describe(text), tied_embeddings=config.tie_word_embeddings)
+    return ModelConfig(family, config, architecture, rope_of(text))
 
 
 def _special_float(values: dict[str, Any]) -> Any:

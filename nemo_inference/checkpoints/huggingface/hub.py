@@ -92,8 +92,8 @@ def refuse_other_kinds(name: str, files: Collection[str]) -> None:
     """For a folder or a repository in which no model was found."""
     if "adapter_config.json" in files:
         raise StartupError(f"{name} holds an adapter, not a model; merge the adapter into its base model first")
-    if any(file.endswith(".gguf") for file in files):
-        raise StartupError(f"{name} holds GGUF files, which are not supported; name the model that they were made from")
+    if gguf := sorted(file for file in files if file.endswith(".gguf")):
+        raise StartupError(f"{name} holds GGUF files; name one, as in {name.rstrip('/')}/{gguf[0]}")
 
 
 def fetch_nemo(name: str, revision: str | None = None) -> Path | None:

@@ -56,7 +56,7 @@ def embed(gpu: Gpu, table: Weight, ids: Tensor) -> Tensor:
     out = torch.empty(len(ids), inputs := table.shape[1], device=ids.device)
     if len(ids):
         programs = len(ids) * triton.cdiv(inputs, ALIGNMENT.value)
-        gpu.launch(_embed, programs, ids, table.data, table.order, out, inputs, **arguments(table), num_warps=1)
+        gpu.launch(_embed, programs, ids.contiguous(), table.data, table.order, out, inputs, **arguments(table), num_warps=1)
     return out
 
 
