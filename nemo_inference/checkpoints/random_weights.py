@@ -31,6 +31,7 @@ from nemo_inference.checkpoints.layout import slots
 from nemo_inference.checkpoints.names import PRECISE
 from nemo_inference.checkpoints.rope import Rope
 from nemo_inference.errors import StartupError
+from nemo_inference.settings import Quantize
 from nemo_inference.storage.quantized import BITS, Quantized
 from nemo_inference.storage.tensor import ALL, StoredTensor
 from nemo_inference.tokenization.chat import ChatTemplate
@@ -114,6 +115,35 @@ class _RandomCodes:
         return Quantized(kind, codes, scales, size, None if self.form.symmetric else scales / 2).columns(columns)
 
 
+@dataclass(frozen=True)
+class _RandomLike:
+    """Quantised as another matrix is, if that one is. The rows overlap as `_Random`'s do."""
+
+    random: _Random
+    model: StoredTensor
+
+    def read(self, rows: slice = ALL, columns: slice = ALL) -> Tensor | Quantized:
+        wanted = range(self.random.size[0])[rows]
+        if not isinstance(form := self.model.read(slice(wanted.start, wanted.start + 1), columns), Quantized):
+            return self.random.read(rows, columns)
+        generator = torch.Generator().manual_seed(zlib.crc32(self.random.name.encode()) + wanted.start)
+        draws = torch.rand(len(wanted) * _ROW_STEP + form.shape[1], generator=generator) * 2 - 1
+        if form.kind == "fp8":
+            codes, largest = (draws * 448).to(torch.float8_e4m3fn).view(torch.int8), 448
+        elif form.kind == "fp4":
+            codes, largest = (draws * 8 + 8).clamp(max=15).to(torch.int8), 6
+        else:
+            codes = (draws * (largest := 2 ** (BITS[form.kind] - 1))).floor().to(torch.int8)
+
+        def matrix(values: Tensor, like: Tensor) -> Tensor:
+            return values.as_strided((len(wanted), like.shape[1]), (_ROW_STEP, 1))
+
+        size = math.sqrt(3 / self.random.size[1])
+        scales = matrix((1 + draws.flip(0) / 4) * size / largest, form.scales)
+        offsets = None if form.offsets is None else matrix(draws * size / 8, form.offsets)
+        return replace(form, codes=matrix(codes, form.codes), scales=scales, offsets=offsets)
+
+
 def random_checkpoint(
     model: str, chat_template: str | None = None, revision: str | None = None, max_model_len: int | None = None
 ) -> Checkpoint:
@@ -164,6 +194,18 @@ def from_config(
 
 def random_tensors(shape: Architecture, dtype: torch.dtype = torch.bfloat16) -> dict[str, StoredTensor]:
     return {slot.name: _Random(slot.name, slot.shape, dtype) for slot in slots(shape)}
+
+
+def random_like(checkpoint: Checkpoint) -> dict[str, StoredTensor]:
+    """Random tensors, each of which is quantised as the checkpoint's is."""
+    tensors = random_tensors(checkpoint.architecture)
+    is_quantized = checkpoint.quantization or checkpoint.rounding != Quantize.NONE
+    for slot in slots(checkpoint.architecture) if is_quantized else ():
+        if len(slot.columns) == 1:
+            tensors[slot.name] = _RandomLike(
+                _Random(slot.name, slot.shape, torch.bfloat16), checkpoint.tensors[slot.name]
+            )
+    return tensors
 
 
 def _tokenizer(size: int) -> Tokenizer:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from nemo_inference.architecture import NormSpec
+from nemo_inference.errors import StartupError
 from nemo_inference.storage.quantized import BITS, Kind, Quantized, plain
 
 Format = Literal["float32", "bfloat16", "float16"] | Kind
@@ -50,12 +51,17 @@ class WeightStore:
         """Modules of one shape in one tensor, along a new first axis. Each is then held as a view of it."""
         stack = None
         for index, name in enumerate(names):
-            weight = self.load(name, pack)
+            parts = _tensors(weight := self.load(name, pack))
             if stack is None:
-                bias = None if weight.bias is None else weight.bias.new_empty(len(names), *weight.bias.shape)
-                stack = weight._replace(data=weight.data.new_empty(len(names), *weight.data.shape), bias=bias)
-            bias = None if stack.bias is None or weight.bias is None else stack.bias[index].copy_(weight.bias)
-            self._weights[name] = weight._replace(data=stack.data[index].copy_(weight.data), bias=bias)
+                stack = weight._replace(**{key: it.new_empty(len(names), *it.shape) for key, it in parts.items()})
+            if (weight.format, weight.group_size, parts.keys()) != (
+                stack.format,
+                stack.group_size,
+                _tensors(stack).keys(),
+            ):
+                raise StartupError(f"{name} is quantised otherwise than {names[0]}, and a GPU needs them alike")
+            views = {key: getattr(stack, key)[index].copy_(it) for key, it in parts.items()}
+            self._weights[name] = weight._replace(**views)
         assert stack is not None
         return stack
 
@@ -89,6 +95,10 @@ def format_of(dtype: torch.dtype) -> Format:
 def dense(parameters: Parameters, device: torch.device, dtype: torch.dtype) -> Weight:
     data = plain(parameters.weight).to(device, dtype, copy=True, memory_format=torch.contiguous_format)
     return Weight(format_of(dtype), tuple(data.shape), data, bias=_float_copy(parameters.bias, device))
+
+
+def _tensors(weight: Weight) -> dict[str, Any]:
+    return {key: it for key, it in weight._asdict().items() if isinstance(it, Tensor)}
 
 
 def _float_copy(values: Tensor | None, device: torch.device) -> Tensor | None:

@@ -1,11 +1,12 @@
 """The start-up check of kernels that are compiled on the user's machine: are they right, and batch-invariant?
 
 It runs each kind of layer op by op, at this rank's shapes, before the weights are loaded. Its weights are random:
-trained ones can make attention so sharp that two correct back ends disagree.
+trained ones can make attention so sharp that two correct back ends disagree. They are quantised as the
+model's are, and layers that differ in that count as different kinds.
 """
 
 import logging
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from copy import deepcopy
 from dataclasses import replace
@@ -16,7 +17,9 @@ from torch import Tensor
 
 from nemo_inference.architecture import Architecture
 from nemo_inference.checkpoints.checkpoint import Checkpoint
-from nemo_inference.checkpoints.random_weights import random_tensors
+from nemo_inference.checkpoints.names import WORDS
+from nemo_inference.checkpoints.quantization import stored_forms
+from nemo_inference.checkpoints.random_weights import random_like
 from nemo_inference.errors import StartupError
 from nemo_inference.kernels.cuda.requirements import WITHOUT_TRITON, one_line
 from nemo_inference.kernels.eager import EagerKernels, Observer
@@ -29,6 +32,7 @@ from nemo_inference.model.shard import Shard
 from nemo_inference.model.tensor_parallel import TensorParallelGroup
 from nemo_inference.runner.batch import to_batch
 from nemo_inference.runner.dummy_run import DUMMY_STATES, PROBE_TOKENS, prompt_row, stream_for
+from nemo_inference.settings import Quantize
 from nemo_inference.step import Step
 
 log = logging.getLogger(__name__)
@@ -49,12 +53,16 @@ class KernelCheck:
     ) -> None:
         self._kernels, self._tp_group, self._sizes = kernels, tp_group, sizes
         self._shape = shape = checkpoint.architecture
-        self._shard = shard = Shard(replace(checkpoint, tensors=random_tensors(shape)), tp_group.rank, tp_group.size)
-        firsts = sorted({shape.layers[index]: index for index in reversed(layers)}.values())
+        self._shard = shard = Shard(replace(checkpoint, tensors=random_like(checkpoint)), tp_group.rank, tp_group.size)
+        forms = defaultdict[int | None, tuple[object, ...]](tuple)
+        for slot, it in stored_forms(checkpoint):
+            forms[slot.layer] += (slot.module, it.kind, it.group_size, it.offsets is None, it.order is None)
+        firsts = sorted({(shape.layers[index], forms[index]): index for index in reversed(layers)}.values())
         place = tp_group.size, tp_group.rank
         self._programs = [lower_layers(shard.architecture, range(n, n + 1), *place) for n in firsts]
         self._samples = layers.stop == shape.num_layers
         self._programs += [lower_output_layer(shard.architecture)] * self._samples
+        self._embeds = layers.start == 0 and (WORDS in forms[None] or checkpoint.rounding != Quantize.NONE)
 
     def require(self, exchange: Callable[[object], list[str]]) -> None:
         """Raise a `StartupError` unless the kernels pass on every rank. `exchange` gives every rank's value.
@@ -80,6 +88,8 @@ class KernelCheck:
                 wrong += subject.wrong_ops(self._sizes[-1])
                 varying += subject.varying_ops(self._sizes)
                 del subject  # before the next one's weights come
+            if self._embeds:
+                wrong += _wrong_embedding(self._kernels, self._shard)
             if self._samples:
                 wrong += _wrong_sampling(self._kernels, self._shape.vocab_size)
         except torch.OutOfMemoryError:
@@ -155,6 +165,16 @@ class _Subject:
     def _run(self, kernels: EagerKernels, step: Step, observer: Observer) -> None:
         batch = to_batch(step, kernels.device)
         self._compiled[kernels](stream_for(batch, self._shape.hidden_size), batch, observer)
+
+
+def _wrong_embedding(kernels: Kernels, shard: Shard) -> Iterator[str]:
+    ids = torch.tensor([0, shard.architecture.vocab_size - 1], dtype=torch.int32, device=kernels.device)
+    found, expected = (
+        it.embedding(WORDS, WeightStore(shard.read))(ids)
+        for it in (kernels, TorchKernels(kernels.dtype, kernels.device))
+    )
+    if not torch.allclose(found, expected):
+        yield "the embedding differs from the torch back end's"
 
 
 def _wrong_sampling(kernels: Kernels, vocab_size: int) -> Iterator[str]:

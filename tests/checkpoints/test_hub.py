@@ -19,6 +19,7 @@ from nemo_inference.frontend.model import LoadedModel
 from nemo_inference.settings import KernelChoice, Settings
 from tests.checkpoints import builders as build
 from tests.checkpoints.builders import CONFIG, assert_holds, refusal
+from tests.checkpoints.write_gguf import FOLDER as GGUF_FIXTURES
 from tests.support.models import edit_json
 
 NAME = "team/model"
@@ -111,6 +112,15 @@ def test_a_repository_or_folder_of_another_kind_is_named(server, files, named):
     assert f"{NAME} {named}" in refusal(NAME)
     assert f"{server.main} {named}" in refusal(server.main)
     assert server.fetched <= {"tokenizer.json"}
+
+
+def test_a_gguf_file_is_fetched_alone(server):
+    for name in "qwen2.gguf", "gemma.gguf":
+        shutil.copy(GGUF_FIXTURES / name, server.main)
+    assert open_checkpoint(f"{NAME}/qwen2.gguf").format.startswith("GGUF qwen2")
+    assert server.fetched == {"qwen2.gguf"}
+    assert f"name one, as in {NAME}/gemma.gguf" in refusal(NAME)
+    assert "holds no other.gguf" in refusal(f"{NAME}/other.gguf")
 
 
 def test_a_config_beside_gguf_files_is_not_taken_for_a_model(model):

@@ -3,6 +3,7 @@ Prints each kernel's name, its shared memory, and the bytes of registers that a 
 
 Arguments: the compute capability, the processors, the bytes of shared memory, and then for each model
 SHAPE:RANKS:STEPS. STEPS is "all", one size of step, or "one-tile" for all sizes with one tile shape.
+A further :FORM names one of `FORMS`, in which the matrices are then quantised.
 """
 
 import json
@@ -18,6 +19,7 @@ import triton
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from triton.backends.compiler import GPUTarget
 
+from nemo_inference.checkpoints.names import WORDS
 from nemo_inference.kernels.cuda.backend import TritonKernels
 from nemo_inference.kernels.cuda.gpu import Gpu
 from nemo_inference.kernels.interface import Batch
@@ -59,9 +61,9 @@ def empty(*size, dtype=torch.float32):
     return torch.empty(size, dtype=dtype, device=META)
 
 
-def compile_model(gpu, name, ranks, steps):
+def compile_model(gpu, name, ranks, steps, form=None):
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
-    shard, group = Shard(meta_checkpoint(name, 2), 0, ranks), TensorParallelGroup(dist.group.WORLD)
+    shard, group = Shard(meta_checkpoint(name, 2, form), 0, ranks), TensorParallelGroup(dist.group.WORLD)
     kernels = TritonKernels(torch.bfloat16, META, replace(gpu, one_tile_shape=steps == "one-tile"))
     programs = lower_layers(shard.architecture, range(2), ranks), lower_output_layer(shard.architecture)
     layers, head = (kernels.compile(program, WeightStore(shard.read), group) for program in programs)
@@ -75,6 +77,7 @@ def compile_model(gpu, name, ranks, steps):
             )
         )
         head(layers(empty(tokens, shard.whole.hidden_size), batch), None)
+    kernels.embedding(WORDS, WeightStore(shard.read))(batch.tokens)
     kernels.sample(kernels.log_softmax(empty(4, shard.whole.vocab_size)), empty(4, 5, dtype=torch.float64))
     dist.destroy_process_group()
 
@@ -90,6 +93,6 @@ def spilled_bytes(kernel):
 if __name__ == "__main__":
     capability, processors, shared_bytes = map(int, sys.argv[1:4])
     triton.runtime.driver.set_active(NoDriver(capability))
-    for name, ranks, steps in (model.split(":") for model in sys.argv[4:]):
-        compile_model(AbsentGpu(capability, processors, shared_bytes, capability >= 90), name, int(ranks), steps)
+    for name, ranks, *rest in (model.split(":") for model in sys.argv[4:]):
+        compile_model(AbsentGpu(capability, processors, shared_bytes, capability >= 90), name, int(ranks), *rest)
     print(json.dumps([(kernel.name, kernel.metadata.shared, spilled_bytes(kernel)) for kernel in COMPILED.values()]))

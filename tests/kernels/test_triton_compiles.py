@@ -6,10 +6,13 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.quantized_forms import FORMS
+
 ROOT = Path(__file__).parents[2]
 A100, H100, B200 = (80, 108, 166_912), (90, 132, 232_448), (100, 148, 232_448)
 EVERY_SIZE = "llama-3-8b:1:all llama-3-70b:8:all llama-3-70b:4:all nemotron-4-340b:8:all deepseek-v3:8:all"
 RARER = "rare-layers:8:all recurrent-layers:8:all llama-3-70b:8:one-tile"
+QUANTIZED = " ".join(f"llama-3-8b:1:all:{form} deepseek-v3:8:16:{form}" for form in FORMS)
 
 
 def slow(*values, id):
@@ -20,11 +23,14 @@ def slow(*values, id):
     ("gpu", "models", "most_spilled"),
     [
         pytest.param(
-            H100, "llama-3-70b:8:all nemotron-4-340b:8:16 rare-layers:8:16 recurrent-layers:8:16", 0, id="sm_90"
+            H100,
+            "llama-3-70b:8:all nemotron-4-340b:8:16 rare-layers:8:16 recurrent-layers:8:16 llama-3-70b:8:16:q4_k",
+            0,
+            id="sm_90",
         ),
-        slow(H100, f"{EVERY_SIZE} {RARER}", 0, id="sm_90, every size"),
-        slow(A100, f"{EVERY_SIZE} {RARER}", 32, id="sm_80"),
-        slow(B200, f"{EVERY_SIZE} {RARER}", 32, id="sm_100"),
+        slow(H100, f"{EVERY_SIZE} {RARER} {QUANTIZED}", 0, id="sm_90, every size"),
+        slow(A100, f"{EVERY_SIZE} {RARER} {QUANTIZED}", 32, id="sm_80"),
+        slow(B200, f"{EVERY_SIZE} {RARER} {QUANTIZED}", 32, id="sm_100"),
     ],
 )
 def test_every_triton_kernel_compiles_at_large_models_shapes_within_shared_memory_and_registers(

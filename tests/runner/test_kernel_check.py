@@ -10,22 +10,24 @@ from nemo_inference.errors import StartupError
 from nemo_inference.model.tensor_parallel import TensorParallelGroup
 from nemo_inference.runner.kernel_check import KernelCheck
 from tests.support.backends import HAS_GPU, TRITON_MARKS, triton_gpu, triton_kernels
+from tests.support.quantized_forms import with_forms
 from tests.support.shapes import changed, random_architecture, random_checkpoint
 
 pytestmark = [*TRITON_MARKS, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 triton_gpu()
 
-from nemo_inference.kernels.cuda import backend, matmul, norms, sampling, tiles  # noqa: E402
+from nemo_inference.kernels.cuda import backend, matmul, norms, quantized, sampling, tiles  # noqa: E402
 
 SMALL = changed(random_architecture(0), 1, {"num_heads": 2, "num_kv_heads": 1}, {"intermediate_size": 16})
 SMALL = changed(SMALL, hidden_size=32, vocab_size=50)
 
 
-def check(shape=SMALL, sizes=(1, 2), dtype=torch.float16, exchange=lambda found: [found], group=None):
+def check(shape=SMALL, sizes=(1, 2), dtype=torch.float16, exchange=lambda found: [found], group=None, form_of=None):
     kernels = triton_kernels(dtype)
     with torch.inference_mode():
         layers = range(shape.num_layers)
-        KernelCheck(random_checkpoint(shape), kernels, group or TensorParallelGroup(), layers, sizes).require(exchange)
+        checkpoint = with_forms(random_checkpoint(shape), form_of) if form_of else random_checkpoint(shape)
+        KernelCheck(checkpoint, kernels, group or TensorParallelGroup(), layers, sizes).require(exchange)
     return kernels
 
 
@@ -93,3 +95,14 @@ def test_a_difference_that_one_shape_does_not_cure_on_any_rank_stops_the_start()
     others = iter(["", "rank 1's op varies"] * 2)
     with pytest.raises(StartupError, match="rank 1's op varies; --kernels torch"):
         check(sizes=[1], exchange=lambda found: [found, next(others)])
+
+
+def test_the_check_covers_each_layers_quantised_forms_and_the_embedding(monkeypatch):
+    shape = changed(SMALL, layers=(replace(SMALL.layers[0], attention=None),) * 3)
+    forms, seen = {None: "fp8", 0: "q4_k", 1: "q4_k", 2: "nvfp4"}, []
+    skew_products(monkeypatch, lambda gpu, matrix, rows: seen.append(matrix.packed.format) or 1)
+    check(shape, [1], form_of=lambda slot: forms[slot.layer])
+    assert seen == ["int4"] * 6 + ["fp4"] * 6 + ["fp8"] * 3  # two products in a layer, and three runs of each
+    monkeypatch.setattr(quantized, "embed", lambda gpu, table, ids: torch.zeros(len(ids), 32, device=ids.device))
+    with pytest.raises(StartupError, match="the embedding differs"):
+        check(changed(shape, 1), [1], form_of=lambda slot: "int8")

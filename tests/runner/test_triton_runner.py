@@ -28,6 +28,7 @@ from tests.support.backends import HAS_GPU, TRITON_MARKS, triton_kernels
 from tests.support.crowds import replies_alone, replies_together, varied_requests
 from tests.support.drafts import free_drafts
 from tests.support.graphs import StandInGraph, capturing, stand_in_gpu
+from tests.support.quantized_forms import with_forms
 from tests.support.servers import PATIENCE, command, in_process
 
 pytestmark = [*TRITON_MARKS, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
@@ -61,6 +62,15 @@ def test_graphs_carry_recurrent_states_and_the_block_tables_of_several_cache_gro
         expected = ask(QUERIES[:2])
     with nullcontext() if HAS_GPU else stand_in_gpu(), asking(*make_runner(True, checkpoint)) as ask:
         assert_close(ask(QUERIES[:2]), expected)
+
+
+def test_graphs_replay_quantised_weights():
+    shape = replace(CHECKPOINT.architecture, layers=CHECKPOINT.architecture.layers[:1])
+    checkpoint = with_forms(replace(CHECKPOINT, architecture=shape), lambda slot: "gptq")
+    with asking(*make_runner(False, checkpoint)) as ask:
+        expected = ask(QUERIES[3:])
+    with nullcontext() if HAS_GPU else stand_in_gpu(), asking(*make_runner(True, checkpoint)) as ask:
+        assert_close(ask(QUERIES[3:]), expected)
 
 
 def test_triton_generates_what_torch_does_and_the_same_bits_alone(loaded, expected):

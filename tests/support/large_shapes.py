@@ -20,6 +20,7 @@ from nemo_inference.checkpoints.checkpoint import Checkpoint
 from nemo_inference.checkpoints.layout import slots
 from nemo_inference.checkpoints.random_weights import SHAPES
 from nemo_inference.storage.tensor import ALL
+from tests.support.quantized_forms import random_quantized
 
 META = torch.device("meta")
 
@@ -47,15 +48,18 @@ LARGE_SHAPES = {
 
 
 class _Absent:
-    def __init__(self, size):
-        self._size = size
+    def __init__(self, size, form):
+        self._size, self._form = size, form
 
     def read(self, rows=ALL, columns=ALL):
         size = [len(range(whole)[part]) for whole, part in zip(self._size, (rows, columns), strict=False)]
+        if self._form and len(self._size) == 2:
+            with META:
+                return random_quantized(self._form, *size)
         return torch.empty([*size, *self._size[2:]], dtype=torch.bfloat16, device=META)
 
 
-def meta_checkpoint(name, num_layers=None):
+def meta_checkpoint(name, num_layers=None, form=None):
     shape = replace(LARGE_SHAPES[name], layers=LARGE_SHAPES[name].layers[:num_layers])
-    tensors = {slot.name: _Absent(slot.shape) for slot in slots(shape)}
+    tensors = {slot.name: _Absent(slot.shape, form) for slot in slots(shape)}
     return Checkpoint(shape, None, None, frozenset(), torch.bfloat16, tensors)

@@ -99,11 +99,18 @@ def _divided(base: float, channels: int, divisors: list[float]) -> dict[str, Any
     common = {"factor": llama3.factor, "original_max_position_embeddings": llama3.original_context}
     if torch.allclose(unscaled / scaled, torch.tensor(divisors), rtol=1e-4):
         return common | {"rope_type": "llama3", "low_freq_factor": llama3.low, "high_freq_factor": llama3.high}
-    return common | {"rope_type": "longrope", "short_factor": divisors, "long_factor": divisors, "attention_factor": 1.0}
+    return common | {
+        "rope_type": "longrope",
+        "short_factor": divisors,
+        "long_factor": divisors,
+        "attention_factor": 1.0,
+    }
 
 
 def _rms(keys: _Keys, model_type: str, **options: Any) -> dict[str, Any]:
-    return _shared(keys) | {"model_type": model_type, "rms_norm_eps": keys("attention.layer_norm_rms_epsilon")} | options
+    return (
+        _shared(keys) | {"model_type": model_type, "rms_norm_eps": keys("attention.layer_norm_rms_epsilon")} | options
+    )
 
 
 def _experts(keys: _Keys, name: str = "num_local_experts") -> dict[str, Any]:
@@ -136,8 +143,7 @@ def _mistral3(keys: _Keys) -> dict[str, Any]:
 
 def _qwen_moe(keys: _Keys, model_type: str, **options: Any) -> dict[str, Any]:
     size = keys("expert_feed_forward_length", None) or keys("feed_forward_length") // keys("expert_used_count")
-    dense = [n for n in range(len(keys.tensors)) if f"blk.{n}.ffn_down.weight" in keys.tensors]
-    options |= _experts(keys, "num_experts") | {"moe_intermediate_size": size, "mlp_only_layers": dense}
+    options |= _experts(keys, "num_experts") | {"moe_intermediate_size": size}
     return _rms(keys, model_type, **options)
 
 
@@ -147,7 +153,7 @@ def _qwen2_moe(keys: _Keys) -> dict[str, Any]:
 
 
 def _gemma(keys: _Keys, model_type: str, period: int, layers_of_27b: int) -> dict[str, Any]:
-    """No key holds the scale of the attention scores. As llama.cpp does, this knows the one size in which it differs."""
+    """No key holds the scale of the attention scores. Like llama.cpp, this knows the one size where it differs."""
     is_27b = keys("block_count") == layers_of_27b
     return _rms(
         keys,

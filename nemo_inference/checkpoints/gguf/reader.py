@@ -24,7 +24,10 @@ from nemo_inference.storage.files import explained
 from nemo_inference.storage.tensor import FirstRows, StoredTensor
 from nemo_inference.tokenization.chat import ChatTemplate
 
-_SAMPLING = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}  # the keys that transformers names otherwise
+_SAMPLING = {
+    "temp": "temperature",
+    "penalty_repeat": "repetition_penalty",
+}  # the keys that transformers names otherwise
 
 
 def open_checkpoint(
@@ -87,5 +90,7 @@ def _dtype(contents: Contents) -> torch.dtype:
 
 
 def _sampling_defaults(metadata: Mapping[str, Any]) -> dict[str, Any]:
-    keys = {key.removeprefix("general.sampling."): it for key, it in metadata.items() if key.startswith("general.sampling.")}
+    keys = {
+        key.removeprefix("general.sampling."): it for key, it in metadata.items() if key.startswith("general.sampling.")
+    }
     return sampling_defaults({_SAMPLING.get(key, key): value for key, value in keys.items()})

@@ -100,7 +100,9 @@ def end_ids(metadata: Mapping[str, Any], tokenizer: Tokenizer) -> set[int]:
 
 
 def _keys(metadata: Mapping[str, Any]) -> dict[str, Any]:
-    return {key.removeprefix("tokenizer.ggml."): it for key, it in metadata.items() if key.startswith("tokenizer.ggml.")}
+    return {
+        key.removeprefix("tokenizer.ggml."): it for key, it in metadata.items() if key.startswith("tokenizer.ggml.")
+    }
 
 
 def _added(text: str, kind: int, strips: bool) -> AddedToken:
@@ -109,7 +111,7 @@ def _added(text: str, kind: int, strips: bool) -> AddedToken:
 
 
 def _vocabulary(tokens: list[tuple[str, int]]) -> dict[str, int]:
-    """Added tokens at the end are left out, since they get the same ids when they are added, and then are plain text."""
+    """Added tokens at the end are left out: they get the same ids when they are added, and then are plain text."""
     vocabulary = {text: id for id, (text, _) in enumerate(tokens)}
     if len(vocabulary) == len(tokens):
         while vocabulary and tokens[len(vocabulary) - 1][1] in _ADDED:
@@ -135,12 +137,16 @@ def _byte_level(keys: Mapping[str, Any], tokens: list[tuple[str, int]]) -> tuple
 
 
 def _sentence_piece(keys: Mapping[str, Any], tokens: list[tuple[str, int]]) -> tuple[Any, bool]:
-    ordinary = sorted((id for id, (_, kind) in enumerate(tokens) if kind == TokenType.NORMAL), key=lambda id: -keys["scores"][id])
+    ordinary = sorted(
+        (id for id, (_, kind) in enumerate(tokens) if kind == TokenType.NORMAL), key=lambda id: -keys["scores"][id]
+    )
     unknown = next((text for text, kind in tokens if kind == TokenType.UNKNOWN), None)
     pairs, options = merges([tokens[id][0] for id in ordinary]), {"unk_token": unknown} if unknown else {}
     backend = Backend(models.BPE(_vocabulary(tokens), pairs, fuse_unk=True, byte_fallback=True, **options))
     adds_space = keys.get("add_space_prefix", True)
-    backend.normalizer = normalizers.Sequence([normalizers.Prepend(_SPACE)] * adds_space + [normalizers.Replace(" ", _SPACE)])
+    backend.normalizer = normalizers.Sequence(
+        [normalizers.Prepend(_SPACE)] * adds_space + [normalizers.Replace(" ", _SPACE)]
+    )
     steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     backend.decoder = decoders.Sequence(steps + [decoders.Strip(" ", 1)] * adds_space)
     return backend, True

@@ -227,7 +227,9 @@ class TritonKernels(EagerKernels):
             weight = dense(parameters, self.device, self.dtype)
         if not gated:
             return weight
-        bias, scales, offsets = (it if it is None else _interleaved(it) for it in (weight.bias, weight.scales, weight.offsets))
+        bias, scales, offsets = (
+            it if it is None else _interleaved(it) for it in (weight.bias, weight.scales, weight.offsets)
+        )
         return weight._replace(data=_interleaved(weight.data), bias=bias, scales=scales, offsets=offsets)
 
     def _vector(self, name: str | None, weights: WeightStore) -> Tensor | None:

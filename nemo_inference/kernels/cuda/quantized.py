@@ -34,7 +34,9 @@ def pack(matrix: Quantized, bias: Tensor | None, device: torch.device) -> Weight
         return None if part is None else part.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
 
     offsets, order = held(matrix.offsets), held(matrix.order, torch.int32)
-    return Weight(matrix.kind, (outputs, inputs), data, held(matrix.scales), held(bias), matrix.group_size, offsets, order)
+    return Weight(
+        matrix.kind, (outputs, inputs), data, held(matrix.scales), held(bias), matrix.group_size, offsets, order
+    )
 
 
 def _packed(codes: Tensor, bits: int) -> Tensor:
@@ -56,7 +58,9 @@ def embed(gpu: Gpu, table: Weight, ids: Tensor) -> Tensor:
     out = torch.empty(len(ids), inputs := table.shape[1], device=ids.device)
     if len(ids):
         programs = len(ids) * triton.cdiv(inputs, ALIGNMENT.value)
-        gpu.launch(_embed, programs, ids.contiguous(), table.data, table.order, out, inputs, **arguments(table), num_warps=1)
+        gpu.launch(
+            _embed, programs, ids.contiguous(), table.data, table.order, out, inputs, **arguments(table), num_warps=1
+        )
     return out
 
 
