@@ -232,7 +232,7 @@ def _multiply_grouped(
 
     channel, output = tl.arange(0, INPUTS)[None, :], tl.minimum(first_output + tl.arange(0, OUTPUTS), outputs - 1)
     output = expert.to(tl.int64) * outputs + output
-    if not KIND:
+    if KIND == "":
         weight += output[:, None] * inputs + channel
     if bias is not None:
         bias += expert * outputs
@@ -246,7 +246,7 @@ def _multiply_grouped(
             if order is not None:
                 column = tl.load(order + expert * inputs + column, inside, 0)
             left = tl.load(rows + column, (row < count)[:, None] & inside, 0.0)
-            if KIND:
+            if KIND != "":
                 right = widen(weight, scales, offsets, output, start, inputs, KIND, GROUP, INPUTS).to(left.dtype)
             else:
                 right = tl.load(weight + start, inside, 0.0)

@@ -100,7 +100,7 @@ def _multiply(
     take_turn(CHAINED)
 
     sums = tl.zeros((ROWS, OUTPUTS), tl.float32)
-    if KIND:
+    if KIND != "":
         channel, output = tl.arange(0, INPUTS)[None, :], tl.minimum(output, outputs - 1).to(tl.int64)
         x += row.to(tl.int64)[:, None] * inputs + channel
         for start in range(0, inputs, INPUTS):
