@@ -98,11 +98,11 @@ def test_a_difference_that_one_shape_does_not_cure_on_any_rank_stops_the_start()
 
 
 def test_the_check_covers_each_layers_quantised_forms_and_the_embedding(monkeypatch):
-    shape = changed(SMALL, layers=(replace(SMALL.layers[0], attention=None),) * 3)
+    shape = replace(SMALL, layers=(replace(SMALL.layers[0], attention=None),) * 3)
     forms, seen = {None: "fp8", 0: "q4_k", 1: "q4_k", 2: "nvfp4"}, []
     skew_products(monkeypatch, lambda gpu, matrix, rows: seen.append(matrix.packed.format) or 1)
     check(shape, [1], form_of=lambda slot: forms[slot.layer])
     assert seen == ["int4"] * 6 + ["fp4"] * 6 + ["fp8"] * 3  # two products in a layer, and three runs of each
     monkeypatch.setattr(quantized, "embed", lambda gpu, table, ids: torch.zeros(len(ids), 32, device=ids.device))
     with pytest.raises(StartupError, match="the embedding differs"):
-        check(changed(shape, 1), [1], form_of=lambda slot: "int8")
+        check(replace(shape, layers=shape.layers[:1]), [1], form_of=lambda slot: "int8")
