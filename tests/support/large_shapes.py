@@ -55,7 +55,9 @@ class _Absent:
         size = [len(range(whole)[part]) for whole, part in zip(self._size, (rows, columns), strict=False)]
         if self._form and len(self._size) == 2:
             with META:
-                return random_quantized(self._form, *size)
+                matrix = random_quantized(self._form, *size)
+            # Orders are compared when parts are joined, so they need values.
+            return matrix if matrix.order is None else replace(matrix, order=torch.arange(size[1]).int())
         return torch.empty([*size, *self._size[2:]], dtype=torch.bfloat16, device=META)
 
 
