@@ -71,12 +71,15 @@ def soak(
     layout = "--data-parallel", replicas, "--http-workers", workers, "--rank-timeout", 10
     with command("tiny", *options, *layout, "--max-batch-size", 128, "--kv-cache-tokens", 8192) as server:
         harm = Harm(server, replicas, workers, harm_every)
-        held = load_in_rounds(server, harm, requests, threads, rounds)
+        try:
+            held = load_in_rounds(server, harm, requests, threads, rounds)
+        finally:
+            complaints = [line for line in server.log if " INFO " not in line]
+            print("".join(complaints[-100:]), end="", flush=True)
         assert held[-1].memory <= MOST_GROWTH * held[(rounds - 1) // 2].memory
         assert held[-1].sockets == held[0].sockets
         assert held[-1].threads == held[0].threads or replicas * workers > 1  # workers start threads as needed
-        complaints = [line for line in server.log if " INFO " not in line]
-        assert len(complaints) == harm.done.total(), complaints  # one line for each loss
+        assert len(complaints) == harm.done.total()  # one line for each loss
     with job([{}], "serve", "tiny", *options, "--port", 0, "--max-batch-size", streams) as forked:
         server = forked.client()
         assert hold_streams(server, streams) == streams
