@@ -91,8 +91,6 @@ class Settings:
             raise StartupError("--tokenizer cannot go with --random-weights, which takes MODEL's or makes one up")
         if self.draft_model and not self.speculation:
             raise StartupError("--draft-model cannot go with --no-speculation")
-        if self.draft_model and self.data_parallel > 1:
-            raise StartupError("--draft-model cannot go with --data-parallel")
 
     @property
     def layout(self) -> Layout:

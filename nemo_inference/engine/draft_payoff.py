@@ -11,6 +11,9 @@ _PLAIN_EVERY = 64  # steps; a plain step's time drifts with the machine and the 
 _LONGEST_STEP = 8  # a longer one was held up by something else
 _BINS = 10  # of the draft model's confidence
 _HOPED_FOR = 0.6  # a token's time with a draft model, until it is measured
+_LEAST_SAVING = 0.1  # that is counted on, or a draft model that barely pays would never be measured again
+_READ_PER_STEP = 24  # tokens of a prompt that the draft model reads in the time of one of its own steps
+_MOST_RISE = 2  # a time counts as at most so many times the estimate, so that one stall does not end the drafting
 
 
 class _Ratio:
@@ -53,9 +56,8 @@ class Payoff:
         self._token = _Ratio(
             _HOPED_FOR, 16
         )  # a sequence's time for a token, in the steps that the draft model drafted for
-        self._drafting = _Ratio(0.1, 0.1)  # a step of the draft model
+        self._drafting = _Ratio(0.1, 1)  # a step of the draft model
         self._verifying = _Ratio(0.02, 4)  # what a draft token adds to a step
-        self._reading = _Ratio(0.005, 8)  # a prompt's token, for the draft model
         self._credit = 0.0  # what probing may still spend
 
     @property
@@ -68,8 +70,8 @@ class Payoff:
 
     def should_read(self, tokens: int, to_come: int, rows: int) -> bool:
         """Whether the draft model should catch up with so many tokens, for a sequence that will have so many more."""
-        saving = 1 - (self._token.value if self.pays else _HOPED_FOR)
-        return tokens * self._reading.value <= to_come * saving / rows
+        saving = max(_LEAST_SAVING, 1 - (self._token.value if self.pays else _HOPED_FOR))
+        return tokens * min(1, self._drafting.value) / _READ_PER_STEP <= to_come * saving / rows
 
     def should_verify(self, chance: float, rows: int) -> bool:
         """For a draft token that is accepted with this chance."""
@@ -84,25 +86,26 @@ class Payoff:
         self._since_plain[rows] = 0
         self._credit = min(1, self._credit + _PROBING_SHARE)
 
-    def record_reading(self, rows: int, tokens: int, seconds: float) -> None:
-        self._reading.add(steps := self._steps(rows, seconds), tokens)
-        self._spend(steps)
+    def record_reading(self, rows: int, seconds: float) -> None:
+        self._spend(self._steps(rows, seconds))
 
     def record_drafting(self, rows: int, runs: int, seconds: float) -> None:
-        self._drafting.add(min(self._steps(rows, seconds), _LONGEST_STEP), runs)
+        self._drafting.add(min(self._steps(rows, seconds), _MOST_RISE * runs * self._drafting.value), runs)
 
     def record_step(self, rows: int, drafts: int, gained: float, drafting: float, verifying: float | None) -> None:
         """A step with so many draft tokens in all, in which a row gained so many tokens on average, and the
         seconds that drafting them took, and verifying them, if that could be timed."""
         before = min(self._steps(rows, drafting), _LONGEST_STEP)
-        during = 1 + drafts * self._verifying.value
+        during = expected = 1 + drafts * max(0, self._verifying.value)
         if verifying is not None:
             during = min(self._steps(rows, verifying), _LONGEST_STEP)
         self._since_plain[rows] += 1
         self._spend(before + during - gained)
-        self._token.add(before + during, gained)
+        self._token.add(before + (during := min(during, _MOST_RISE * expected)), gained)
         if drafts:
             self._verifying.add(during - 1, drafts)
+        else:
+            self._verifying.add(0, 0.5)  # so that an estimate that is too high is tried again
 
     def _gain(self, chance: float, rows: int) -> float:
         return chance * min(1, self._token.value) / rows - max(0, self._verifying.value)

@@ -193,10 +193,10 @@ class DraftProposer(PromptLookup):
     def _catch_up(self, draft: _Draft) -> None:
         """Compute all of a sequence's tokens but the last, unless they are few enough to go with that one."""
         end, started = len(draft.sequence.tokens) - 1, perf_counter()
-        if (unread := end - draft.computed) > self._most_rows:
+        if end - draft.computed > self._most_rows:
             while draft.computed < end:
                 self._runner.run([draft.advance(min(end, draft.computed + self._runner.step_tokens))])
-            self._payoff.record_reading(self._rows, unread, perf_counter() - started)
+            self._payoff.record_reading(self._rows, perf_counter() - started)
 
     def _run_ahead(self, drafts: list[_Draft], budget: int) -> tuple[dict[_Draft, int], int]:
         """How many of each one's tokens are worth verifying, and how often the draft model ran."""

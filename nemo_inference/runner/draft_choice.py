@@ -19,8 +19,8 @@ class DraftChoice(NamedTuple):
 
 
 def open_draft(settings: Settings, model: Checkpoint, backend: Backend, ranks: Ranks) -> DraftChoice | None:
-    """Only a replica's first rank has one."""
-    if not (name := settings.draft_model) or ranks.coordinates.stage or ranks.coordinates.tp_rank:
+    """Only rank 0, which schedules, has one."""
+    if not (name := settings.draft_model) or ranks.rank:
         return None
     kernels = backend.kernels(ranks.device, ranks.threads)
     if not kernels.draft_budget:
@@ -34,9 +34,9 @@ def open_draft(settings: Settings, model: Checkpoint, backend: Backend, ranks: R
     if difference := _vocabulary_difference(model, draft):
         raise StartupError(f"--draft-model {name} has another vocabulary than {settings.model}: {difference}")
     draft = draft.limited(min(model.architecture.context_length, draft.architecture.context_length))
-    # On a CPU its time is that of reading its weights. Four bits would lose as much in acceptance as they save.
+    # On a CPU its time is that of reading its weights. Four bits take long to round, and cost acceptance.
     rounding = Quantize.NONE if draft.quantization or kernels.supports_graphs else Quantize.INT8
-    return DraftChoice(quantize(draft, rounding), kernels)
+    return DraftChoice(quantize(draft, rounding, threads=ranks.threads), kernels)
 
 
 def _refuse_recurrent(checkpoint: Checkpoint, name: str) -> None:

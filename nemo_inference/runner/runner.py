@@ -34,6 +34,8 @@ class ModelRunner:
         if (stored := checkpoint.quantization) and settings.quantize != Quantize.NONE:
             effect = "rounds only the other matrices" if checkpoint.rounding == Quantize.NONE else "has no effect"
             log.warning("the model is stored as %s, so --quantize %s %s", stored, settings.quantize, effect)
+        if settings.draft_model and layout.data > 1:  # `serve` makes each replica a job of its own
+            raise StartupError("--draft-model goes with --data-parallel only in `serve`")
         backend = backend or Backend(settings, checkpoint.dtype)
         self.warning = backend.warning
         if self.warning:

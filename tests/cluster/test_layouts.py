@@ -58,7 +58,7 @@ def test_a_layout_changes_no_bit_exposes_only_its_http_port_and_leaves_no_memory
     model, expected, layout, nodes, shared
 ):
     is_public = (layout.size, nodes) == (4, 2)  # one is enough to show that --host opens no other port
-    draft = ["--draft-model", model] * (layout == Layout(tensor=2, pipeline=2) and nodes == 1)
+    draft = ["--draft-model", model] * (layout in (Layout(tensor=2, pipeline=2), Layout(data=2)) and nodes == 1)
     with serving(model, layout, *SMALL_CACHE, *draft, *["--host", "0.0.0.0"] * is_public, nodes=nodes) as job:
         server = job.client()
         assert (replies_together(server, REQUESTS), other_replies(server)) == expected[layout.tensor]

@@ -105,6 +105,26 @@ def test_a_draft_model_that_begins_to_pay_is_taken_up_again(clock):
     assert serve(clock, draft, chats(10)[5:], scheduler=scheduler) < 0.7 * bad
 
 
+@pytest.mark.parametrize("stalls", [1, 3, 8])
+def test_stalls_in_the_first_steps_do_not_end_the_drafting(clock, stalls):
+    plain, draft = serve(clock, None, chats(4)), HashDraft(clock)
+    scheduler = Scheduler(400, 4000, 1, 64, draft_budget=12, draft_model=draft)
+    apply, run, left = scheduler.apply, draft.run, [7] * stalls
+
+    def stalling_run(step):
+        clock.seconds += bool(left)
+        return run(step)
+
+    def stalling_apply(outputs):
+        clock.seconds += left.pop() if left and draft.tokens else 0
+        return apply(outputs)
+
+    draft.run, scheduler.apply = stalling_run, stalling_apply
+    serve(clock, draft, chats(12)[4:], scheduler=scheduler)
+    assert not left
+    assert serve(clock, draft, chats(4), scheduler=scheduler) < plain / 1.8
+
+
 def test_the_draft_model_reads_nothing_under_load_nor_a_long_prompt_for_a_short_answer(clock):
     serve(clock, draft := HashDraft(clock), chats(7, prompt=4), batch=7)
     serve(clock, draft, chats(2, 2000, 16))

@@ -65,6 +65,7 @@ def test_a_draft_model_that_cannot_work_is_refused_with_the_cause(tiny_model, tm
     assert "is 'b', not 'a'" in refusal(path.parent)
     assert "there is no file or folder" in refusal(tmp_path / "missing")
     assert "--no-speculation" in refusal(tiny_model, speculation=False)
+    assert "--data-parallel only in `serve`" in refusal(tiny_model, data_parallel=2)
     assert "torch back end" in refusal(tiny_model, kernels=KernelChoice.TORCH)
 
 
