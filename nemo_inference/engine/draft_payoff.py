@@ -6,7 +6,7 @@ Times are counted in plain steps. A plain step has as many rows as the step at h
 from collections import defaultdict, deque
 from statistics import median_low
 
-_PROBING_SHARE = 0.02  # of the time, which a draft model that does not pay may spend on finding out if it now would
+_PROBING_SHARE = 0.01  # of the time, which a draft model that does not pay may spend on finding out if it now would
 _PLAIN_EVERY = 64  # steps; a plain step's time drifts with the machine and the length of the text
 _LONGEST_STEP = 8  # a longer one was held up by something else
 _BINS = 10  # of the draft model's confidence
