@@ -66,6 +66,7 @@ setup(
         "httpx2>=2.18,<3",
         "huggingface-hub>=1.3,<3",
         "hydra-core>=1.3.2,<2",
+        "ijson>=3.3,<4",
         "indexed-gzip>=1.9,<2",
         "jinja2>=3.1.6,<4",
         "llguidance>=1.9,<2",
@@ -91,7 +92,11 @@ setup(
         "typer>=0.16,<1",
         "waitress>=3.0.2,<3.1",  # server/connections.py subclasses its private classes
     ],
-    extras_require={"chart": ["matplotlib>=3.8,<4"], "nemo": ["nemo_toolkit[common]>=3,<4", "tiktoken>=0.7,<1"]},
+    extras_require={
+        "chart": ["matplotlib>=3.8,<4"],
+        "nemo": ["nemo_toolkit[common]>=3,<4", "tiktoken>=0.7,<1"],
+        "parquet": ["pyarrow>=16"],
+    },
     entry_points={
         "console_scripts": [
             "nemo-inference = nemo_inference.cli.main:main",

@@ -12,7 +12,7 @@ from nemo_inference.cli.options import SHARED, with_settings
 from nemo_inference.cluster import launcher
 from nemo_inference.environment import LOG_OPTIONS, warn_of_unread
 from nemo_inference.frontend.startup import enter_rank
-from nemo_inference.offline.task import InputFormat, Task
+from nemo_inference.offline.task import InputFormat, OutputFormat, Task
 from nemo_inference.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -31,12 +31,17 @@ def generate(
         list[str] | None, typer.Argument(help="They follow MODEL. With none, --input or standard input is read.")
     ] = None,
     input: Annotated[
-        Path | None, typer.Option("--input", "-i", help="Text, JSON Lines or an OpenAI batch file: a prompt a line.")
+        Path | None, typer.Option("--input", "-i", help="Text, CSV, TSV, JSON, JSON Lines, Parquet or a batch file.")
     ] = None,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="A file for the results, with which a run can be resumed.")
     ] = None,
     format: Annotated[InputFormat, typer.Option(help="Of the input; auto goes by its name.")] = InputFormat.AUTO,
+    prompt_column: Annotated[str | None, typer.Option(help="The input's column of prompts, if not prompt.")] = None,
+    pass_through: Annotated[
+        list[str] | None, typer.Option(help="A column that only has a request field's name. Repeat it for several.")
+    ] = None,
+    output_format: Annotated[OutputFormat | None, typer.Option(help="Of the results, if not jsonl.")] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Each text is a user's message.")] = False,
     max_tokens: Annotated[int | None, _of_prompts("If not 16, or for a chat all that fit.")] = None,
     temperature: Annotated[float | None, _of_prompts("If not 1; 0 is greedy.")] = None,
@@ -57,11 +62,14 @@ def generate(
         raise typer.BadParameter("give some after MODEL, in --input, or on standard input", param_hint="PROMPTS")
     launcher.check_size(settings.layout.size, str(settings.layout))
     input, output = (None if path == Path("-") else path for path in (input, output))
+    if output and output.suffix.lower() in (".csv", ".tsv") and not output_format:
+        log.warning("%s will hold JSON Lines, despite its name; for CSV, give --output-format csv", output)
+    columns = prompt_column, pass_through or [], output_format or OutputFormat.JSONL
     from nemo_inference.offline import run  # brings numpy, which --help should not wait for
 
     if not leads:
         run.follow(settings)
-    elif failed := run.lead(settings, Task(prompts or [], input, output, format, chat, defaults, seed)):
+    elif failed := run.lead(settings, Task(prompts or [], input, output, format, chat, defaults, seed, *columns)):
         log.error("%d of the lines failed; their results say why", failed)
         raise typer.Exit(_SOME_FAILED)
 

@@ -105,7 +105,10 @@ class OutputFile:
     def _recall(self, has_content: bool) -> None:
         start, self._end = self.ledger.note("start"), self.ledger.note("end")
         self._start = start and FirstRun(start[0], Fingerprint(*start[1]), *start[2:])
-        if not has_content and (self._end or not self.ledger.totals.lines):  # nothing can be lost
+        if self._path and has_content and not self.totals.completed and self._is_ours(self._path):
+            self._path.write_bytes(b"")  # it holds only errors
+            has_content, self._written, self._torn = False, 0, 0
+        if not has_content and (self._end or not self.ledger.totals.completed):  # nothing can be lost
             self.ledger.drop_results()
             self.ledger.set_note("end", None)
             self.ledger.set_note("date", None)
@@ -114,10 +117,11 @@ class OutputFile:
             old, new = self._start.asked, self._asked
             if changed := [name for name in {**old, **new} if old.get(name) != new.get(name)]:
                 self._refuse(f"{changed[0]} has changed since it was begun")
-        if self._path and has_content:
-            is_ours = _digest(self._path) == self._end["digest"] if self._end else self._is_a_prefix(self._path)
-            if not is_ours:
-                raise StartupError(f"{self._path} is not as this command left it; remove it, or name another file")
+        if self._path and has_content and not self._is_ours(self._path):
+            raise StartupError(f"{self._path} is not as this command left it; remove it, or name another file")
+
+    def _is_ours(self, path: Path) -> bool:
+        return _digest(path) == self._end["digest"] if self._end else self._is_a_prefix(path)
 
     def _is_a_prefix(self, path: Path) -> bool:
         with path.open("rb") as file:

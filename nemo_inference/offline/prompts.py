@@ -7,12 +7,14 @@ from typing import Any
 from nemo_inference.errors import InvalidRequestError
 from nemo_inference.protocols.openai.batches import requests
 from nemo_inference.protocols.openai.batches.requests import CHAT, COMPLETIONS, RESPONSES, JobRequest, Json
-from nemo_inference.protocols.openai.schemas import ChatBody, CompletionBody
+from nemo_inference.protocols.openai.schemas import ChatBody, CompletionBody, NemoChatBody, NemoCompletionBody
 from nemo_inference.protocols.validation import from_parsed
 
 
 def to_request(position: int, value: object, chat: bool) -> JobRequest:
     """With `chat`, a text is a user's message."""
+    if isinstance(value, dict) and type(id := value.get("custom_id")) in (int, float):
+        value = value | {"custom_id": str(id).removesuffix(".0") if id == id else None}  # pandas writes null as NaN
     if isinstance(value, dict) and "body" in value:
         return requests.from_batch_line(position, value)
     if isinstance(value, list) and all(isinstance(it, dict) and "role" in it for it in value):
@@ -68,6 +70,12 @@ def check_defaults(fields: Mapping[str, Any], chat: bool) -> None:
             from_parsed(ChatBody, as_chat)
         except InvalidRequestError as other:
             raise (other if fields.keys() <= ChatBody.model_fields.keys() else error) from None
+
+
+def check_fields(request: JobRequest) -> None:
+    """Raises for what every model refuses. NeMo's models take the most."""
+    if request.url != RESPONSES:
+        from_parsed(NemoChatBody if request.url == CHAT else NemoCompletionBody, request.body)
 
 
 def to_line(request: JobRequest, response: Json) -> Json:

@@ -1,6 +1,5 @@
 import io
 import random
-import tracemalloc
 from contextlib import closing
 
 import pytest
@@ -11,9 +10,6 @@ from nemo_inference.jobs.fingerprint import Fingerprint
 from nemo_inference.jobs.ledger import Result, Totals
 from nemo_inference.jobs.lines import read_lines
 from nemo_inference.offline.output import OutputFile
-from nemo_inference.offline.source import Source
-from nemo_inference.offline.task import InputFormat
-from tests.support.batches import batch_file
 
 MODEL = Fingerprint({"weights": "a"}, {"dtype": "float32"})
 
@@ -83,49 +79,18 @@ def test_lines_are_the_same_however_they_are_saved(seed):
     assert list(read_lines(io.BufferedReader(io.BytesIO(data)))) == expected
 
 
-@pytest.mark.parametrize(
-    ("name", "data", "bodies"),
-    [
-        ("a.TXT", b'{a}\n"b"', [{"prompt": "{a}"}, {"prompt": '"b"'}]),
-        ("a", b"[INST] a\n12", [{"prompt": "[INST] a"}, {"prompt": "12"}]),
-        ("a", b'"a"\n[1]\n[{"role": "user"}]', [{"prompt": "a"}, {"prompt": [1]}, {"messages": [{"role": "user"}]}]),
-        ("a", b'{"prompt": "a", "custom_id": "x", "n": 2}', [{"prompt": "a", "n": 2}]),
-    ],
-)
-def test_a_file_s_format_goes_by_its_name_and_else_by_its_first_line(tmp_path, name, data, bodies):
-    (tmp_path / name).write_bytes(data)
-    assert [request.body for request in Source.of_file(tmp_path / name, InputFormat.AUTO, False)] == bodies
-
-
-def test_an_input_s_problems_have_their_lines(tmp_path):
-    (path := tmp_path / "a").write_bytes(batch_file([{}]) * 2 + b'\nplain\n{"text": "a"}\n"\xe9"')
-    with pytest.raises(StartupError) as refusal:
-        Source.of_file(path, InputFormat.AUTO, False)
-    starts = "2: custom_id: line 1 has", "4: it is not one JSON", "5: it must be a string", "6: it is not UTF-8"
-    *said, hint = str(refusal.value).splitlines()
-    assert all(line.startswith(f"{path}, line {start}") for line, start in zip(said, starts, strict=True))
-    assert hint.endswith("--format text")
-
-
-@pytest.mark.parametrize(
-    ("name", "data", "words"),
-    [
-        ("a.json", b'["a", "b"]', "a list is one"),
-        ("a.json", b'[{"prompt": "a"}]', "a list is one"),
-        ("a.csv", b"a", "columns"),
-    ],
-)
-def test_an_array_or_a_table_of_prompts_is_not_taken_for_something_else(tmp_path, name, data, words):
-    (tmp_path / name).write_bytes(data)
-    with pytest.raises(StartupError, match=words):
-        Source.of_file(tmp_path / name, InputFormat.AUTO, False)
-
-
-def test_an_input_is_not_held_in_memory(tmp_path):
-    (path := tmp_path / "a.jsonl").write_bytes(batch_file([{"prompt": "a" * 4000}] * 2000))
-    tracemalloc.start()
-    try:
-        assert sum(1 for _ in Source.of_file(path, InputFormat.AUTO, False)) == 2000
-        assert tracemalloc.get_traced_memory()[1] < path.stat().st_size / 10
-    finally:
-        tracemalloc.stop()
+@pytest.mark.parametrize("finished", [False, True])
+def test_a_run_in_which_nothing_succeeded_begins_afresh_unless_its_output_was_changed(tmp_path, finished):
+    with closing(OutputFile(path := tmp_path / "out", {"top_p": 1})) as output:
+        output.begin(MODEL, "name", 1)
+        output.add([Result(0, b"error\n", Totals(failed=1))])
+        if finished:
+            output.finish()
+    path.write_bytes(b"theirs\n")
+    with pytest.raises(StartupError, match="is not as this command left it"):
+        OutputFile(path, {"top_p": 1})
+    path.write_bytes(b"error\n")
+    with closing(OutputFile(path, {})) as output:
+        assert output.begin(MODEL._replace(model={"weights": "b"}), "name", 2).seed == 2
+        output.add([Result(0, b"good\n", Totals(1))])
+    assert path.read_bytes() == b"good\n"

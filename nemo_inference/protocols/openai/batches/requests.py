@@ -120,10 +120,13 @@ def batch_line(request: JobRequest, response: Json | None, error: Json | None = 
 
 
 def result(request: JobRequest, response: Json | None, line: Json) -> Result:
-    totals = Totals(failed=1)
+    return Result(request.position, orjson.dumps(line) + b"\n", totals_of(request, response))
+
+
+def totals_of(request: JobRequest, response: Json | None) -> Totals:
     if response and (usage := response["body"].get("usage")):
         read, written = ("input", "output") if request.url == RESPONSES else ("prompt", "completion")
         cached = usage[f"{read}_tokens_details"]["cached_tokens"]
         reasoning = usage.get(f"{written}_tokens_details", {}).get("reasoning_tokens", 0)
-        totals = Totals(1, 0, usage[f"{read}_tokens"], cached, usage[f"{written}_tokens"], reasoning)
-    return Result(request.position, orjson.dumps(line) + b"\n", totals)
+        return Totals(1, 0, usage[f"{read}_tokens"], cached, usage[f"{written}_tokens"], reasoning)
+    return Totals(failed=1)
