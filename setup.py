@@ -66,7 +66,7 @@ setup(
         "httpx2>=2.18,<3",
         "huggingface-hub>=1.3,<3",
         "hydra-core>=1.3.2,<2",
-        "ijson>=3.3,<4",
+        "ijson>=3.4,<4",
         "indexed-gzip>=1.9,<2",
         "jinja2>=3.1.6,<4",
         "llguidance>=1.9,<2",

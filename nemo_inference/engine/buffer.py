@@ -8,9 +8,9 @@ import copy
 import math
 import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import InvalidStateError
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import count
 
@@ -81,6 +81,16 @@ class BatchBuffer:
             replies[route, status] = replies.get((route, status), 0) + 1
             if refusal:
                 refusals[refusal] = refusals.get(refusal, 0) + 1
+
+    @contextmanager
+    def counting_encoding(self) -> Iterator[None]:
+        with self._lock:
+            self._counts.encoding += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._counts.encoding -= 1
 
     def check_room(self, queries: int, caller: Caller) -> None:
         with self._lock:

@@ -61,6 +61,7 @@ class Counts:
     refusals: dict[str, int] = field(default_factory=dict)  # by error code
     queries: int = 0  # this and the rest say how things are now
     running: int = 0
+    encoding: int = 0  # requests whose images are not yet embeddings, and which so have no queries
     replicas: int = 0
     cache_use: float = 0.0  # the sum of the replicas' shares
 
@@ -69,7 +70,7 @@ class Counts:
 
     def totals(self) -> "Counts":
         """What still holds when its process has ended."""
-        return replace(self, queries=0, running=0, replicas=0, cache_use=0.0)
+        return replace(self, queries=0, running=0, encoding=0, replicas=0, cache_use=0.0)
 
     def with_schedulers(self, schedulers: Sequence[_SchedulerView]) -> "Counts":
         parts = (Counts(preemptions=it.preemptions, running=it.running, cache_use=it.cache_use) for it in schedulers)

@@ -56,7 +56,7 @@ class Images:
                 raise EngineStoppedError("the server is shutting down")
 
         def embed() -> list[PromptImage]:
-            with self._holding(files, caller):
+            with self._holding(files, caller), engine.buffer.counting_encoding():
                 return self._encoder.embed(placed, caller, check)
 
         with self._holding(files, caller):

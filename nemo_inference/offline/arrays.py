@@ -16,7 +16,7 @@ def is_array(file: io.BufferedReader) -> bool:
     """A list of token ids or of messages does not count: it is one prompt, and a line of JSON Lines."""
     first = None
     with suppress(ijson.JSONError, UnicodeError):
-        if _as_utf8(file).read(4096).lstrip().startswith(b"["):
+        if next(_as_utf8(file), b"").lstrip().startswith(b"["):
             first = next(_items(file), None)
     file.seek(0)
     return isinstance(first, str | list) or (isinstance(first, dict) and not {"role", "content"} <= first.keys())
@@ -37,11 +37,12 @@ def read_array(file: io.BufferedReader) -> Iterator[Line]:
 
 
 def _items(file: io.BufferedReader) -> Iterator[Any]:
-    items: Iterator[Any] = ijson.items(_as_utf8(file), "item")
+    items: Iterator[Any] = ijson.items(ijson.from_iter(_as_utf8(file)), "item")
     return items
 
 
-def _as_utf8(file: io.BufferedReader) -> codecs.StreamRecoder:
+def _as_utf8(file: io.BufferedReader) -> Iterator[bytes]:
     """From its start."""
     file.seek(0)
-    return codecs.EncodedFile(file, "utf-8", json.detect_encoding(file.peek(4)[:4]))
+    chunks = iter(lambda: file.read(1 << 16), b"")
+    return map(str.encode, codecs.iterdecode(chunks, json.detect_encoding(file.peek(4)[:4])))

@@ -22,6 +22,7 @@ _PREFIX = "nemo_inference_"
 _HELP = {
     "num_requests_running": "Sequences in the batch.",
     "num_requests_waiting": "Sequences accepted, and not in the batch.",
+    "num_requests_encoding_images": "Requests whose images are being encoded, or wait to be.",
     "kv_cache_usage_perc": "The share of the KV cache that is held, from 0 to 1.",
     "num_replicas_serving": "Replicas that are in service.",
     "prompt_tokens_total": "Tokens in the prompts of sequences that have started.",
@@ -45,6 +46,7 @@ def read(counts: Counts) -> dict[str, Any]:
     return {
         "num_requests_running": counts.running,
         "num_requests_waiting": max(0, counts.queries - counts.running),
+        "num_requests_encoding_images": counts.encoding,
         "kv_cache_usage_perc": counts.cache_use / max(1, counts.replicas),
         "num_replicas_serving": counts.replicas,
         "prompt_tokens_total": counts.prompt_tokens,

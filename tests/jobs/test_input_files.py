@@ -57,7 +57,7 @@ SAVED = {
     "titled.csv": "Survey,,,\n\n" + as_csv(ROWS).replace("prompt,max_tokens", "Prompt ,Max Tokens"),
     "a.tsv": as_csv(ROWS, delimiter="\t").encode("utf-16"),
     "a.json": json.dumps(ROWS, indent=2).encode("utf-16"),
-    "array": json.dumps(ROWS),
+    "array": "\ufeff" + json.dumps(ROWS),
     "pandas.jsonl": "\n".join(map(json.dumps, ROWS)).replace(": 8", ": 8.0").replace("null", "NaN"),
     "a.parquet": as_parquet(ROWS),
     "parquet": as_parquet(ROWS),

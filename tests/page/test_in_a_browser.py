@@ -284,7 +284,7 @@ def test_images_go_as_data_urls_where_the_model_takes_them_even_under_a_prefix(v
         first, _, last = (message["content"] for message in bodies[1]["messages"])
         assert (len(first), last) == (3, [{"type": "image_url", "image_url": {"url": urls[0], "detail": "low"}}])
         assert run_curl(tab.copy_curl(), tmp_path) == tab.answer()  # too long for one argument
-        assert bodies[2] == bodies[1]
+        assert bodies[2].items() < bodies[1].items()
         tab.choose("Completion")
         expect(tab.page.get_by_text("Add an image")).to_be_hidden()
 
@@ -304,4 +304,4 @@ def test_nemo_s_chat_page_has_its_names_and_works_behind_its_login(visit, tiny, 
         assert tab.page.locator("article h2").all_text_contents() == ["User", "Ada"]
         assert tab.posted[0]["messages"][0]["content"].startswith("The assistant answers")
         access = '-H "Authorization: Bearer $API_KEY"' if keys else "-u 'test'"
-        assert tab.copy_curl().startswith(f"curl -sSN '{url}/v1/chat/completions' {access} ")
+        assert tab.copy_curl().startswith(f"curl -sS '{url}/v1/chat/completions' {access} ")

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.support.servers import PATIENCE, Reply
+from tests.support.servers import PATIENCE
 
 _QUIET = "--disable-gpu --disable-quic --disable-background-networking --disable-component-update --disable-sync"
 
@@ -61,7 +61,7 @@ class Tab:
         self.wait()
 
     def answer(self):
-        return self.replies.last.locator(".words").text_content()
+        return self.replies.last.locator("> .words").text_content()
 
     def copy_curl(self):
         """By way of the clipboard."""
@@ -77,10 +77,11 @@ class Tab:
 
 
 def run_curl(line, folder, **variables):
-    """The text of the chat stream that a shell gets for this line."""
+    """The text of the chat completion that a shell gets for this line."""
     if not shutil.which("curl"):
         pytest.skip("needs curl on PATH")
     settings = "".join(f"export {name}={json.dumps(value)}\n" for name, value in {"no_proxy": "*", **variables}.items())
     done = subprocess.run(["sh"], input=(settings + line).encode(), capture_output=True, check=True, cwd=folder)
-    choices = [choice for event in Reply(200, {}, done.stdout).events for choice in event["choices"]]
-    return "".join(choice["delta"].get("content", "") for choice in choices)
+    [choice] = json.loads(done.stdout)["choices"]
+    assert choice["logprobs"] is None
+    return choice["message"]["content"]

@@ -13,30 +13,38 @@ const CHARTS = [
   { id: "cache", lines: ["cache"], least: 0.001, most: 1, format: percent },
 ];
 
-/** A hidden tab asks for nothing. */
-export async function watchBatch() {
+/** Calls `onReturn` when the server answers after an outage or a restart. A hidden tab asks for nothing. */
+export async function watchBatch(onReturn) {
   let samples = [];
+  let isGap = false; // since the last sample
+  let isDown = false;
   for (;;) {
     const stats = await get("stats", AbortSignal.timeout(PATIENCE_MS)).catch(() => null);
-    const time = performance.now() / 1000;
-    samples = samples.filter((old) => old.time > time - SECONDS - 2);
-    if (stats) samples.push(sample(stats, time, samples.at(-1)));
-    showLink(stats !== null);
+    const [time, last] = [performance.now() / 1000, samples.at(-1)];
+    const isBack = stats && (isDown || stats.http_requests_total < last?.requests); // a new server counts from 0
+    if (isBack) onReturn();
+    if (stats) samples.push(sample(stats, time, isGap || isBack ? undefined : last));
+    samples = samples.filter((old) => old.time > time - SECONDS - 2 || old === samples.at(-1));
+    isGap = isDown = !stats;
+    showLink(!isDown);
     for (const chart of CHARTS) draw(chart, samples, time);
     do await new Promise((resolve) => setTimeout(resolve, POLL_MS));
-    while (document.hidden);
+    while (document.hidden && (isGap = true));
   }
 }
 
+/** With no `last` one, it begins a new stretch of the charts. */
 function sample(stats, time, last) {
   const tokens = stats.generation_tokens_total;
   return {
     time,
     tokens,
+    isFirst: !last,
+    requests: stats.http_requests_total,
     running: stats.num_requests_running,
-    waiting: stats.num_requests_waiting,
+    waiting: stats.num_requests_waiting + stats.num_requests_encoding_images,
     cache: stats.kv_cache_usage_perc,
-    rate: last ? Math.max(0, tokens - last.tokens) / (time - last.time) : 0, // a restarted server counts from 0
+    rate: last ? Math.max(0, tokens - last.tokens) / (time - last.time) : 0,
   };
 }
 
@@ -53,14 +61,18 @@ function draw({ id, lines, least, most = Infinity, format }, samples, now) {
   figure.querySelector("small").textContent = format(top);
   for (const line of lines) {
     figure.querySelector(`[data-now=${line}]`).textContent = latest ? format(latest[line]) : "–";
-    const points = samples.map((it) => [SECONDS + it.time - now, 0.97 - (0.9 * it[line]) / top]);
-    figure.querySelector(`[data-line=${line}]`).setAttribute("d", area(points));
+    const stretches = [];
+    for (const it of samples) {
+      if (it.isFirst || !stretches.length) stretches.push([]);
+      stretches.at(-1).push([SECONDS + it.time - now, 0.97 - (0.9 * it[line]) / top]);
+    }
+    figure.querySelector(`[data-line=${line}]`).setAttribute("d", stretches.map(area).join(" "));
   }
 }
 
 /** It closes below the chart, where its outline does not show. */
 function area(points) {
-  return points.length ? `M${points[0][0]},2 L${points.join(" ")} h0.5 V2` : "";
+  return `M${points[0][0]},2 L${points.join(" ")} h0.5 V2`;
 }
 
 function roundUp(value) {

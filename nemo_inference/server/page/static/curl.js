@@ -23,11 +23,12 @@ export function showCurl(request) {
   byId("curl-dialog").showModal();
 }
 
-function curlLine({ path, body }) {
+/** It asks for the answer alone, whole. */
+function curlLine({ path, body: { stream, stream_options, logprobs, top_logprobs, ...body } }) {
   // JSON leaves these control characters as they are, and a terminal would act on them.
   const json = JSON.stringify(body).replace(/[\x7f-\x9f]/g, (it) => `\\u00${it.charCodeAt(0).toString(16)}`);
   const access = hasKey() ? ['-H "Authorization: Bearer $API_KEY"'] : user ? [`-u ${quoted(user)}`] : [];
-  const words = ["curl -sSN", quoted(address(path)), ...access, "-H 'Content-Type: application/json'"].join(" ");
+  const words = ["curl -sS", quoted(address(path)), ...access, "-H 'Content-Type: application/json'"].join(" ");
   if (json.length <= LONGEST_ARGUMENT) return `${words} -d ${quoted(json)}`;
   return `printf %s ${quoted(json)} | ${words} -d @-`;
 }

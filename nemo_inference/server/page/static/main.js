@@ -1,11 +1,10 @@
 // Starts the page, and connects its controls. One reply is written at a time.
 
-import { get } from "./api.js";
 import { watchBatch } from "./batch.js";
-import { logInAs } from "./curl.js";
 import { byId } from "./dom.js";
 import { addFile, attach, attached } from "./images.js";
-import { areValid, presetSystem } from "./settings.js";
+import { introduce, served } from "./model.js";
+import { areValid } from "./settings.js";
 import { Chat, Completions } from "./transcripts.js";
 
 const RETRY_MS = 2000;
@@ -13,8 +12,9 @@ const MODES = {
   chat: { field: "Message", hint: "Enter sends; Shift+Enter starts a line" },
   completion: { field: "Prompt", hint: "Ctrl+Enter sends" },
 };
-const [text, sendButton, scroller] = ["text", "send", "scroller"].map(byId);
+const [text, sendButton, clearButton, scroller] = ["text", "send", "clear", "scroller"].map(byId);
 const mode = byId("modes").elements.mode;
+const undos = {}; // for each mode that has just been cleared
 let running = null; // the AbortController of the reply that is being written
 let follows = true; // whether the view keeps to the end as a reply grows
 
@@ -23,37 +23,26 @@ const complain = (message) => (byId("problem").textContent = message);
 for (const form of document.querySelectorAll("body > :not(dialog) form")) {
   form.addEventListener("submit", (event) => event.preventDefault());
 }
-const [preset, model] = await connect();
+await connect();
 const actions = { receive, again: () => mayStart() && transcripts[mode.value].again() };
-const transcripts = { chat: new Chat(actions, preset), completion: new Completions(actions) };
-const takesImages = model.input_modalities?.includes("image") ?? false;
-introduce();
+const transcripts = { chat: new Chat(actions, served), completion: new Completions(actions) };
+mode.value = served.mode ?? (served.chatProblem ? "completion" : "chat");
+showMode();
+sendButton.disabled = false;
 listen();
 listenForImages();
-watchBatch();
+watchBatch(connect);
 
 async function connect() {
   for (;;) {
     try {
-      return [await get("page/preset.json"), (await get("v1/models")).data[0]];
+      await introduce();
+      return complain("");
     } catch (error) {
       complain(error.message);
       await new Promise((resolve) => setTimeout(resolve, RETRY_MS));
     }
   }
-}
-
-function introduce() {
-  document.title = `${model.id} · nemo-inference`;
-  byId("model").textContent = `${model.id} · ${model.max_model_len.toLocaleString("en")} tokens of context`;
-  byId("chat-problem").textContent = `Chat will not work: ${preset.chatProblem}.`;
-  byId("chat-problem").hidden = !preset.chatProblem;
-  for (const control of document.querySelectorAll(".for-images")) control.hidden = !takesImages;
-  presetSystem(preset.system);
-  logInAs(preset.login);
-  mode.value = preset.mode ?? (preset.chatProblem ? "completion" : "chat");
-  showMode();
-  sendButton.disabled = false;
 }
 
 function showMode() {
@@ -62,19 +51,34 @@ function showMode() {
   for (const part of document.querySelectorAll("[data-mode]")) part.hidden = part.dataset.mode !== mode.value;
   text.ariaLabel = text.placeholder = field;
   byId("hint").textContent = hint;
+  offerUndo(undos[mode.value]);
   scrollToEnd();
+}
+
+function offerUndo(undo) {
+  undos[mode.value] = undo;
+  clearButton.textContent = undo ? "Undo" : "Clear";
+}
+
+function clearOrUndo() {
+  const undo = undos[mode.value];
+  undo?.();
+  offerUndo(!undo && byId(mode.value).children.length ? transcripts[mode.value].clear() : null);
+  complain("");
+  text.focus();
 }
 
 function listen() {
   byId("modes").addEventListener("change", showMode);
   byId("composer").addEventListener("submit", () => (running ? running.abort() : send()));
-  byId("clear").addEventListener("click", () => {
-    transcripts[mode.value].clear();
-    complain("");
-    text.focus();
-  });
+  // The first click changes what these two do, so a double click would undo itself.
+  sendButton.addEventListener("click", (event) => event.detail > 1 && event.preventDefault());
+  clearButton.addEventListener("click", (event) => event.detail > 1 || clearOrUndo());
+  addEventListener("focus", () => introduce().catch(() => {})); // the batch's view reports an outage
   for (const example of document.querySelectorAll(".examples button")) {
     example.addEventListener("click", () => {
+      const hasDraft = text.value.trim() || (mode.value === "chat" && attached().length);
+      if (hasDraft) return mayStart() && transcripts[mode.value].send(example.textContent, []);
       text.value = example.textContent;
       send();
     });
@@ -100,10 +104,14 @@ function listen() {
 
 function listenForImages() {
   const add = async (files) => {
-    if (!takesImages) return complain("This model takes no images.");
+    if (!served.takesImages) return complain("This model takes no images.");
     if (mode.value !== "chat") return complain("Images go in a chat.");
     complain("");
-    for (const file of files) await addFile(file, preset.mostBytes).catch((error) => complain(error.message));
+    const problems = [];
+    for (const file of files) {
+      await addFile(file, served.mostBytes, transcripts.chat.images).catch((error) => problems.push(error.message));
+    }
+    if (problems.length) complain(problems.join(" "));
   };
   const take = (event, { files }) => {
     if (!files.length) return;
@@ -143,6 +151,7 @@ async function receive(reply, log) {
   const controller = new AbortController();
   let failed = false;
   setRunning(controller);
+  offerUndo(null);
   complain("");
   log.append(reply.element);
   scrollTo(0, 0); // on a phone, back from the settings
@@ -153,7 +162,7 @@ async function receive(reply, log) {
     complain(error.message);
   });
   setRunning(null);
-  const stays = reply.text !== "" || !(failed || controller.signal.aborted);
+  const stays = reply.text + reply.thought !== "" || !(failed || controller.signal.aborted);
   if (!stays) reply.element.remove();
   return stays;
 }
@@ -162,7 +171,7 @@ function setRunning(controller) {
   running = controller;
   sendButton.textContent = running ? "Stop" : "Send";
   sendButton.classList.toggle("stops", running !== null);
-  byId("clear").disabled = running !== null;
+  clearButton.disabled = running !== null;
 }
 
 function scrollToEnd() {

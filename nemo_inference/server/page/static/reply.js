@@ -1,19 +1,24 @@
-// One reply: its text as it arrives, then its figures and its buttons.
+// One reply: its thought and its text as they arrive, then its figures and its buttons.
 
 import { stream } from "./api.js";
 import { showCurl } from "./curl.js";
 import { copy, element } from "./dom.js";
-import { makeInspectable, pieces } from "./tokens.js";
+import { Scores } from "./scores.js";
+import { makeInspectable, shaded } from "./tokens.js";
 
 export class Reply {
   text = "";
+  thought = "";
   #request;
+  #scores = new Scores();
+  #thoughtWords = element("div", { className: "words" });
   #words = element("div", { className: "words" });
   #figures = element("span", { className: "note" });
 
-  /** A chat's reply has a `speaker`, and a completion has its `prompt` before it. */
-  constructor(request, { speaker, prompt = "", again }) {
+  /** A chat's reply has a `speaker`, and a completion has its `prompt` before it. `note` shows until its first token. */
+  constructor(request, { speaker, prompt = "", again, note = "" }) {
     this.#request = request;
+    this.#figures.textContent = note;
     const button = (name, onclick) => element("button", { className: `quiet ${name.toLowerCase()}`, onclick }, name);
     const footer = element(
       "footer",
@@ -25,7 +30,7 @@ export class Reply {
     );
     const heading = speaker ? [element("h2", {}, speaker)] : [];
     if (prompt) this.#words.append(element("span", { className: "prompt" }, prompt));
-    if (request.body.logprobs) makeInspectable(this.#words);
+    if (request.body.logprobs) [this.#thoughtWords, this.#words].forEach(makeInspectable);
     this.element = element("article", { className: "reply", ariaBusy: "true" }, ...heading, this.#words, footer);
   }
 
@@ -38,10 +43,12 @@ export class Reply {
         if (usage) this.#report(...speed(usage.completion_tokens, times), reason === "length" && "hit the limit");
         for (const choice of choices) {
           times.last = performance.now();
+          if (!times.first) this.#figures.textContent = "";
           times.first ??= times.last;
           reason = choice.finish_reason;
-          this.text += choice.delta?.content ?? choice.text ?? "";
-          this.#words.append(...pieces(choice));
+          if (choice.logprobs) this.#scores.add(choice.logprobs);
+          this.#think(choice.delta?.reasoning_content);
+          this.#say(choice.delta?.content ?? choice.text);
         }
       }
     } catch (error) {
@@ -52,8 +59,22 @@ export class Reply {
     }
   }
 
+  #think(text) {
+    if (!text) return;
+    if (!this.thought) this.#words.before(element("details", {}, element("summary", {}, "Reasoning"), this.#thoughtWords));
+    this.#thoughtWords.append(...this.#scores.take(text, this.thought !== "").map(shaded));
+    this.thought += text;
+  }
+
+  #say(text) {
+    if (!text) return;
+    this.#words.append(...this.#scores.take(text, this.text !== "" || !this.thought).map(shaded));
+    this.text += text;
+  }
+
   #report(...facts) {
-    this.#figures.textContent = [...facts, `seed ${this.#request.body.seed}`].filter(Boolean).join(" · ");
+    const { model, seed } = this.#request.body;
+    this.#figures.textContent = [...facts, model, `seed ${seed}`].filter(Boolean).join(" · ");
   }
 }
 

@@ -5,23 +5,11 @@ import { byId, element, percent } from "./dom.js";
 const table = byId("odds");
 const scores = new WeakMap();
 let chosen = null;
+let isPointedAt = false; // and not chosen by a key
 
-/** What an event's choice adds to a reply: an element for each token if it has scores, and else its text. */
-export function pieces(choice) {
-  if (!choice.logprobs) return [choice.delta?.content ?? choice.text ?? ""].filter(Boolean);
-  const tokens = choice.logprobs.content?.map(fromChat) ?? fromCompletion(choice.logprobs);
-  return tokens.filter((token) => token.text).map(shaded);
-}
-
-function fromChat({ token, logprob, top_logprobs }) {
-  return { text: token, logprob, top: top_logprobs.map((other) => [other.token, other.logprob]) };
-}
-
-function fromCompletion({ tokens, token_logprobs, top_logprobs }) {
-  return tokens.map((text, n) => ({ text, logprob: token_logprobs[n], top: Object.entries(top_logprobs[n]) }));
-}
-
-function shaded(token) {
+/** A token that has no score is plain text. */
+export function shaded(token) {
+  if (!token.others) return token.text;
   const span = element("span", { className: "token" }, token.text);
   span.style.setProperty("--doubted", (1 - Math.exp(token.logprob)) ** 2); // squared, or prose is all one colour
   scores.set(span, token);
@@ -31,14 +19,14 @@ function shaded(token) {
 /** Lets a pointer, a finger or the arrow keys choose among the tokens in `words`. */
 export function makeInspectable(words) {
   Object.assign(words, { tabIndex: 0, role: "group", ariaLabel: "Reply; the left and right arrows go through its tokens" });
-  words.addEventListener("pointerover", (event) => choose(event.target));
-  words.addEventListener("pointerleave", (event) => event.pointerType === "mouse" && choose(null));
+  // Not `pointerover`, which also comes when a key scrolls other text under a resting pointer.
+  words.addEventListener("pointermove", (event) => event.target !== chosen && choose(event.target, true));
+  words.addEventListener("pointerleave", (event) => event.pointerType === "mouse" && isPointedAt && choose(null));
   words.addEventListener("blur", () => choose(null));
   words.addEventListener("keydown", (event) => {
     const all = [...words.querySelectorAll(".token")];
     const at = all.indexOf(chosen);
     const to = { ArrowRight: at + 1, ArrowLeft: Math.max(at - 1, 0), Home: 0, End: all.length - 1 }[event.key];
-    if (event.key === "Escape") choose(null);
     if (!all[to] || event.altKey || event.metaKey) return;
     event.preventDefault();
     all[to].scrollIntoView({ block: "nearest" });
@@ -46,15 +34,15 @@ export function makeInspectable(words) {
   });
 }
 
-function choose(span) {
+function choose(span, byPointer = false) {
+  isPointedAt = byPointer;
   chosen?.classList.remove("chosen");
   chosen = scores.has(span) ? span : null;
   table.hidden = !chosen;
   if (!chosen) return;
   chosen.classList.add("chosen");
-  const { text, logprob, top } = scores.get(chosen);
-  const others = top.filter(([other, its]) => other !== text || its !== logprob);
-  const rows = [[text, logprob, "chosen"], ...others].sort((a, b) => b[1] - a[1]);
+  const { whole, logprob, others } = scores.get(chosen);
+  const rows = [[whole, logprob, "chosen"], ...others].sort((a, b) => b[1] - a[1]);
   table.replaceChildren(...rows.map(row));
   place();
 }
@@ -73,5 +61,13 @@ function place() {
   table.style.left = `${Math.max(4, Math.min(left, document.body.clientWidth - table.offsetWidth - 4))}px`;
 }
 
+/** That key then does not also stop the reply. */
+function closeOnEscape(event) {
+  if (event.key !== "Escape" || !chosen) return;
+  choose(null);
+  event.stopPropagation();
+}
+
+addEventListener("keydown", closeOnEscape, { capture: true });
 addEventListener("scroll", place, { capture: true });
-addEventListener("click", (event) => choose(event.target));
+addEventListener("click", (event) => choose(event.target, true));

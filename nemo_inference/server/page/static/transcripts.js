@@ -1,4 +1,5 @@
-// What each mode keeps and shows. Both have `send`, which returns whether a reply was kept, `again` and `clear`.
+// What each mode keeps and shows. Both have `send`, which returns whether a reply was kept, `again`, and
+// `clear`, which returns a function that undoes it.
 
 import { byId, element } from "./dom.js";
 import { thumbnail } from "./images.js";
@@ -30,14 +31,24 @@ export class Chat {
   }
 
   clear() {
+    const [turns, shown] = [this.#turns, [...this.#log.children]];
     this.#turns = [];
     this.#log.replaceChildren();
+    return () => {
+      this.#turns = turns;
+      this.#log.replaceChildren(...shown);
+    };
+  }
+
+  get images() {
+    return this.#turns.flatMap((turn) => turn.images ?? []);
   }
 
   async #answer(turns) {
-    const reply = new Reply(chatRequest(turns), { speaker: this.names.assistant, again: this.onAgain });
+    const note = turns.at(-1).images.length ? "Reading the images…" : "";
+    const reply = new Reply(chatRequest(turns), { speaker: this.names.assistant, again: this.onAgain, note });
     const kept = await this.receive(reply, this.#log);
-    if (kept) this.#turns = [...turns, { role: "assistant", text: reply.text }];
+    if (kept) this.#turns = [...turns, { role: "assistant", text: reply.text, thought: reply.thought }];
     return kept;
   }
 }
@@ -61,6 +72,8 @@ export class Completions {
   }
 
   clear() {
+    const shown = [...this.#log.children];
     this.#log.replaceChildren();
+    return () => this.#log.replaceChildren(...shown);
   }
 }
