@@ -14,11 +14,13 @@ from nemo_inference.jobs.lines import Line, MalformedError, Problem
 
 def is_array(file: io.BufferedReader) -> bool:
     """A list of token ids or of messages does not count: it is one prompt, and a line of JSON Lines."""
-    first = None
+    first, start = None, b""
     with suppress(ijson.JSONError, UnicodeError):
-        if next(_as_utf8(file), b"").lstrip().startswith(b"["):
+        if (start := next(_as_utf8(file), b"").lstrip()).startswith(b"["):
             first = next(_items(file), None)
     file.seek(0)
+    if first is None:  # an indented one counts even if it is broken, so that the damage is reported
+        return start.partition(b"\n")[0].strip() == b"["
     return isinstance(first, str | list) or (isinstance(first, dict) and not {"role", "content"} <= first.keys())
 
 

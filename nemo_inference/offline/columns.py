@@ -44,6 +44,7 @@ class Columns:
         """The row with the keys that a request has. A line of a batch file stays as it is."""
         prompt = self._prompt_column(row)
         if "body" in row and not (prompt or self._prompt or self._is_table or "messages" in row):
+            self._found_prompt = True
             return row
         if not prompt and (self._prompt or not self.has_prompt(row)):
             wanted = self._prompt or "prompt"

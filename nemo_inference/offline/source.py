@@ -87,7 +87,9 @@ class Source:
         if task.prompt_column and format is InputFormat.TEXT:
             raise StartupError(f"--prompt-column: {self._name} would be read as text, with no columns; give --format")
         is_table = format in _TABLES
-        self.columns = Columns(task.prompt_column, task.pass_through, is_table, is_table and unit == "line")
+        self.columns = Columns(
+            task.prompt_column, task.pass_through, is_table, is_table and format is not InputFormat.PARQUET
+        )
 
     def _guessing(self, lines: Iterator[Line]) -> Iterator[Line]:
         """Chooses between text and JSON Lines by the first line."""

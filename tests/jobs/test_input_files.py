@@ -120,6 +120,7 @@ def test_the_digest_is_the_one_that_earlier_releases_stored(source):
         ("a.csv", "prompt", "it holds no request"),
         ("a.xlsx", b"PK\x03\x04", "save the sheet as CSV"),
         ("a.json", '["a", "b" "c"]', "item 3: it is not valid JSON"),
+        ("a.json", '[\n{"prompt": a}\n]', "item 1: it is not valid JSON"),
         ("a.jsonl", '{"prompt": "a", "top_p": 2}', "line 1: top_p: "),
         ("a.parquet", "PAR1", "cannot be read as Parquet"),
         ("a.parquet", as_parquet([{"prompt": "a", "image": b"\xff"}]), "row 1: a column holds binary data"),
