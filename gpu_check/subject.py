@@ -70,7 +70,7 @@ class _Unpaged:
         self.depth, self.stages = runner.depth, runner.stages
         self.step_tokens, self.draft_budget, self.cache_blocks = runner.step_tokens, 0, runner.cache_blocks
         self.cache_states, self.draft_model = runner.cache_states, runner.draft_model
-        self._runner, self.command = runner, runner.command
+        self._runner, self.command, self.adapters = runner, runner.command, runner.adapters
 
     def collect(self) -> list[Output]:
         return self._runner.collect()

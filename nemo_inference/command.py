@@ -1,5 +1,6 @@
 """Commands: changes to a loaded model, which every rank of every replica makes between two steps."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, ClassVar, NamedTuple
@@ -13,6 +14,7 @@ class ModelState(NamedTuple):
 
     weight_version: str | None = None  # None until the weights are replaced
     refusal: str | None = None  # why no query can run
+    adapters: Mapping[str, str | None] = {}  # by name: the id of one that was loaded, or None for one that was unloaded
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,10 @@ class StartupError(Exception):
     """The server cannot start with this model or these settings."""
 
 
+class IsAdapterError(StartupError):
+    """What was opened as a model is an adapter for one."""
+
+
 class QueryError(RuntimeError):
     """A query was refused, or ended without its answer."""
 

@@ -97,6 +97,7 @@ class Query:
     grammar: TokenFilter | None = None
     images: Sequence[PromptImage] = ()  # in order
     cache_salt: str = ""  # only queries with the same one share cached blocks
+    adapter: str = ""  # the id of its LoRA adapter, if it has one
     recipe: Any = field(default=None, compare=False)  # plain data, from which its stop rules and grammar were made
     progress: Progress = _FROM_THE_START
     owner: Owner = field(default=_NOBODY, compare=False)  # the buffer fills it in

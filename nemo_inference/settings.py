@@ -79,6 +79,7 @@ class Settings:
     max_model_len: int | None = None
     generation_config: bool = False
     separate_reasoning: bool = False
+    lora: tuple[str, ...] = ()  # each is NAME=PATH
     draft_model: str | None = None
 
     def __post_init__(self) -> None:

@@ -1,6 +1,6 @@
 """What the scheduler hands to the runner."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -91,6 +91,10 @@ class Runner(Protocol):
     draft_model: DraftRunner | None
     cache_blocks: int
     cache_states: int  # slots for the state of the recurrent layers; 0 if there are none
+
+    @property
+    def adapters(self) -> Container[str]:
+        """The ids of the LoRA adapters that a query may have."""
 
     def submit(self, step: Step) -> None:
         """Start a step."""

@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 
+from nemo_inference.adapter import AdapterSource
 from nemo_inference.architecture import Architecture
+from nemo_inference.checkpoints.huggingface.family import Family
 from nemo_inference.checkpoints.names import POSITIONS
 from nemo_inference.checkpoints.rope import Rope
 from nemo_inference.checkpoints.vision.family import Vision
@@ -31,6 +33,8 @@ class Checkpoint:
     # Of the first rank of a stage with these layers, from now on.
     show_progress: Callable[[Architecture, range], None] = lambda shape, layers: None
     vision: Vision | None = None  # if it takes images
+    family: Family | None = None  # if it has Hugging Face's names
+    adapter: AdapterSource | None = None  # the one that was asked for, if this is its base
     generation_config: Mapping[str, Any] = field(default_factory=dict)  # its sampling defaults, by transformers' keys
     quantization: str = ""  # the name of the scheme, if any of its tensors is stored quantised
     rounding: Quantize = Quantize.NONE  # of the other matrices, as they are read

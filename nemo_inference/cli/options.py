@@ -52,6 +52,10 @@ def _options(
     separate_reasoning: Annotated[
         bool, _option("separate_reasoning", "A chat completion's thought goes in its own field, and not in content.")
     ] = False,
+    lora: Annotated[
+        list[str] | None,
+        _option("lora", "A LoRA adapter, which `model` then chooses. Repeat it for several.", metavar="NAME=PATH"),
+    ] = None,
     tensor_parallel: Annotated[
         int, _option("tensor_parallel", "Ranks that share each layer.")
     ] = Settings.tensor_parallel,
@@ -128,6 +132,7 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
 
     def run(**arguments: Any) -> None:
         _take_model_option(arguments)
+        arguments["lora"] = tuple(arguments["lora"] or ())
         arguments["chat_template"] = template_text(arguments["chat_template"])
         command(Settings(**{name: arguments.pop(name) for name in SHARED}), **arguments)
 

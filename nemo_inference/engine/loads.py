@@ -90,6 +90,6 @@ class LoadTable:
 
 def prefix_hashes(query: Query) -> list[int]:
     """One for each full block of the prompt. They only guide routing, so a collision costs a cache miss at most."""
-    hash = zlib.crc32(ascii([query.owner.tenant, query.cache_salt]).encode())
+    hash = zlib.crc32(ascii([query.owner.tenant, query.cache_salt, query.adapter]).encode())
     tokens, ends = memoryview(array("i", query.prompt)), range(BLOCK_TOKENS, len(query.prompt), BLOCK_TOKENS)
     return [hash := zlib.crc32(tokens[end - BLOCK_TOKENS : end], hash) for end in ends]

@@ -11,7 +11,7 @@ from typing import Protocol
 from nemo_inference.command import CommandPhase
 from nemo_inference.engine.router import Drained, Order
 from nemo_inference.engine.scheduler import Scheduler
-from nemo_inference.errors import FatalError, StepError
+from nemo_inference.errors import FatalError, StepError, UnknownModelError
 from nemo_inference.query import Output, Ticket
 from nemo_inference.step import Row, Runner, Step
 
@@ -57,7 +57,10 @@ class ReplicaLoop:
         for ticket in drained.aborted:
             self._scheduler.drop(ticket)
         for ticket, query in drained.arrived.items():
-            self._scheduler.add(ticket, query)
+            if query.adapter and query.adapter not in self._runner.adapters:
+                self._buffer.deliver([Output(ticket, error=UnknownModelError("model", "the adapter was unloaded"))])
+            else:
+                self._scheduler.add(ticket, query)
         if drained.order:
             self._obey(drained.order)
         self._step(self._suspects.pop() if self._suspects else None)

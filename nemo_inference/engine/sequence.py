@@ -167,5 +167,5 @@ class _BlockHashes:
 
 
 def _root_hash(query: Query) -> bytes:
-    tenant, salt = (hashlib.sha256(text.encode()).digest() for text in (query.owner.tenant, query.cache_salt))
-    return hashlib.sha256(tenant + salt).digest()
+    texts = query.owner.tenant, query.cache_salt, query.adapter
+    return hashlib.sha256(b"".join(hashlib.sha256(text.encode()).digest() for text in texts)).digest()

@@ -45,14 +45,29 @@ class Frontend:
     takes_any_name: bool  # as NeMo's server did, whose clients had no way to learn one
     sampling_defaults: Mapping[str, Any] = field(default_factory=dict)
     separate_reasoning: bool = False  # for a chat completion that does not say
+    own_adapter: str = ""  # the id of the one that `name` stands for, if any
+    first_adapters: Mapping[str, str] = field(default_factory=dict)  # the ids of those that were named at the start
 
     def at(self, now: datetime) -> "Frontend":
         """With the clock stopped for chat templates, so that all of a job's prompts have one date."""
         return replace(self, prompts=replace(self.prompts, now=now))
 
-    def check_name(self, model: str | None) -> None:
-        if model not in (None, self.name, _NEMO_NAME) and not self.takes_any_name:
-            raise UnknownModelError("model", f"this server has only {self.name}")
+    @property
+    def adapters(self) -> dict[str, str]:
+        """The ids of the adapters that `model` can choose now, by name."""
+        changed = {**self.first_adapters, **self.engine.buffer.model_state.adapters}
+        return {name: id for name, id in changed.items() if id}
+
+    def check_name(self, model: str | None) -> str:
+        """Gives the id of its adapter, or else an empty one."""
+        if model is None or model == self.name:
+            return self.own_adapter
+        if model in (adapters := self.adapters):
+            return adapters[model]
+        if model != _NEMO_NAME and not self.takes_any_name:
+            others = " and the adapters that /v1/models lists" * bool(adapters)
+            raise UnknownModelError("model", f"this server has only {self.name}{others}")
+        return self.own_adapter
 
     def prepare(self, request: GenerationRequest, caller: Caller, waits_for_room: bool = False) -> Generation:
         """Runs in the caller's thread. Cheap checks come first, and the slow grammar and vision tower last."""
@@ -121,16 +136,15 @@ class Frontend:
             _scoring(request),
         )
         samplings = iter(_samplings(request, [prompt.ids for prompt in prompts for _ in range(request.candidates)]))
-        choices = []
+        choices, adapter = [], self.check_name(request.model)
         for prompt in prompts:
             text, images = _text_recipe(self.tokenizer, request, prompt, stop_ids), prompt.embed_images()
             rules, recipe = text.rules(self.tokenizer), (shared, text)
             for _ in range(request.candidates):
                 stop_rules, filter = maker.make(rules)
                 limits = request.min_tokens, stop_ids, stop_rules, filter
-                query = Query(
-                    prompt.ids, max(1, max_tokens), next(samplings), scoring, *limits, images, request.cache_salt
-                )
+                inputs = images, request.cache_salt, adapter
+                query = Query(prompt.ids, max(1, max_tokens), next(samplings), scoring, *limits, *inputs)
                 query = replace(query, recipe=recipe) if stop_rules else query
                 reader = ReplyReader(plan.thought, plan.calls, request.skip_special_tokens) if plan.thought else None
                 choices.append(Choice(query, request, rules, prompt.echo, reader))

@@ -12,7 +12,9 @@ from typing import Any, NoReturn
 import torch
 
 from nemo_inference import __version__
+from nemo_inference.adapter import OWN_ADAPTER, AdapterSource, adapter_name, named_adapters
 from nemo_inference.architecture import Architecture
+from nemo_inference.checkpoints.adapters.formats import base_of
 from nemo_inference.checkpoints.checkpoint import Checkpoint
 from nemo_inference.checkpoints.fingerprint import model_fingerprint
 from nemo_inference.checkpoints.formats import open_checkpoint
@@ -25,6 +27,7 @@ from nemo_inference.engine.buffer import BatchBuffer
 from nemo_inference.engine.grammar import GrammarCompiler
 from nemo_inference.engine.loop import Engine
 from nemo_inference.engine.scheduler import Scheduler
+from nemo_inference.errors import IsAdapterError, StartupError
 from nemo_inference.frontend.conversations import ToolTemplate
 from nemo_inference.frontend.frontend import Frontend
 from nemo_inference.frontend.images import Images
@@ -107,6 +110,8 @@ class LoadedModel:
         if self.checkpoint.vision:  # whose norms, activations and convolution are torch's
             arithmetic["vision tower"] = f"torch {torch.__version__} on {processor_name()}"
         model = model_fingerprint(self.checkpoint, self.settings.chat_template)
+        checksums = {"": None} | self.runner.adapter_checksums
+        model |= {f"adapter {name}".rstrip(): digest for name, digest in checksums.items()}
         return Fingerprint(model | {"sampling defaults": self._sampling_defaults}, arithmetic)
 
     def _build(self, engine: Engine) -> Frontend:
@@ -139,6 +144,8 @@ def build_frontend(
         takes_any_name=bool(checkpoint.nemo_config) and not settings.served_model_name,
         sampling_defaults=defaults,
         separate_reasoning=settings.separate_reasoning,
+        own_adapter=OWN_ADAPTER if checkpoint.adapter else "",
+        first_adapters={adapter_name(id): id for id in named_adapters(settings)},
     )
 
 
@@ -147,6 +154,25 @@ def open_model(settings: Settings) -> Checkpoint:
         return random_checkpoint(settings.model, settings.chat_template, settings.revision, settings.max_model_len)
     if not is_local(settings.model):  # kernels that cannot run here are refused before a download
         Backend(replace(settings, dtype=DType.AUTO, gpu_memory_fraction=None), torch.float32)
+    try:
+        return _open_weights(settings)
+    except IsAdapterError:
+        return _open_base(settings)
+
+
+def _open_base(settings: Settings) -> Checkpoint:
+    """Of the adapter that was given as MODEL."""
+    base = base_of(settings.model, settings.revision)
+    tokenizer = settings.tokenizer or base.tokenizer
+    of_base = replace(settings, model=base.model, revision=base.revision, tokenizer=tokenizer)
+    try:
+        return replace(_open_weights(of_base), adapter=AdapterSource(settings.model, settings.revision))
+    except StartupError as error:
+        remedy = f"give the base as MODEL, with --lora NAME={settings.model}"
+        raise StartupError(f"cannot open the adapter's base model: {error}; {remedy}") from error
+
+
+def _open_weights(settings: Settings) -> Checkpoint:
     return open_checkpoint(
         settings.model,
         settings.tokenizer,

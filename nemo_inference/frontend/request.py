@@ -66,6 +66,7 @@ class GenerationRequest:
     count_field: str | None  # blamed for too many sequences; None for no limit, with `Generation.run_in_parts`
     max_tokens: int | None  # None fills the context, and 0 only scores the prompt
     min_tokens: int = 0
+    model: str | None = None  # which may name an adapter
     n: int = 1  # choices for each prompt
     best_of: int | None = None  # if more than `n`, the likeliest `n` are kept
     sampling: Sampling  # the front end fills in its seed, stream and logit bias

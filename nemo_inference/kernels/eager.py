@@ -4,6 +4,7 @@ import math
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Hashable
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any, Protocol, TypeVar, cast
 
@@ -42,6 +43,7 @@ class ForwardContext:
     def __init__(self, buffers: dict[str, Tensor], batch: Batch | None) -> None:
         self.buffers = buffers
         self.derived: dict[str, Any] = {}  # what a back end has worked out from a buffer, for several ops
+        self.adapters = batch and batch.adapters  # of the buffers' rows, which a select op changes
         self._batch = batch
         self._results: dict[Hashable, Any] = {}
 
@@ -77,6 +79,8 @@ class EagerKernels(Kernels):
     def compile(self, program: Program, weights: WeightStore, tp_group: Collectives) -> EagerProgram:
         steps = []
         for index, op in enumerate(program.ops):
+            if isinstance(op, Linear | GroupedLinear):
+                self.matrices |= dict.fromkeys(op.weights, op)
             readers = program.readers(index, op.output)
             is_rounded = all(_rounds(reader, op.output) for reader in readers)
             launch = self._launch(op, weights, tp_group, self.dtype if is_rounded else torch.float32)
@@ -202,13 +206,19 @@ class EagerKernels(Kernels):
             case Add():
                 return lambda context: context.buffers[op.output].add_(context.buffers[op.input])
             case Select():
-                return lambda context: context.buffers[op.input][context.batch.wanted]
+                return partial(_select, op)
         raise NotImplementedError(f"the {self.name} back end has no {type(op).__name__} op")
 
 
 def for_group(batch: Batch, group: CacheGroup) -> Batch:
     """With only that cache group's block tables."""
     return batch if group.of == 1 else batch._replace(blocks=batch.blocks[:, group.number :: group.of].contiguous())
+
+
+def _select(op: Select, context: ForwardContext) -> Tensor:
+    if (batch := context.batch).adapters is not None:
+        context.adapters = batch.adapters[batch.wanted]
+    return context.buffers[op.input][batch.wanted]
 
 
 def _token_shape(op: Attention) -> tuple[int, ...]:

@@ -1,14 +1,15 @@
 """What a back end provides. Tensors that go in and come out are float32, with one row for each token."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from nemo_inference.kernels.ops import Program
+from nemo_inference.kernels.ops import GroupedLinear, Linear, Program
 from nemo_inference.kernels.weights import WeightStore
+from nemo_inference.storage.low_rank import LowRank
 
 
 class Batch(NamedTuple):
@@ -20,6 +21,10 @@ class Batch(NamedTuple):
     blocks: Tensor  # [rows, most blocks], as in `Row`
     wanted: Tensor  # the indices of the tokens that need logits
     states: Tensor | None = None  # [rows, 4]: each row's `StateSlots`, if the model has recurrent layers
+    adapters: Tensor | None = None  # [tokens]: if any has one, each one's place in `use_adapters`' list
+
+
+NO_ADAPTER = -1
 
 
 class Draw(NamedTuple):
@@ -40,7 +45,7 @@ NO_TOKEN = -1
 """Sampled from logits that hold NaN or +infinity, or nothing finite."""
 
 Compiled = Callable[[Tensor, Batch | None], Tensor]
-"""A program's input buffer to its output buffer. Only attention, recurrence and select ops need the batch."""
+"""A program's input buffer to its output buffer. Only attention, recurrence, select and adapters need the batch."""
 
 
 class Collectives(Protocol):
@@ -67,6 +72,7 @@ class Kernels(ABC):
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         self.dtype = dtype
         self.device = device
+        self.matrices: dict[str, Linear | GroupedLinear] = {}  # the weights of the products so far, each with its op
 
     @property
     def compiler(self) -> str:
@@ -76,6 +82,15 @@ class Kernels(ABC):
     @abstractmethod
     def compile(self, program: Program, weights: WeightStore, tp_group: Collectives) -> Compiled:
         """Load the weights that the program names, and add a layer to the KV cache for each attention op."""
+
+    @abstractmethod
+    def pack_adapter(self, terms: Mapping[str, LowRank]) -> Any:
+        """A LoRA adapter as this back end holds it, from its terms for some of the `matrices`."""
+
+    @abstractmethod
+    def use_adapters(self, adapters: Sequence[Any]) -> bool:
+        """From now on, a product adds each token's adapter's term before its activation. That changes no bit of a
+        token without one. Returns whether a step with adapters now has other launches than a graph may hold."""
 
     @abstractmethod
     def embedding(self, name: str, weights: WeightStore) -> Callable[[Tensor], Tensor]:

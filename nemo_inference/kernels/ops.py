@@ -43,6 +43,10 @@ class Linear(Op):
     accumulate: bool = False  # adds to what `output` holds
 
     @property
+    def weights(self) -> tuple[str, ...]:
+        return (self.weight,)
+
+    @property
     def reads(self) -> tuple[str, ...]:
         return (self.input, self.output) if self.accumulate else (self.input,)
 

@@ -3,7 +3,7 @@
 Torch orders its sums by the shape of the whole batch, so this back end is not batch-invariant.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
@@ -32,6 +32,7 @@ from nemo_inference.kernels.reference_recurrence import recur
 from nemo_inference.kernels.reference_weights import hold, rows_of
 from nemo_inference.kernels.weights import Weight, WeightStore
 from nemo_inference.step import BLOCK_TOKENS
+from nemo_inference.storage.low_rank import LowRank
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu": functional.gelu,
@@ -55,6 +56,14 @@ class _Span(NamedTuple):
 
 class TorchKernels(EagerKernels):
     name = "torch"
+    _adapters: Sequence[Mapping[str, LowRank]] = ()
+
+    def pack_adapter(self, terms: Mapping[str, LowRank]) -> dict[str, LowRank]:
+        return {name: LowRank(*(it.to(self.device, self.dtype) for it in term)) for name, term in terms.items()}
+
+    def use_adapters(self, adapters: Sequence[Mapping[str, LowRank]]) -> bool:
+        self._adapters = adapters
+        return False
 
     def embedding(self, name: str, weights: WeightStore) -> Callable[[Tensor], Tensor]:
         return partial(rows_of, self._matrix(name, weights))
@@ -72,7 +81,19 @@ class TorchKernels(EagerKernels):
 
     def _linear(self, op: Linear, weights: WeightStore, dtype: torch.dtype) -> Launch:
         matrix = self._matrix(op.weight, weights)
-        return lambda context: _linear(context.buffers[op.input], matrix, op.activation, op.gated)
+
+        def launch(context: ForwardContext) -> Tensor:
+            sums = _sums(x := context.buffers[op.input], matrix)
+            if context.adapters is not None:
+                self._add_terms(op.weight, x, context.adapters, sums)
+            return _activated(sums, op.activation, op.gated)
+
+        return launch
+
+    def _add_terms(self, name: str, x: Tensor, adapters: Tensor, sums: Tensor) -> None:
+        for number, adapter in enumerate(self._adapters):
+            if term := adapter.get(name):
+                sums[adapters == number] += x[adapters == number] @ term.down.float().T @ term.up.float().T
 
     def _attention(self, op: Attention, weights: WeightStore, layer: int) -> Launch:
         spec, norms = op.spec, op.head_norms
@@ -119,7 +140,10 @@ class TorchKernels(EagerKernels):
             out = x.new_zeros(len(x), op.slots, matrices[0].shape[0] // (1 + op.gated))
             for number in map(int, chosen[chosen >= 0].unique()):
                 mine = (chosen == number).expand(len(x), -1)
-                out[mine] = _linear(x[mine], matrices[number], op.activation, op.gated)
+                sums = _sums(x[mine], matrices[number])
+                if context.adapters is not None:
+                    self._add_terms(op.weights[number], x[mine], context.adapters[:, None].expand_as(mine)[mine], sums)
+                out[mine] = _activated(sums, op.activation, op.gated)
             return out.flatten(1)
 
         return launch
@@ -193,10 +217,11 @@ def _product(x: Tensor, matrix: Weight) -> Tensor:
     return torch.cat([functional.linear(x, part) for part in parts], dim=-1)
 
 
-def _linear(x: Tensor, matrix: Weight, activation: Activation | None, gated: bool) -> Tensor:
-    out = _product(x, matrix)
-    if matrix.bias is not None:
-        out += matrix.bias
+def _sums(x: Tensor, matrix: Weight) -> Tensor:
+    return _product(x, matrix) if matrix.bias is None else _product(x, matrix) + matrix.bias
+
+
+def _activated(out: Tensor, activation: Activation | None, gated: bool) -> Tensor:
     if not activation:
         return out
     if not gated:

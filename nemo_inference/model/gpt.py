@@ -9,6 +9,7 @@ from nemo_inference.checkpoints.checkpoint import Checkpoint
 from nemo_inference.kernels.interface import Batch, Kernels
 from nemo_inference.kernels.ops import Linear
 from nemo_inference.kernels.weights import WeightStore
+from nemo_inference.model.adapters import HeldAdapters
 from nemo_inference.model.layers import Embedding, OutputLayer
 from nemo_inference.model.lowering import lower_layers
 from nemo_inference.model.shard import Shard
@@ -44,6 +45,7 @@ class Model:
         if output_layer:
             self.gpt.output_layer = output_layer
         self.gpt.eval()
+        self.adapters = HeldAdapters(shard, kernels)
         matrices = (op for op in program.ops if isinstance(op, Linear) and not op.precise)
         self.weight_size = max(weights.itemsize(op.weight) for op in matrices)
 
@@ -55,6 +57,8 @@ class Model:
         The first may take `images`: the indices of some tokens, and embeddings to use in place of theirs."""
         if not self.is_first:
             self.gpt.set_input_tensor(hidden)
+        if self.is_last:
+            self.gpt.output_layer.batches[:] = [] if batch.adapters is None else [batch]
         embedded = None
         if images:
             embedded = self.gpt.embedding(batch.tokens, batch.positions).index_copy_(0, *images)

@@ -59,8 +59,12 @@ class OutputLayer(nn.Module):
     def __init__(self, shard: Shard, kernels: Kernels, weights: WeightStore, tp_group: TensorParallelGroup) -> None:
         super().__init__()
         self._program = kernels.compile(lower_output_layer(shard.architecture), weights, tp_group)
+        self.batches: list[Batch] = []  # holds the step's, if it has adapters; Megatron passes none on to this layer
         self._gather = partial(tp_group.gather, vocab_size=shard.whole.vocab_size)
 
     def forward(self, hidden_states: Tensor, **_: object) -> tuple[Tensor, None]:
-        logits = self._gather(self._program(hidden_states, None))
+        batch = self.batches.pop() if self.batches else None
+        if batch and batch.adapters is not None:
+            batch = batch._replace(adapters=batch.adapters[batch.wanted])
+        logits = self._gather(self._program(hidden_states, batch))
         return logits[:, None], None  # Megatron's [sequence, batch, vocabulary]

@@ -43,10 +43,26 @@ class Shard:
                 return Parameters(plain(weight).repeat(int(count)), None if bias is None else bias.repeat(int(count)))
             case module, View.KEYS | View.VALUES as kind, head:
                 whole, mine = self._slots[module + ".weight"]
-                rows = whole.rows_of(kind == View.VALUES)[self.rank * mine.groups + int(head)]
-                matrix = self._tensors[whole.name].read(rows)
+                matrix = self._tensors[whole.name].read(self._head_rows(whole, mine, kind, head))
                 return Parameters(plain(matrix).T if kind == View.KEYS else matrix)
         return self._module(name)
+
+    def part(self, name: str) -> tuple[list[slice], slice, int]:
+        """Of a matrix or a view of one: the whole's rows and columns that `read` takes, and the rows of zeros after."""
+        module, *view = name.split(":")
+        whole, mine = self._slots[module + ".weight"]
+        if view:
+            return [self._head_rows(whole, mine, *view)], ALL, 0
+        runs = self._rows(whole, mine)
+        return runs, self._columns(whole, mine), mine.shape[0] - sum(len(range(whole.shape[0])[it]) for it in runs)
+
+    def _head_rows(self, whole: Slot, mine: Slot, kind: str, head: str) -> slice:
+        return whole.rows_of(kind == View.VALUES)[self.rank * mine.groups + int(head)]
+
+    def _columns(self, whole: Slot, mine: Slot) -> slice:
+        if whole.columns == mine.columns:
+            return ALL
+        return slice(self.rank * mine.columns[0], (self.rank + 1) * mine.columns[0])
 
     def _module(self, module: str) -> Parameters:
         """Where ranks split a matrix's columns, only rank 0 gets its bias, so that their sum holds it once."""
@@ -58,9 +74,7 @@ class Shard:
         )
 
     def _read(self, whole: Slot, mine: Slot) -> Tensor | Quantized:
-        columns = ALL
-        if whole.columns != mine.columns:
-            columns = slice(self.rank * mine.columns[0], (self.rank + 1) * mine.columns[0])
+        columns = self._columns(whole, mine)
         tensor = concatenate([self._tensors[whole.name].read(rows, columns) for rows in self._rows(whole, mine)])
         missing = mine.shape[0] - len(tensor)  # the end of a vocabulary that the ranks do not divide
         return pad_rows(tensor, missing) if missing else tensor

@@ -2,7 +2,7 @@
 
 import atexit
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
 from typing import Any, Self
@@ -12,6 +12,8 @@ from pydantic_core import PydanticSerializationError, from_json, to_json
 
 from nemo_inference.cluster import launcher, parent_watchdog
 from nemo_inference.errors import InvalidRequestError, as_value_errors
+from nemo_inference.frontend.adapters import load_adapter, unload_adapter
+from nemo_inference.frontend.frontend import Frontend
 from nemo_inference.frontend.model import LoadedModel
 from nemo_inference.frontend.startup import template_text
 from nemo_inference.offline.prompts import check_defaults, to_line, to_request, with_defaults
@@ -76,6 +78,20 @@ class Generator:
         requests = [with_defaults(_request(n, prompt, chat), fields) for n, prompt in enumerate(prompts)]
         return _lines(opened[1].answers(requests, new_seed() if seed is None else seed))
 
+    def load_lora_adapter(self, name: str, path: str | os.PathLike[str]) -> None:
+        """Load a LoRA adapter from disk. A prompt or a call then chooses it with the field `model`."""
+        with as_value_errors():
+            load_adapter(self._frontend(), name, os.fspath(path))
+
+    def unload_lora_adapter(self, name: str) -> None:
+        with as_value_errors():
+            unload_adapter(self._frontend(), name)
+
+    def _frontend(self) -> Frontend:
+        if not self._open:
+            raise ValueError("the generator is closed")
+        return self._open[0].frontend
+
     def close(self) -> None:
         """Stop the engine and the other ranks, and let the model's memory go."""
         opened, self._open = self._open, None
@@ -95,6 +111,10 @@ class Generator:
 def _settings(model: str, options: dict[str, Any]) -> Settings:
     if unknown := sorted(options.keys() - _OPTIONS):
         raise TypeError(f"Generator has no option {unknown[0]}; it has {', '.join(sorted(_OPTIONS))}")
+    if isinstance(adapters := options.get("lora"), Mapping):
+        if any("=" in name for name in adapters):
+            raise ValueError("--lora: a name cannot hold =")
+        options = options | {"lora": [f"{name}={os.fspath(path)}" for name, path in adapters.items()]}
     settings = TypeAdapter(Settings).validate_python({"model": model, **options})
     return replace(settings, chat_template=template_text(settings.chat_template))
 

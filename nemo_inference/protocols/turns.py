@@ -85,6 +85,7 @@ class SamplingOptions(TemplateOptions):
             min_tokens=self.min_tokens,
             sampling=Sampling(top_k=max(0, self.top_k), **{name: getattr(self, name) for name in _SAMPLING_FIELDS}),
             unset=DEFAULTABLE - self.model_fields_set - (set() if max_tokens is None else {"max_tokens"}),
+            model=self.model,
             seed=self.seed,
             ignore_eos=self.ignore_eos,
         )

@@ -11,12 +11,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from nemo_inference.kernels.interface import Batch
+from nemo_inference.kernels.interface import NO_ADAPTER, Batch
 from nemo_inference.query import Ticket
 from nemo_inference.runner.transfer import Arrays
 from nemo_inference.step import Step
 
-_HEADER = 5
+_HEADER = 6
 EMBEDDINGS, EMBEDDED_AT, AWAITED = "embeddings", "embedded_at", "awaited"  # names in a rank's message
 
 
@@ -29,9 +29,11 @@ class RowInputs(NamedTuple):
     tokens: Sequence[int]  # from `start` on; one that is still being sampled is 0
     blocks: Sequence[int]
     state: Sequence[int] = ()  # `StateSlots`, if the model has recurrent layers
+    adapter: int = NO_ADAPTER
 
 
-def row_inputs(step: Step) -> list[RowInputs]:
+def row_inputs(step: Step, adapters: Mapping[str, int] | None = None) -> list[RowInputs]:
+    """`adapters` has the number of each id. Without it, every row runs on the base model."""
     return [
         RowInputs(
             r.ticket.id,
@@ -40,6 +42,7 @@ def row_inputs(step: Step) -> list[RowInputs]:
             [*r.tokens[r.start : r.stop]] + [0] * r.awaits_token,
             r.blocks,
             r.state or (),
+            adapters[r.query.adapter] if adapters is not None and r.query.adapter else NO_ADAPTER,
         )
         for r in step
     ]
@@ -57,16 +60,19 @@ def pack(step: Sequence[RowInputs]) -> NDArray[np.int32]:
         blocks.frombytes(bytes(blocks.itemsize * (width - len(row.blocks))))
         wanted.extend(range(len(tokens) - row.logits, len(tokens)))
         states.extend(row.state)
-    header = array("i", [len(tokens), len(step), width, len(wanted), len(states)])
-    return np.frombuffer(header + tokens + positions + starts + blocks + wanted + states, np.int32)
+    has_adapters = any(row.adapter != NO_ADAPTER for row in step)
+    adapters = array("i", [row.adapter for row in step for _ in row.tokens] if has_adapters else ())
+    header = array("i", [len(tokens), len(step), width, len(wanted), len(states), len(adapters)])
+    return np.frombuffer(header + tokens + positions + starts + blocks + wanted + states + adapters, np.int32)
 
 
 def unpack(message: NDArray[np.int32], sent: Tensor) -> Batch:
     """`sent` is the copy of `message` on the device."""
-    count, rows, width, logits, slots = message[:_HEADER].tolist()
-    sizes = _HEADER, count, count, rows + 1, rows * width, logits, slots
-    _, tokens, positions, starts, blocks, wanted, states = sent.split(list(sizes))
-    return Batch(tokens, positions, starts, blocks.view(rows, width), wanted, states.view(rows, -1) if slots else None)
+    count, rows, width, logits, slots, adapted = message[:_HEADER].tolist()
+    sizes = _HEADER, count, count, rows + 1, rows * width, logits, slots, adapted
+    _, tokens, positions, starts, blocks, wanted, states, adapters = sent.split(list(sizes))
+    optional = states.view(rows, -1) if slots else None, adapters if adapted else None
+    return Batch(tokens, positions, starts, blocks.view(rows, width), wanted, *optional)
 
 
 def to_batch(step: Step, device: torch.device) -> Batch:
@@ -107,18 +113,18 @@ class DeltaCodec:
 
     def encode(self, step: Sequence[RowInputs]) -> NDArray[np.int32]:
         message = array("i")
-        for id, start, logits, tokens, blocks, state in step:
+        for id, start, logits, tokens, blocks, state, adapter in step:
             known = self._blocks[id]
             kept = len(known) if blocks[: len(known)] == known else 0
             known[kept:] = new = blocks[kept:]
-            message.extend((id, start, logits, len(tokens), kept, len(new), len(state), *state, *tokens, *new))
+            message.extend((id, start, logits, adapter, len(tokens), kept, len(new), len(state), *state, *tokens, *new))
         return np.frombuffer(message, np.int32)
 
     def decode(self, message: NDArray[np.int32]) -> list[RowInputs]:
         numbers, step = iter(message.tolist()), []
         for id in numbers:
-            start, logits, count, kept, new, slots = islice(numbers, 6)
+            start, logits, adapter, count, kept, new, slots = islice(numbers, 7)
             state = tuple(islice(numbers, slots))
-            step.append(RowInputs(id, start, logits, list(islice(numbers, count)), self._blocks[id], state))
+            step.append(RowInputs(id, start, logits, list(islice(numbers, count)), self._blocks[id], state, adapter))
             self._blocks[id][kept:] = islice(numbers, new)
         return step

@@ -48,6 +48,10 @@ class Replica:
         self._codec = DeltaCodec()
         self._in_flight: deque[_InFlightStep] = deque()
 
+    @property
+    def adapters(self) -> dict[str, int]:
+        return self._stage.model.adapters.numbers
+
     def submit(self, step: Step) -> None:
         if self._stage.graph_runner:  # on a GPU, only a row of one token has its keys shared among many programs
             step = [part for row in step for part in row.expand_drafts()]
@@ -72,7 +76,7 @@ class Replica:
     @torch.inference_mode()
     def _send(self, step: Step, to_sample: _InFlightStep | None) -> None:
         """Start `step` on the ranks, and the sampling of `to_sample`, which is that step or the one before."""
-        rows, metadata = row_inputs(step), None
+        rows, metadata = row_inputs(step, self.adapters), None
         if to_sample:
             sampler = Sampler(to_sample.step, self._vocab_size)
             metadata = sampler.metadata.arrays()

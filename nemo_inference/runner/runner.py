@@ -6,12 +6,15 @@ import logging
 import torch
 
 from nemo_inference import __version__
+from nemo_inference.adapter import OWN_ADAPTER, LoadAdapter, UnloadAdapter, adapter_name, named_adapters
+from nemo_inference.checkpoints.adapters.formats import checksum, open_adapter
 from nemo_inference.checkpoints.checkpoint import Checkpoint
 from nemo_inference.checkpoints.fingerprint import weights_fingerprint
 from nemo_inference.checkpoints.quantization import WeightSizes, check_layout, quantize
 from nemo_inference.kernels.choice import Backend
 from nemo_inference.kernels.interface import Kernels
 from nemo_inference.model.cache_groups import cache_groups
+from nemo_inference.runner.adapters import AdapterLoader
 from nemo_inference.runner.batch import DeltaCodec
 from nemo_inference.runner.commands import COMMAND, RankCommands
 from nemo_inference.runner.draft_choice import open_draft
@@ -36,6 +39,9 @@ class ModelRunner:
             log.warning("the model is stored as %s, so --quantize %s %s", stored, settings.quantize, effect)
         if settings.draft_model and layout.data > 1:  # `serve` makes each replica a job of its own
             raise StartupError("--draft-model goes with --data-parallel only in `serve`")
+        sources = ({OWN_ADAPTER: checkpoint.adapter} if checkpoint.adapter else {}) | named_adapters(settings)
+        adapters = {id: open_adapter(it.path, checkpoint, it.revision) for id, it in sources.items()}
+        self.adapter_checksums = {adapter_name(id): checksum(it) for id, it in adapters.items()}
         backend = backend or Backend(settings, checkpoint.dtype)
         self.warning = backend.warning
         if self.warning:
@@ -46,13 +52,15 @@ class ModelRunner:
             kernels = backend.kernels(ranks.device, ranks.threads)
             draft = open_draft(settings, checkpoint, backend, ranks)
             if ranks.size > 1:
-                ranks.connect(rank_facts(checkpoint, settings, kernels))
+                ranks.connect(rank_facts(checkpoint, settings, kernels) | {"the adapters": str(self.adapter_checksums)})
             threads = max(1, ranks.threads // torch.get_num_threads())  # of our own, each with all of torch's
             rounded = quantize(checkpoint, settings.quantize, ranks.device, threads)
             self.weight_sizes = WeightSizes(rounded)
             self.stage, cache = load_stage(rounded, settings, kernels, ranks, step_tokens, draft)
+            (loader := AdapterLoader(checkpoint, self.stage)).start(adapters)
             ranks.barrier()
         self.commands = RankCommands(ranks)
+        self.commands.handlers |= {LoadAdapter: loader.load, UnloadAdapter: loader.unload}
         self.replicas = [Replica(n, ranks, self.stage, step_tokens, cache, self.commands) for n in range(layout.data)]
         self._codec = DeltaCodec()
         log.info(

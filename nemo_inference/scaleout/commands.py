@@ -22,7 +22,7 @@ class JobCommander(Commander):
     def __init__(self, buffer: BatchBuffer, members: Members, settings: Settings) -> None:
         super().__init__(buffer, 0)
         self._members = members
-        paths = [settings.model, *(entry.partition("=")[2] for entry in getattr(settings, "lora", ()))]
+        paths = [settings.model, *(entry.partition("=")[2] for entry in settings.lora)]
         self._first_files = {path: _stamps(path) for path in paths}
         self._model_path = settings.model
         self._files: dict[bytes, _FileStamps] = {}  # as they were when each command of the history read them

@@ -4,12 +4,14 @@ from flask import Blueprint, Response
 
 from nemo_inference.frontend.frontend import Frontend
 from nemo_inference.server.access import ADMIN
+from nemo_inference.server.adapter_routes import adapter_routes
 from nemo_inference.server.wire import reply
 
 
 def admin_routes(frontend: Frontend) -> Blueprint:
     """Another blueprint is guarded in the same way once it is registered on this one."""
     routes = Blueprint(ADMIN, __name__)
+    routes.register_blueprint(adapter_routes(frontend))
 
     @routes.get("/get_weight_version")
     def weight_version() -> Response:

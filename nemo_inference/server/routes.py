@@ -67,16 +67,18 @@ def openai_routes(frontend: Frontend) -> Blueprint:
         "input_modalities": ["text", "image"] if frontend.prompts.images else ["text"],
     }
 
+    def adapter_card(name: str) -> dict[str, Any]:
+        return card | {"id": name, "parent": frontend.name}
+
     @routes.get("/v1/models")
     def models() -> Response:
-        """List the served model."""
-        return reply({"object": "list", "data": [card]})
+        """List the served model, and then its LoRA adapters."""
+        return reply({"object": "list", "data": [card, *map(adapter_card, frontend.adapters)]})
 
     @routes.get("/v1/models/<anything:model>")
     def model(model: str) -> Response:
-        """Describe the served model."""
-        frontend.check_name(model)
-        return reply(card)
+        """Describe the served model, or one of its adapters."""
+        return reply(card if frontend.check_name(model) == frontend.own_adapter else adapter_card(model))
 
     @routes.post("/v1/completions")
     @takes(schemas.NemoCompletionBody if frontend.for_nemo_clients else schemas.CompletionBody)

@@ -77,4 +77,4 @@ def test_deltas_rebuild_every_step_through_growth_preemption_and_reused_ids(seed
 def test_a_decoding_row_s_delta_does_not_grow_with_its_length():
     codec, blocks = DeltaCodec(), list(range(1000))
     codec.encode([RowInputs(0, 0, 1, [1] * 31_990, blocks)])
-    assert len(codec.encode([RowInputs(0, 31_990, 1, [1], blocks)])) == 8
+    assert len(codec.encode([RowInputs(0, 31_990, 1, [1], blocks)])) == 9

@@ -3,7 +3,7 @@ Prints each kernel's name, its shared memory, and the bytes of registers that a 
 
 Arguments: the compute capability, the processors, the bytes of shared memory, and then for each model
 SHAPE:RANKS:STEPS. STEPS is "all", one size of step, or "one-tile" for all sizes with one tile shape.
-A further :FORM names one of `FORMS`, in which the matrices are then quantised.
+A further :FORM names one of `FORMS`, in which the matrices are then quantised. With "lora", each has an adapter.
 """
 
 import json
@@ -28,6 +28,7 @@ from nemo_inference.model.lowering import lower_layers, lower_output_layer
 from nemo_inference.model.shard import Shard
 from nemo_inference.model.tensor_parallel import TensorParallelGroup
 from nemo_inference.runner.cuda_graphs import padded_sizes
+from nemo_inference.storage.low_rank import LowRank
 from tests.support.large_shapes import META, meta_checkpoint
 
 COMPILED = {}
@@ -61,7 +62,13 @@ def empty(*size, dtype=torch.float32):
     return torch.empty(size, dtype=dtype, device=META)
 
 
+def term_for(shard, name):
+    outputs, inputs = shard.read(name).weight.shape
+    return LowRank(empty(48, inputs), empty(outputs, 48))
+
+
 def compile_model(gpu, name, ranks, steps, form=None):
+    adapted, form = form == "lora", None if form == "lora" else form
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
     shard, group = Shard(meta_checkpoint(name, 2, form), 0, ranks), TensorParallelGroup(dist.group.WORLD)
     kernels = TritonKernels(torch.bfloat16, META, replace(gpu, one_tile_shape=steps == "one-tile"))
@@ -78,6 +85,11 @@ def compile_model(gpu, name, ranks, steps, form=None):
         )
         head(layers(empty(tokens, shard.whole.hidden_size), batch), None)
     kernels.embedding(WORDS, WeightStore(shard.read))(batch.tokens)
+    if adapted:
+        kernels.use_adapters([kernels.pack_adapter({name: term_for(shard, name) for name in kernels.matrices})])
+        adapters = empty(tokens, dtype=torch.int32)
+        hidden = layers(empty(tokens, shard.whole.hidden_size), batch._replace(adapters=adapters))
+        head(hidden, batch._replace(adapters=adapters[:rows]))
     kernels.sample(kernels.log_softmax(empty(4, shard.whole.vocab_size)), empty(4, 5, dtype=torch.float64))
     dist.destroy_process_group()
 

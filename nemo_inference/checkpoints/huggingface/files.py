@@ -69,6 +69,10 @@ def entries(folder: Path) -> Iterator[Entry]:
         yield from (_pickled if name == PICKLE_FILE else _safetensors)(path)
 
 
+def file_entries(path: Path) -> Iterator[Entry]:
+    return (_safetensors if path.suffix == ".safetensors" else _pickled)(path)
+
+
 def _safetensors(path: Path) -> Iterator[Entry]:
     try:
         with safe_open(path, "pt") as file:

@@ -12,7 +12,7 @@ from huggingface_hub.errors import GatedRepoError, RevisionNotFoundError
 from huggingface_hub.utils import tqdm
 
 from nemo_inference.checkpoints.huggingface.files import PICKLE_FILE, SAFETENSORS_FILE, weights_file
-from nemo_inference.errors import StartupError
+from nemo_inference.errors import IsAdapterError, StartupError
 from nemo_inference.storage.files import Folder, one_line
 
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
@@ -91,7 +91,7 @@ def weights_folder(name: str, small: Path, revision: str | None = None) -> Path:
 def refuse_other_kinds(name: str, files: Collection[str]) -> None:
     """For a folder or a repository in which no model was found."""
     if "adapter_config.json" in files:
-        raise StartupError(f"{name} holds an adapter, not a model; merge the adapter into its base model first")
+        raise IsAdapterError(f"{name} holds an adapter, not a model; merge the adapter into its base model first")
     if gguf := sorted(file for file in files if file.endswith(".gguf")):
         raise StartupError(f"{name} holds GGUF files; name one, as in {name.rstrip('/')}/{gguf[0]}")
 

@@ -76,6 +76,7 @@ def open_checkpoint(
         rope=rope,
         format=f"Hugging Face {config.model_type}, {files}",
         vision=vision,
+        family=family,
         generation_config=sampling_defaults(generation),
         quantization=scheme.name,
     )

@@ -7,7 +7,7 @@ from typing import Any
 from nemo_inference.checkpoints.nemo import distributed, fiddle
 from nemo_inference.checkpoints.nemo.mcore import nemo_keys, short_name, target
 from nemo_inference.checkpoints.nemo.saved import Saved
-from nemo_inference.errors import StartupError
+from nemo_inference.errors import IsAdapterError, StartupError
 from nemo_inference.storage.documents import read_yaml
 from nemo_inference.storage.files import Tree, require
 
@@ -45,7 +45,7 @@ def _refuse_unknown_code(model: dict[str, Any]) -> None:
             families = _FAMILIES.replace("|", ", ") + ", Mamba, NemotronH"
             raise StartupError(f"the NeMo 2 class {name[:200]!r} is not supported; these families are: {families}")
     if model.get("model_transform"):
-        raise StartupError("the model_transform (peft) is not supported; merge the adapter into its base model first")
+        raise IsAdapterError("the model_transform (peft) is not supported; merge the adapter into its base model first")
 
 
 def _tokenizer(node: Any) -> dict[str, Any]:

@@ -43,7 +43,7 @@ def read_weights(files: list[list[Span]], shape: Architecture) -> SavedWeights:
         raise StartupError(f"the config's num_layers, {shape.num_layers}, cannot be split into {len(files)} stages")
     found: list[tuple[str, ChunkedTensor]] = []
     for stage, spans in enumerate(files):
-        states = (translated(_state(span), span, stage * per_stage) for span in spans)
+        states = (translated(read_state(span), span, stage * per_stage) for span in spans)
         tensors = join_ranks([by_name(separated(state, shape)) for state in states], spans, shape)
         is_copied = shape.tied_embeddings and 0 < stage == len(files) - 1
         found += [(name, tensor) for name, tensor in tensors.items() if not (is_copied and name in _TIED_COPIES)]
@@ -52,7 +52,7 @@ def read_weights(files: list[list[Span]], shape: Architecture) -> SavedWeights:
     return SavedWeights(by_name(found), format, "model." + "language_model." * is_legacy, per_stage)
 
 
-def _state(span: Span) -> dict[str, object]:
+def read_state(span: Span) -> dict[str, object]:
     saved = load_torch(span)
     if isinstance(saved, dict):
         saved = saved.get("state_dict", saved)

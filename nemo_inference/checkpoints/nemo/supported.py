@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from nemo_inference.errors import StartupError
+from nemo_inference.errors import IsAdapterError, StartupError
 
 WHOLE_TE_LAYER = "megatron_gpt_full_te_layer_autocast"
 
@@ -90,7 +90,7 @@ def refuse_what_we_lack(values: Mapping[str, Any], is_mcore: bool, has_experts: 
             raise StartupError(f"the config's {key}: {shown(values[key])} is not supported{model}")
     peft = values.get("peft")
     if peft and not (isinstance(peft, dict) and peft.get("peft_scheme", "?") in (None, "none")):
-        raise StartupError("the config's peft is not supported; merge the adapter into its base model first")
+        raise IsAdapterError("the config's peft is not supported; merge the adapter into its base model first")
 
 
 def shown(value: object) -> str:

@@ -1,8 +1,8 @@
 """The C++ kernels behind the common interface. A program is one native call."""
 
 from collections import Counter
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
 from types import ModuleType
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from nemo_inference.architecture import NormSpec
+from nemo_inference.kernels.cpu.adapters import PackedAdapter, Panel, activation_matrix, pack_term
 from nemo_inference.kernels.cpu.packing import Packer, lazy_words
 from nemo_inference.kernels.fusion import fuse_norms, fuse_residuals
 from nemo_inference.kernels.interface import Batch, Collectives, Compiled, Kernels
@@ -33,6 +34,7 @@ from nemo_inference.kernels.ops import (
 )
 from nemo_inference.kernels.recurrent_weights import RecurrentWeights
 from nemo_inference.kernels.weights import WeightStore
+from nemo_inference.storage.low_rank import LowRank
 
 
 class CpuKernels(Kernels):
@@ -46,12 +48,16 @@ class CpuKernels(Kernels):
         self._packer = Packer(native, path, dtype, self._machine)
         self._precise_packer = Packer(native, path, torch.float32, self._machine)
         self._group_words, self._groups, self._state_floats = Counter[int](), 1, 0
+        self._products: list[tuple[Any, int, Linear | GroupedLinear]] = []  # each with its program and place there
 
     def compile(self, program: Program, weights: WeightStore, tp_group: Collectives) -> Compiled:
         program = fuse_norms(fuse_residuals(program))
         numbers = {program.input: 0}  # the native code numbers the buffers
         native = self._native.Program(self._machine)
-        for op in program.ops:
+        for index, op in enumerate(program.ops):
+            if isinstance(op, Linear | GroupedLinear):
+                self.matrices |= dict.fromkeys(op.weights, op)
+                self._products.append((native, index, op))
             numbers.setdefault(op.output, len(numbers))
             self._append(native, op, numbers, weights, tp_group)
         output = numbers[program.output]
@@ -61,6 +67,27 @@ class CpuKernels(Kernels):
             return torch.from_numpy(native.run(input.numpy(), output, step))
 
         return run
+
+    def pack_adapter(self, terms: Mapping[str, LowRank]) -> PackedAdapter:
+        packer = Packer(
+            self._native, self.name, self.dtype, self._machine
+        )  # its own memory, which goes when the adapter does
+        panel = Panel(*self._machine.panel)
+        return {name: pack_term(term, self.matrices[name].gated, packer, panel) for name, term in terms.items()}
+
+    def use_adapters(self, adapters: Sequence[PackedAdapter]) -> bool:
+        identity = cache(
+            partial(activation_matrix, Packer(self._native, self.name, torch.float32), Panel(*self._machine.panel))
+        )
+        for native, index, op in self._products:
+            blocks = [
+                (adapter, weight, number, *block)
+                for adapter, packed in enumerate(adapters)
+                for weight, name in enumerate(op.weights)
+                for number, block in enumerate(packed.get(name, ()))
+            ]
+            native.adapt(index, blocks, identity(op.activation, op.gated) if blocks and op.activation else None)
+        return False
 
     def embedding(self, name: str, weights: WeightStore) -> Callable[[Tensor], Tensor]:
         table = self._packer.matrix(weights.load(name, self._packer.pack))

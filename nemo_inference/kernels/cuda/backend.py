@@ -1,6 +1,6 @@
 """The Triton kernels behind the common interface. No call waits for the GPU, so a graph can capture a step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -9,7 +9,7 @@ import triton
 from torch import Tensor
 
 from nemo_inference.architecture import RotarySpec
-from nemo_inference.kernels.cuda import experts, pointwise, quantized, sampling
+from nemo_inference.kernels.cuda import adapters, experts, pointwise, quantized, sampling
 from nemo_inference.kernels.cuda.attention import AttentionKernel
 from nemo_inference.kernels.cuda.gpu import Gpu
 from nemo_inference.kernels.cuda.matmul import Matrix, multiply
@@ -38,6 +38,7 @@ from nemo_inference.kernels.ops import (
 from nemo_inference.kernels.recurrent_weights import RecurrentWeights
 from nemo_inference.kernels.weights import Parameters, Weight, WeightStore, dense
 from nemo_inference.step import BLOCK_TOKENS
+from nemo_inference.storage.low_rank import LowRank
 from nemo_inference.storage.quantized import Quantized
 
 
@@ -52,6 +53,7 @@ class TritonKernels(EagerKernels):
         self.gpu = gpu
         # By spec and context length: cosines and sines, [positions, 2, pairs]. They are made with the cache.
         self._rotary_tables: dict[tuple[RotarySpec, int], Tensor] = {}
+        self._terms: dict[tuple[str, ...], adapters.TermTable] = {}  # by an op's weights
 
     @property
     def compiler(self) -> str:
@@ -62,6 +64,14 @@ class TritonKernels(EagerKernels):
 
     def compile(self, program: Program, weights: WeightStore, tp_group: Collectives) -> EagerProgram:
         return super().compile(fuse_all_reduces(fuse_residuals(program)), weights, tp_group)
+
+    def pack_adapter(self, terms: Mapping[str, LowRank]) -> dict[str, LowRank]:
+        return {it: adapters.pack(terms[it], self.matrices[it].gated, self.device, self.dtype) for it in terms}
+
+    def use_adapters(self, packed: Sequence[Mapping[str, LowRank]]) -> bool:
+        old, adapted = self._terms, {self.matrices[name].weights for adapter in packed for name in adapter}
+        self._terms = {names: adapters.TermTable.of(names, packed, old.get(names)) for names in adapted}
+        return adapted != old.keys() or any(self._terms[it].entries is not old[it].entries for it in adapted)
 
     @property
     def block_bytes(self) -> int:
@@ -137,10 +147,27 @@ class TritonKernels(EagerKernels):
         def launch(context: ForwardContext) -> Tensor:
             x = context.buffers[op.input].to(self.dtype)
             out = context.buffers[op.output] if op.accumulate else x.new_empty(len(x), outputs, dtype=dtype)
-            self._multiply(matrix, x, out)
-            return out
+            return self._product(op, context, matrix, x, out, self._multiply)
 
         return launch
+
+    def _product(
+        self,
+        op: Linear | GroupedLinear,
+        context: ForwardContext,
+        matrix: Matrix,
+        x: Tensor,
+        out: Tensor,
+        multiply: Callable[[Matrix, Tensor, Tensor], None],
+    ) -> Tensor:
+        """With adapters, the matrix gives only its sums, and their kernels do the rest."""
+        if context.adapters is None or not (table := self._terms.get(op.weights)):
+            multiply(matrix, x, out)
+        else:
+            sums = out.new_empty(len(out), out.shape[1] * (1 + op.gated), dtype=torch.float32)
+            multiply(matrix._replace(activation="none", gated=False, adds=False), x, sums)
+            table.add(self.gpu, op, context, x, sums, out)
+        return out
 
     def _attention(self, op: Attention, weights: WeightStore, layer: int) -> Launch:
         spec, head_norms = op.spec, self._head_norms(op, weights)
@@ -189,11 +216,12 @@ class TritonKernels(EagerKernels):
             x = context.buffers[op.input].to(self.dtype)
             if op.routes and op.routes not in context.derived:
                 context.derived[op.routes] = experts.group(self.gpu, context.buffers[op.routes], len(op.weights))
-            out = x.new_empty(len(x), outputs, dtype=dtype)
-            experts.multiply_grouped(
-                self.gpu, matrix, context.derived[op.routes] if op.routes else None, x, out, op.slots
-            )
-            return out
+            groups = context.derived[op.routes] if op.routes else None
+
+            def multiply(matrix: Matrix, x: Tensor, out: Tensor) -> None:
+                experts.multiply_grouped(self.gpu, matrix, groups, x, out, op.slots)
+
+            return self._product(op, context, matrix, x, x.new_empty(len(x), outputs, dtype=dtype), multiply)
 
         return launch
 

@@ -30,7 +30,7 @@ MAX_LOGPROBS = 1 << 22  # in one reply, alternatives included
 DONE = b"data: [DONE]\n\n"
 _REQUEST_FIELDS = (  # passed on as they are
     *("n", "min_tokens", "seed", "stop_token_ids", "ignore_eos", "end_strings", "skip_special_tokens", "bad_words"),
-    *("prompt_logprobs", "truncation_side", "cache_salt"),
+    *("prompt_logprobs", "truncation_side", "cache_salt", "model"),
 )
 _SAMPLING_FIELDS = "repetition_penalty", "frequency_penalty", "presence_penalty", "temperature", "top_p", "min_p"
 

@@ -142,8 +142,37 @@ void append_grouped_linear(OpList& program, int input, int output, const py::tup
   program.append(input, output, std::move(op));
 }
 
+// An adapter's number, the number of one of the op's matrices, the block's number, and its `TermBlock`.
+using HeldBlock = std::tuple<int, int, int, HeldMatrix, HeldMatrix, Integers>;
+
+void adapt(OpList& program, int index, const std::vector<HeldBlock>& blocks, const std::optional<HeldMatrix>& activation) {
+  if (blocks.empty()) return program.adapt(index, nullptr);
+  const Path& path = program.machine.path;
+  const std::vector<PackedMatrix> matrices = program.matrices(index);
+  const PackedMatrix& base = matrices[0];
+  const auto identity = activation ? std::optional(view(*activation, path)) : std::nullopt;
+  require(identity ? identity->inputs == path.panel_columns && identity->weights->gated == base.weights->gated
+                   : base.activation == Activation::kNone && !base.weights->gated,
+          "an activation is for another matrix");
+  auto terms = std::make_unique<Terms>(matrices.size(), identity);
+  if (activation) terms->owners.push_back(activation->weights);
+  for (auto& [adapter, weight, block, held_down, held_up, array] : blocks) {
+    const PackedMatrix down = view(held_down, path), up = view(held_up, path);
+    const std::vector<int> columns(array.data(), array.data() + array.size());
+    require(adapter >= 0 && weight >= 0 && weight < int(matrices.size()) && int(columns.size()) == up.outputs &&
+                down.outputs % up.inputs == 0 && down.outputs / up.inputs * down.inputs == base.inputs,
+            "a term is for another matrix");
+    for (int column : columns)
+      require(column >= 0 && column < (identity ? base.panels * path.panel_columns : base.outputs), "a term has no such output");
+    terms->add(adapter, weight, block, down, up, columns);
+    terms->owners.insert(terms->owners.end(), {held_down.weights, held_up.weights});
+  }
+  program.adapt(index, std::move(terms));
+}
+
 // The cache, [blocks][words]; its groups; the states, [slots][floats]; and the fields of a `Batch` after its tokens.
-using StepArrays = std::tuple<py::array, int, py::array, Integers, Integers, Integers, Integers, std::optional<Integers>>;
+using StepArrays = std::tuple<py::array, int, py::array, Integers, Integers, Integers, Integers, std::optional<Integers>,
+                              std::optional<Integers>>;
 
 void add_state_row(StepPlan& plan, const Integers& slots, int row, int begin, int end, int start, int count) {
   const StateRow added{begin, end - begin, slots.at(row, 0), slots.at(row, 1), slots.at(row, 2), slots.at(row, 3) - start};
@@ -153,13 +182,16 @@ void add_state_row(StepPlan& plan, const Integers& slots, int row, int begin, in
 }
 
 StepPlan make_plan(StepArrays& arrays) {
-  auto& [cache, groups, states, positions, starts, blocks, wanted, slots] = arrays;
+  auto& [cache, groups, states, positions, starts, blocks, wanted, slots, adapters] = arrays;
   require(Integers::check_(cache) && cache.ndim() == 2, "the cache has the wrong shape");
   StepPlan plan;
   plan.cache = static_cast<Word*>(cache.mutable_data()), plan.block_stride = cache.shape(1);
   require(Floats::check_(states) && states.ndim() == 2, "the states have the wrong shape");
   plan.groups = groups, plan.states = static_cast<float*>(states.mutable_data()), plan.slot_stride = states.shape(1);
   plan.wanted.assign(wanted.data(), wanted.data() + wanted.size());
+  if (adapters) plan.adapters.assign(adapters->data(), adapters->data() + adapters->size());
+  for (int token : plan.wanted)
+    if (token >= 0 && token < int(plan.adapters.size())) plan.wanted_adapters.push_back(plan.adapters[token]);
   for (int row = 0; row + 1 < starts.size(); ++row) {
     int begin = starts.at(row), end = starts.at(row + 1), start = positions.at(begin), length = start + end - begin;
     require(begin == int(plan.places.size()) && end > begin && start >= 0, "a row's tokens are out of order");
@@ -284,6 +316,7 @@ PYBIND11_MODULE(_native, m) {
           if (name == path->name) return std::make_unique<Machine>(*path, threads);
         throw py::value_error("no such path: " + name);
       }))
+      .def_property_readonly("panel", [](const Machine& self) { return std::pair{self.path.panel_columns, self.path.lanes}; })
       .def("pack", pack, "weights"_a, "layout"_a, "words"_a.noconvert(), "values"_a.noconvert(), "scales"_a, "offsets"_a,
            "row_scales"_a, "bias"_a, "order"_a)
       .def("linear", linear, "matrix"_a, "x"_a, "y"_a.noconvert())
@@ -295,7 +328,7 @@ PYBIND11_MODULE(_native, m) {
       .def("peak", [](Machine& self, const std::string& kind) { return self.peak(kStorages.at(kind)); },
            py::call_guard<py::gil_scoped_release>());
 
-  // Each method but `run` appends an op. A program keeps alive the weights that its ops point into.
+  // Each method but `adapt` and `run` appends an op. A program keeps alive the weights that its ops point into.
   py::class_<OpList>(m, "Program", py::module_local())
       .def(py::init<Machine&>(), py::keep_alive<1, 2>())
       .def("norm", [](OpList& self, int input, int output, const HeldNorm& norm) {
@@ -325,5 +358,6 @@ PYBIND11_MODULE(_native, m) {
       })
       .def("add", [](OpList& self, int input, int output) { self.append(input, output, AddOp{}); })
       .def("select", [](OpList& self, int input, int output) { self.append(input, output, SelectOp{}); })
+      .def("adapt", adapt)
       .def("run", run, "input"_a.noconvert(), "output"_a, "step"_a);
 }

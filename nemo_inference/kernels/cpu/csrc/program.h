@@ -3,13 +3,14 @@
 
 #include <array>
 #include <cmath>
+#include <deque>
 #include <functional>
 #include <map>
 #include <stdexcept>
 #include <type_traits>
 #include <variant>
 
-#include "machine.h"
+#include "adapters.h"
 
 namespace nemo {
 
@@ -32,6 +33,8 @@ class StepPlan {
   size_t block_stride = 0;
   std::vector<TokenPlace> places;
   std::vector<int32_t> wanted;
+  std::vector<int32_t> adapters, wanted_adapters;  // each token's or -1, if any has one
+  bool selected = false;                           // the buffers now hold only the wanted tokens
   int groups = 1;
   float* states = nullptr;
   size_t slot_stride = 0;
@@ -156,16 +159,27 @@ class OpList {
     constexpr bool in_place = std::is_same_v<Op, AllReduceOp> || std::is_same_v<Op, ScaleOp>;
     require((input == output) == in_place, "an all-reduce and a scale work in place, and no other op does");
     buffers_.resize(std::max<size_t>(buffers_.size(), output + 1));
-    ops_.push_back({input, output, std::move(op)});
+    ops_.push_back({input, output, std::move(op), nullptr});
   }
 
   // Buffer 0 is the caller's `input`.
   void run(Rows input, StepPlan& plan) {
     for (Buffer& buffer : buffers_) buffer.rows = {};
     buffers_[0].rows = input;
-    for (const Entry& entry : ops_)
+    for (const Entry& entry : ops_) {
+      terms_ = plan.adapters.empty() ? nullptr : entry.terms.get();
       std::visit([&](auto& op) { apply(op, buffers_[entry.input].rows, buffers_[entry.output], plan); }, entry.op);
+    }
   }
+
+  // The matrices of the product that was appended as op number `index`.
+  std::vector<PackedMatrix> matrices(int index) const {
+    if (auto* linear = std::get_if<LinearOp>(&ops_.at(index).op)) return {linear->matrix};
+    return std::get<GroupedLinearOp>(ops_[index].op).matrices;
+  }
+
+  // Replaces that product's terms, between two runs.
+  void adapt(int index, std::unique_ptr<Terms> terms) { ops_.at(index).terms = std::move(terms); }
 
   Buffer& buffer(int number) { return buffers_.at(number); }
 
@@ -174,6 +188,7 @@ class OpList {
     int input, output;
     std::variant<NormOp, LinearOp, AttentionOp, RecurrenceOp, GateOp, RouteOp, GroupedLinearOp, CombineOp, ScaleOp,
                  ConcatOp, AllReduceOp, AddOp, SelectOp> op;
+    std::unique_ptr<Terms> terms;
   };
 
   // Another buffer that an op reads beside its input `x`.
@@ -189,10 +204,33 @@ class OpList {
     machine.each_row(x.count, [&](int row) { machine.path.normalize(op.norm, x[row], x.width, y.rows[row]); });
   }
 
-  void apply(const LinearOp& op, Rows x, Buffer& y, StepPlan&) {
+  void apply(const LinearOp& op, Rows x, Buffer& y, StepPlan& plan) {
     require(x.width == op.matrix.inputs, "a matrix has the wrong width");
     float* out = op.accumulate ? y.existing(x.count, op.matrix.outputs) : y.renew(x.count, op.matrix.outputs);
-    machine.linear(op.matrix, op.norm, x.data, x.count, out, op.accumulate);
+    if (!terms_) return machine.linear(op.matrix, op.norm, x.data, x.count, out, op.accumulate);
+    if (op.norm.scale) apply(NormOp{op.norm, x.width}, x, normed_, plan), x = normed_.rows;
+    adapted({op.matrix}, x, 1, 1, [](int) { return 0; }, out, plan,
+            [&](auto& matrices, float* sums) { machine.linear(matrices[0], {}, x.data, x.count, sums, op.accumulate); });
+  }
+
+  // A product with `slots` slots for each token, and with `terms_`. `multiply(matrices, sums)` is the product without.
+  template <class Chosen, class Multiply>
+  void adapted(std::vector<PackedMatrix> matrices, Rows x, int slots, int slots_per_input, Chosen chosen, float* out,
+               const StepPlan& plan, Multiply multiply) {
+    const std::vector<int32_t>& adapters = plan.selected ? plan.wanted_adapters : plan.adapters;
+    require(int(adapters.size()) == x.count, "the adapters are for other tokens");
+    const int rows = x.count * slots, outputs = matrices[0].outputs, panels = matrices[0].panels;
+    const int width = terms_->activation ? panels * machine.path.panel_columns : outputs;
+    float* sums = terms_->activation ? sums_.reserve(size_t(rows) * width) : out;
+    {
+      std::deque<RawSums> raw;
+      for (PackedMatrix& matrix : matrices)
+        if (terms_->activation) matrix = raw.emplace_back(matrix, machine.path.panel_columns).matrix();
+      multiply(matrices, sums);
+    }
+    auto adapter = [&](int slot) { return adapters[slot / slots]; };
+    terms_->add_to(machine, rows, adapter, chosen, x.data, slots_per_input, sums, width, term_scratch_);
+    if (terms_->activation) terms_->activate(machine, sums, rows, panels, out, outputs, term_scratch_[0]);
   }
 
   void apply(const AttentionOp& op, Rows x, Buffer& y, StepPlan& plan) {
@@ -228,14 +266,16 @@ class OpList {
     machine.route(router, x.data, x.count, x.width, y.renew(x.count, 2 * router.top_k));
   }
 
-  void apply(const GroupedLinearOp& op, Rows x, Buffer& y, StepPlan&) {
+  void apply(const GroupedLinearOp& op, Rows x, Buffer& y, StepPlan& plan) {
     const PackedMatrix& matrix = op.matrices[0];
     require(x.width == matrix.inputs * (op.shares_input ? 1 : op.slots), "a matrix has the wrong width");
     const Rows routes = op.routes < 0 ? Rows{} : beside(x, op.routes, 2 * op.slots);
     auto chosen = [&](int slot) { return op.routes < 0 ? slot % op.slots : int(routes[slot / op.slots][slot % op.slots]); };
     for (int slot = 0; slot < x.count * op.slots; ++slot) require(chosen(slot) < int(op.matrices.size()), "no such matrix");
     float* out = y.renew(x.count, op.slots * matrix.outputs);
-    machine.grouped_linear(op.matrices, x.count * op.slots, chosen, x.data, op.shares_input ? op.slots : 1, out);
+    const int sharing = op.shares_input ? op.slots : 1;
+    auto multiply = [&](auto& matrices, float* sums) { machine.grouped_linear(matrices, x.count * op.slots, chosen, x.data, sharing, sums); };
+    terms_ ? adapted(op.matrices, x, op.slots, sharing, chosen, out, plan, multiply) : multiply(op.matrices, out);
   }
 
   void apply(const CombineOp& op, Rows x, Buffer& y, StepPlan&) {
@@ -277,6 +317,7 @@ class OpList {
 
   void apply(const SelectOp&, Rows x, Buffer& y, StepPlan& plan) {
     float* out = y.renew(plan.wanted.size(), x.width);
+    plan.selected = true;
     for (int token : plan.wanted) {
       require(token >= 0 && token < x.count, "a wanted token is outside the batch");
       out = std::copy_n(x[token], x.width, out);
@@ -285,6 +326,10 @@ class OpList {
 
   std::vector<Entry> ops_;
   std::vector<Buffer> buffers_;
+  const Terms* terms_ = nullptr;  // of the op that is running, if the step has adapters
+  Buffer normed_;
+  Scratch sums_;
+  std::array<Scratch, 3> term_scratch_;
 };
 
 }  // namespace nemo

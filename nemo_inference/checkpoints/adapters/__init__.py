@@ -1,0 +1,1 @@
+"""LoRA adapters, as peft and NeMo save them."""
