@@ -11,6 +11,7 @@ from nemo_inference.checkpoints.adapters.formats import checksum, open_adapter
 from nemo_inference.checkpoints.checkpoint import Checkpoint
 from nemo_inference.checkpoints.fingerprint import weights_fingerprint
 from nemo_inference.checkpoints.quantization import WeightSizes, check_layout, quantize
+from nemo_inference.errors import StartupError
 from nemo_inference.kernels.choice import Backend
 from nemo_inference.kernels.interface import Kernels
 from nemo_inference.model.cache_groups import cache_groups
