@@ -103,7 +103,8 @@ def _quantized(weight: Quantized) -> _Source:
         groups = torch.arange(0, inputs, size) // weight.group_size
         scales, offsets = scales[:, groups], None if offsets is None else offsets[:, groups]
     # A power of two that brings each row's largest scale near the top of float16's range.
-    row_scales = torch.ldexp(torch.ones(1), (scales.abs().amax(1, keepdim=True).frexp().exponent - 15).clamp(-60, 60))
+    exponents = (scales.abs().amax(1, keepdim=True).frexp().exponent - 15).clamp(-60, 60)
+    row_scales = torch.ldexp(torch.ones(exponents.shape), exponents)
     scales, offsets = scales / row_scales, None if offsets is None else offsets / row_scales
     if torch.equal((halves := scales.half()).float(), scales) and halves.isfinite().all():
         scales = halves

@@ -108,15 +108,20 @@ __attribute__((noinline)) void grouped_tile(const float* x, const Chunk chunk, W
     ahead.from = static_cast<const char*>(ahead.from) + steps * ahead.step;
     const float* scales = kScaled ? chunk.scales + (g >> shift) * kPanelColumns : nullptr;
     asm("" : "+r"(totals));  // they stay in memory: there is no register to keep them in
-    EACH_SUM {
-      Vec& sum = sums[r][v];
-      if constexpr (is_integer(format)) {
-        sum = __builtin_convertvector((Ints)sum, Vec);
-        sum = fma(kScaled ? sum * load(scales + v * kLanes) : sum, splat(groups_of<format>(x, r).scales[g]), totals[r][v]);
-      } else {
-        sum = fma(sum, load(scales + v * kLanes), totals[r][v]);
+    PanelRow column_scales;
+    UNROLL for (int v = 0; kScaled && v < kPanelVectors; ++v) column_scales[v] = load(scales + v * kLanes);
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      const Vec row_scale = is_integer(format) ? splat(groups_of<format>(x, r).scales[g]) : Vec{};
+      UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+        Vec& sum = sums[r][v];
+        if constexpr (is_integer(format)) {
+          sum = __builtin_convertvector((Ints)sum, Vec);
+          sum = fma(kScaled ? sum * column_scales[v] : sum, row_scale, totals[r][v]);
+        } else {
+          sum = fma(sum, column_scales[v], totals[r][v]);
+        }
+        opaque(sum), totals[r][v] = sum;
       }
-      opaque(sum), totals[r][v] = sum;
     }
   }
 }
