@@ -20,7 +20,7 @@ from nemo_inference.frontend.model import LoadedModel
 from nemo_inference.query import LogitBias, Query, Sampling, Scoring
 from nemo_inference.runner import draft_choice, loading
 from nemo_inference.runner.loading import differing_sizes
-from nemo_inference.runner.runner import ModelRunner, _facts
+from nemo_inference.runner.runner import ModelRunner, rank_facts
 from nemo_inference.settings import KernelChoice, Settings
 from tests.checkpoints.recordings import assert_gives_recordings, fixture
 from tests.runner.triton_engine import CHECKPOINT, QUERIES, VOCAB_SIZE, asking, make_runner
@@ -177,7 +177,7 @@ def test_a_closed_runner_holds_no_memory_and_no_graph():
 def test_ranks_and_stored_jobs_know_triton_s_version(loaded):
     settings, runner = loaded
     version = f"Triton {sys.modules['triton'].__version__}"
-    assert version in _facts(CHECKPOINT, settings, runner.stage.model.kernels).values()
+    assert version in rank_facts(CHECKPOINT, settings, runner.stage.model.kernels).values()
     with patch("nemo_inference.frontend.model.ModelRunner", lambda *_: runner):
         model = LoadedModel(settings, CHECKPOINT)
     model.start()
