@@ -33,7 +33,7 @@ class Checkpoint:
     # Of the first rank of a stage with these layers, from now on.
     show_progress: Callable[[Architecture, range], None] = lambda shape, layers: None
     vision: Vision | None = None  # if it takes images
-    family: Family | None = None  # if it has Hugging Face's names
+    family: Family | None = None  # if it is a Hugging Face model, or a GGUF file of one
     adapter: AdapterSource | None = None  # the one that was asked for, if this is its base
     generation_config: Mapping[str, Any] = field(default_factory=dict)  # its sampling defaults, by transformers' keys
     quantization: str = ""  # the name of the scheme, if any of its tensors is stored quantised

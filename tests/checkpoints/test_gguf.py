@@ -10,8 +10,10 @@ import gguf
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from nemo_inference.checkpoints import names
+from nemo_inference.checkpoints.adapters.formats import open_adapter
 from nemo_inference.checkpoints.fingerprint import weights_fingerprint
 from nemo_inference.checkpoints.formats import open_checkpoint, read_config
 from nemo_inference.checkpoints.gguf import blocks
@@ -162,6 +164,16 @@ def test_convert_keeps_the_weights_the_tokenizer_and_the_template(tmp_path, outp
     assert weights_fingerprint(written) == weights_fingerprint(checkpoint)
     assert list(map(written.tokenizer.encode, TEXTS)) == list(map(checkpoint.tokenizer.encode, TEXTS))
     assert (written.chat_template.text, written.eos_ids) == (models.TEMPLATE, {2})
+
+
+def test_a_file_takes_an_adapter_with_the_names_of_its_own_family(tmp_path):
+    checkpoint = open_checkpoint(str(FOLDER / "phi3.gguf"))
+    outputs, inputs = next(it.shape for it in slots(checkpoint.architecture) if it.module == names.QKV)
+    prefix = "base_model.model.model.layers.0.self_attn.qkv_proj.lora_"
+    terms = {prefix + "A.weight": torch.ones(2, inputs), prefix + "B.weight": torch.ones(outputs, 2)}
+    save_file(terms, tmp_path / "adapter_model.safetensors")
+    (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    assert [*open_adapter(str(tmp_path), checkpoint)] == [names.layer_prefix(0) + names.QKV]
 
 
 def test_a_byte_level_tokenizer_and_its_template_are_the_folders():

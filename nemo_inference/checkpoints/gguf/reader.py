@@ -41,10 +41,10 @@ def open_checkpoint(
 ) -> Checkpoint:
     metadata, stored = contents = read_contents(locate(model, revision))
     with explained(f"cannot use {model}"):
-        family, values = config_values(contents)
-        _, config, shape, rope = model_config(values, max_model_len)
+        gguf_family, values = config_values(contents)
+        family, config, shape, rope = model_config(values, max_model_len)
         weights = {name: tensor for name, tensor in stored.items() if name not in ROTARY_TENSORS}
-        tensors: dict[str, StoredTensor] = {**find_tensors(weights, shape, family.interleaved)}
+        tensors: dict[str, StoredTensor] = {**find_tensors(weights, shape, gguf_family.interleaved)}
     check(shape)
     named = huggingface.read_tokenizer(tokenizer_name, None, config) if tokenizer_name else None
     with explained(f"cannot use the tokenizer in {model}"):
@@ -64,6 +64,7 @@ def open_checkpoint(
         rope=rope,
         format=f"GGUF {metadata['general.architecture']}: "
         + ", ".join(f"{count / types.total():.1%} {type}" for type, count in types.most_common()),
+        family=family,
         generation_config=_sampling_defaults(metadata),
         quantization="/".join(type for type, _ in types.most_common() if type in QUANTIZED),
     )
