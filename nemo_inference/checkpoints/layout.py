@@ -141,7 +141,10 @@ def _attention(size: int, spec: AttentionSpec) -> Iterator[_Module]:
 
 def _recurrence(size: int, spec: RecurrenceSpec) -> Iterator[_Module]:
     values, is_mamba = spec.columns["value"], spec.kind == "mamba2"
-    yield _Module(names.RECURRENT_IN, tuple(spec.columns.values()), size, spec.bias)
+    parts = tuple(spec.columns.values())
+    yield _Module(names.RECURRENT_IN, parts if is_mamba else parts[:-2], size, spec.bias)
+    if not is_mamba:
+        yield _Module(names.RECURRENT_RATES, parts[-2:], size, spec.bias)
     yield _Module(names.CONVOLUTION, tuple(spec.convolved.values()), (1, spec.conv_size), spec.conv_bias)
     yield from (
         _Module(name, (spec.num_heads,), None) for name in (names.DT_BIAS, names.A_LOG, *[names.SKIP] * is_mamba)

@@ -20,6 +20,8 @@ OUTPUT_SCALE = "layer_scalar"
 ATTENTION_GATE = "self_attention.linear_gate"
 # A recurrent layer, whose input's norm is ATTENTION_NORM.
 RECURRENT_IN = "mixer.in_proj"  # rows as in `RecurrenceSpec.columns`
+# A gated delta layer's last two parts of those. They are apart because quantisers leave only these few rows unrounded.
+RECURRENT_RATES = "mixer.in_proj_ba"
 CONVOLUTION = "mixer.conv1d"  # [channels, 1, taps]
 DT_BIAS = "mixer.dt_bias"
 A_LOG = "mixer.A_log"

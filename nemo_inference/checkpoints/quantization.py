@@ -18,7 +18,7 @@ from nemo_inference.storage.rounding import INT4_GROUP, round_matrix
 from nemo_inference.storage.tensor import ALL, StoredTensor
 
 # Latent attention multiplies by the transpose of part of KV_UP, in which a row's scale would be a column's.
-_NEVER_ROUNDED = *names.PRECISE, names.POSITIONS, names.KV_UP
+_NEVER_ROUNDED = *names.PRECISE, names.POSITIONS, names.KV_UP, names.RECURRENT_RATES
 
 
 def rounded_kind(slot: Slot, choice: Quantize) -> Kind | None:

@@ -165,10 +165,12 @@ class EagerKernels(Kernels):
         widths = {name: max(run.start + run.size for run in op.runs if run.buffer == name) for name in op.reads}
         starts = dict(zip([*widths, None], accumulate(widths.values(), initial=0), strict=True))
         columns = [starts[name] + (start + n if name else 0) for name, start, size in op.runs for n in range(size)]
-        index = torch.tensor(columns, device=self.device)
+        index, is_in_order = torch.tensor(columns, device=self.device), columns == [*range(starts[None])]
 
         def launch(context: ForwardContext) -> Tensor:
             parts = [context.buffers[name][:, :width] for name, width in widths.items()]
+            if is_in_order:
+                return torch.cat(parts, dim=1)
             return torch.cat([*parts, parts[0].new_zeros(len(parts[0]), 1)], dim=1).index_select(1, index)
 
         return launch

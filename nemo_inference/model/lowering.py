@@ -109,7 +109,13 @@ class _LayerLowering:
         weights = (prefix + name for name in (names.CONVOLUTION, names.DT_BIAS, names.A_LOG, names.RECURRENT_NORM))
         convolution, dt_bias, a_log, norm = weights
         skip = prefix + names.SKIP if spec.kind == "mamba2" else None
-        yield Linear(x, "projected", prefix + names.RECURRENT_IN)
+        if spec.kind == "mamba2":
+            yield Linear(x, "projected", prefix + names.RECURRENT_IN)
+        else:
+            yield Linear(x, "heads", prefix + names.RECURRENT_IN)
+            yield Linear(x, "rates", prefix + names.RECURRENT_RATES)
+            runs = Columns("heads", 0, spec.start_of("beta")), Columns("rates", 0, 2 * spec.num_heads)
+            yield Concat("heads", "projected", runs)
         yield Recurrence(
             "projected", "recurred", spec, convolution, dt_bias, a_log, skip, norm, self._shard.norm.epsilon
         )

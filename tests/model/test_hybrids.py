@@ -1,23 +1,32 @@
 """Models whose cache is more than every token's keys and values: recurrent states, and sliding windows."""
 
+import random
+import re
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
 
 from nemo_inference.architecture import AttentionSpec, LayerSpec
+from nemo_inference.checkpoints import names
+from nemo_inference.checkpoints.formats import open_checkpoint
+from nemo_inference.checkpoints.quantization import quantize, stored_forms
 from nemo_inference.checkpoints.random_weights import SHAPES
 from nemo_inference.cli.main import app
 from nemo_inference.errors import StartupError
 from nemo_inference.model.cache_groups import cache_groups
 from nemo_inference.runner.memory import CacheSize, cache_size
-from nemo_inference.settings import Settings
+from nemo_inference.settings import Quantize, Settings
+from nemo_inference.storage.quantized import plain
+from tests.support.backends import fastest_cpu_kernels
 from tests.support.crowds import replies_alone, replies_together, varied_requests
 from tests.support.families import ALL
-from tests.support.models import save_tiny, tiny_config
+from tests.support.models import edit_json, save_tiny, tiny_config
 from tests.support.servers import in_process
-from tests.support.shapes import random_architecture
+from tests.support.shapes import Held, all_logits, build, random_architecture, random_checkpoint, random_prompts
 
 OPENING = list(range(10, 110))
 
@@ -49,6 +58,39 @@ def test_the_next_turn_hits_the_prefix_cache_and_a_scored_rollout_equals_the_sam
     with in_process(folder, prefix_cache=False) as server:
         assert server.complete([*ids, 5], **options)["choices"] == warm["choices"]
     assert warm["usage"]["prompt_tokens_details"]["cached_tokens"] == 128
+
+
+@pytest.mark.parametrize("name", ["nemotron_3", "qwen3_next", "qwen3_5"])
+def test_a_hybrid_in_fp8_stays_quantised_though_its_smallest_projections_are_not(name, tmp_path):
+    folder = Path(save_tiny(tmp_path, **ALL[name]))
+    tensors, twin = load_file(folder / "model.safetensors"), open_checkpoint(str(folder))
+    for key in [key for key in tensors if re.search(r"(_proj|_qkvz?|_z)\.weight$", key)]:
+        tensors[key + "_scale_inv"] = scales = tensors[key].abs().amax(1, keepdim=True) / 448
+        tensors[key] = (tensors[key] / scales).to(torch.float8_e4m3fn)
+    (folder / "model.safetensors").unlink()
+    save_file(tensors, folder / "model.safetensors")
+    edit_json(folder / "config.json", quantization_config={"quant_method": "fp8"})
+    checkpoint = open_checkpoint(str(folder))
+    quantized = {slot.module for slot, _ in stored_forms(checkpoint)}
+    assert quantized >= {names.RECURRENT_IN, names.RECURRENT_OUT, names.QKV}
+    assert names.RECURRENT_RATES not in quantized
+    twin = replace(twin, tensors={key: Held(plain(it.read())) for key, it in checkpoint.tensors.items()})
+    ours, expected = (build(fastest_cpu_kernels(), it) for it in (checkpoint, twin))
+    torch.testing.assert_close(
+        logits := all_logits(ours, [OPENING]), all_logits(expected, [OPENING]), atol=1e-3, rtol=0
+    )
+    assert torch.equal(logits[0], all_logits(ours, [OPENING], random.Random(0))[0])
+
+
+@pytest.mark.parametrize("choice", [Quantize.INT8, Quantize.INT4])
+@pytest.mark.parametrize("seed", [24, 25])
+def test_a_rounded_hybrid_s_bits_depend_on_no_chunk_or_company(choice, seed):
+    shape = random_architecture(seed)
+    model, prompts = (
+        build(fastest_cpu_kernels(), quantize(random_checkpoint(shape), choice)),
+        random_prompts(shape, [70, 9]),
+    )
+    assert all(map(torch.equal, all_logits(model, prompts), all_logits(model, prompts, random.Random(0))))
 
 
 @pytest.mark.parametrize(

@@ -44,12 +44,13 @@ def describe(config: Any) -> Architecture:
     return hybrid(config, lambda index: qwen2_moe.sparse_layer(config, index, None, shared=shared, shared_gate=True))
 
 
-def with_projections(family: Family, config: Any, recurrent_in: tuple[str | StoredModule, ...]) -> Family:
-    """Each head's query is stored with its gate."""
+def with_projections(family: Family, config: Any, recurrent: tuple[str | StoredModule, ...]) -> Family:
+    """`recurrent` has the source of each of a gated delta layer's columns. A head's query is stored with its gate."""
     size = config.num_attention_heads * config.head_dim
     query, gate = parts_of("self_attn.q_proj", size, size, groups=config.num_attention_heads)
     attention = {names.QKV: (query, "self_attn.k_proj", "self_attn.v_proj"), names.ATTENTION_GATE: (gate,)}
-    return replace(family, modules={**family.modules, **attention, names.RECURRENT_IN: recurrent_in})
+    recurrence = {names.RECURRENT_IN: recurrent[:-2], names.RECURRENT_RATES: recurrent[-2:]}
+    return replace(family, modules={**family.modules, **attention, **recurrence})
 
 
 def adapt(family: Family, config: Any) -> Family:
