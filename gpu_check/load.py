@@ -28,4 +28,4 @@ def rate(ask: Ask[int], requests: list[Request], callers: int) -> float:
 
 if __name__ == "__main__":
     endpoint, (count, *sizes) = Endpoint(sys.argv[1]), map(int, sys.argv[2:])
-    print(rate(lambda *turn: endpoint.complete(None, *turn).output_tokens, workload(count, *sizes), count))
+    print(rate(lambda *turn: endpoint.complete(*turn).output_tokens, workload(count, *sizes), count))

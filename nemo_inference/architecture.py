@@ -280,6 +280,7 @@ class Architecture:
     learned_positions: bool = False
     logit_scale: float = 1.0
     logit_soft_cap: float = 0.0  # after the scale; 0 is none
+    sum_segments: int = 0  # with --tp-invariant, those of each row-parallel sum; see `model/tp_invariance.py`
 
     @property
     def num_layers(self) -> int:
@@ -345,7 +346,9 @@ class Architecture:
                 f"the sizes that can are {', '.join(map(str, self.tensor_parallel_sizes()))}"
             )
         layers = tuple(layer.shard(ranks) for layer in self.layers)
-        return replace(self, layers=layers, vocab_size=-(-self.vocab_size // ranks))
+        return replace(
+            self, layers=layers, vocab_size=-(-self.vocab_size // ranks), sum_segments=self.sum_segments // ranks
+        )
 
     def stages(self, count: int) -> list[range]:
         """Each pipeline stage's layers. The last stage has the fewest, because it also computes the logits."""

@@ -63,6 +63,7 @@ class Settings:
     pipeline_parallel: int = 1
     data_parallel: int = 1
     expert_parallel: bool = False
+    tp_invariant: bool = False
     nodes: int = 1  # for Lightning; torchrun and srun tell each rank its coordinates
     join_timeout: int = 300
     rank_timeout: int = 30

@@ -64,12 +64,12 @@ class Endpoint:
         with self._exchange(path) as response:
             return json.loads(response.read(_MOST_BYTES))
 
-    def complete(self, model: str | None, request: Request, due: float, given_up: threading.Event) -> Answer:
+    def complete(self, request: Request, due: float, given_up: threading.Event) -> Answer:
         path, asked, token = "/v1/completions", dict[str, object](prompt=request.prompt), _ANY_EVENT
         if request.is_chat:
             path, token = "/v1/chat/completions", _CHAT_TEXT
             asked = {"messages": [{"role": "user", "content": request.prompt}]}
-        body = {"model": model, **asked, "max_tokens": request.tokens, **request.sampling, **_STREAMED}
+        body = {"model": request.model, **asked, "max_tokens": request.tokens, **request.sampling, **_STREAMED}
         stream, first = bytearray(), 0.0
         with self._exchange(path, json.dumps(body).encode()) as response:
             while len(stream) < _MOST_BYTES and not given_up.is_set() and (piece := response.read1()):

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from difflib import SequenceMatcher
-from functools import partial
+from itertools import cycle
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -19,12 +19,12 @@ log = logging.getLogger(__name__)
 
 
 class Target:
-    def __init__(self, name: str, endpoint: Endpoint, model: str | None, with_limit: bool) -> None:
-        """Asks the server what it is, and warms it up."""
+    def __init__(self, name: str, endpoint: Endpoint, models: Sequence[str], with_limit: bool) -> None:
+        """Asks the server what it is, and warms it up. A run's requests take the `models` in turn."""
         self.name = name
         match endpoint.get("/v1/models"):
             case {"data": [{"id": str(first), **card}, *_]}:
-                self._model = model or first
+                self._models = models or [first]
             case _:
                 raise StartupError(f"{endpoint.place}/v1/models lists no model")
         self._engine = engine = _description(endpoint) if card.get("owned_by") == "nemo-inference" else None
@@ -34,12 +34,13 @@ class Target:
             self._limited = None
         top = min(engine.vocab_size, USUAL_IDS.stop) if engine else USUAL_IDS.stop
         self._ids = range(min(USUAL_IDS.start, top // 2), top)
-        self._ask = partial(endpoint.complete, self._model)
+        self._ask = endpoint.complete
         [first_request] = make_requests(Load(Workload.LONG, 1, prompt_tokens=8), self._ids)
-        drive(self._ask, [first_request._replace(tokens=4)], 1)
+        drive(self._ask, [first_request._replace(tokens=4, model=self._models[0])], 1)
 
     def run(self, load: Load, reuse_prompts: bool, progress: Callable[[], object]) -> Run:
-        requests = make_requests(load, self._ids, reuse_prompts)
+        models = cycle(self._models)
+        requests = [it._replace(model=next(models)) for it in make_requests(load, self._ids, reuse_prompts)]
         hardware = limit.measure(self._limited) if self._limited and load.callers else None
         pace = arrivals(load.requests, load.rate, load.seed) if load.rate else load.callers or 1
         answers, seconds, processor_seconds = driven = drive(self._ask, requests, pace, progress)
@@ -47,7 +48,7 @@ class Target:
         cached = [answer.cached_tokens for answer in answers if answer.cached_tokens is not None]
         return Run(
             server=self.name,
-            model=self._model,
+            model=", ".join(self._models),
             engine=self._engine,
             load=load,
             seconds=seconds,

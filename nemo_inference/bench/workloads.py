@@ -43,6 +43,7 @@ class Request(NamedTuple):
     tokens: int
     sampling: Mapping[str, float] = SAMPLED
     is_chat: bool = False  # the prompt is a user's message, for the server's chat template
+    model: str | None = None
 
 
 @dataclass(frozen=True)

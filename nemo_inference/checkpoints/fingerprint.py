@@ -15,6 +15,7 @@ from nemo_inference.architecture import Architecture
 from nemo_inference.checkpoints.checkpoint import Checkpoint
 from nemo_inference.checkpoints.huggingface.weights import first_rows
 from nemo_inference.checkpoints.layout import slots
+from nemo_inference.checkpoints.vision.family import Vision
 from nemo_inference.storage.quantized import plain
 
 _SAMPLE_ROWS = 4
@@ -52,12 +53,16 @@ def model_fingerprint(checkpoint: Checkpoint, chat_template: str | None) -> dict
     spellings = [tokenizer.spelling(id) for id in range(tokenizer.size)]
     facts = weights_fingerprint(checkpoint)
     if vision := checkpoint.vision:
-        facts["vision tower's weights"] = _checksum(first_rows(vision.folder, vision.tower_bases, _SAMPLE_ROWS))
+        facts["vision tower's weights"] = tower_checksum(vision)
     return facts | {
         "tokenizer": _digest([spellings, tokenizer.encode(_SAMPLE_TEXT, add_special_tokens=True)]),
         "end tokens": sorted(checkpoint.eos_ids),
         "chat template": _digest([chat_template or tokenizer.source.chat_template, checkpoint.nemo_chat_formats]),
     }
+
+
+def tower_checksum(vision: Vision) -> str:
+    return _checksum(first_rows(vision.folder, vision.tower_bases, _SAMPLE_ROWS))
 
 
 def weights_fingerprint(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -68,6 +73,7 @@ def weights_fingerprint(checkpoint: Checkpoint) -> dict[str, Any]:
 def shape_fingerprint(shape: Architecture) -> dict[str, Any]:
     facts = {_VERSION_1_KEYS.get(name, name): value for name, value in shape.options().items()}
     facts.pop("experts.expert_parallel", None)  # a layout, and no part of the model
+    del facts["sum_segments"]  # likewise
     facts["rotary frequencies"] = _digest(_rounded(facts.get("rotary frequencies")))
     return facts
 

@@ -38,7 +38,7 @@ def quantize(
         return checkpoint
     tensors = dict(checkpoint.tensors)
     for slot in slots(checkpoint.architecture):
-        if kind := rounded_kind(slot, choice):
+        if slot.name in tensors and (kind := rounded_kind(slot, choice)):  # an update may have only some
             tensors[slot.name] = _Rounded(tensors[slot.name], kind, slot.columns[0], device, threads)
     return replace(checkpoint, tensors=tensors, rounding=choice)
 

@@ -186,6 +186,7 @@ def from_config(
         dtype,
         tensors,
         rope=rope,
+        family=family,
         format=f"Hugging Face {config.model_type}, from config.json alone: no weights were checked",
         generation_config=sampling_defaults(generation),
         quantization=scheme.name,

@@ -49,7 +49,7 @@ def bench(
         bool, typer.Option("--reuse-prompts", help="Draw the prompts from the seed too, so that a cache may have them.")
     ] = False,
     limit: Annotated[bool, typer.Option(help="Measure this machine, for nemo-inference's share of its limit.")] = True,
-    model: Annotated[str | None, typer.Option(help="The model, if not each server's first.")] = None,
+    model: Annotated[list[str] | None, _several("If not each server's first; requests take them in turn.")] = None,
     api_key: Annotated[str | None, typer.Option(envvar="BENCH_API_KEY", help="Sent to every URL.")] = None,
     timeout: Annotated[
         int, typer.Option(help="Seconds to wait for a silent server.", min=1, max=LONGEST_TIMEOUT)
@@ -72,7 +72,7 @@ def bench(
         charts.check(chart)
     if save:
         results.append(save, [])
-    targets = [Target(name, endpoint, model, limit) for name, endpoint in endpoints]
+    targets = [Target(name, endpoint, model or [], limit) for name, endpoint in endpoints]
     try:
         for run in _measure(targets, loads, rounds, reuse_prompts):
             runs.append(run)

@@ -69,6 +69,9 @@ def _options(
         bool,
         _option("expert_parallel", "Deal whole experts among the tensor-parallel ranks, instead of splitting each."),
     ] = False,
+    tp_invariant: Annotated[
+        bool, _option("tp_invariant", "Give the same bits at every tensor-parallel size, a little more slowly.")
+    ] = False,
     join_timeout: Annotated[
         int, _option("join_timeout", "Seconds to wait for every rank to arrive.")
     ] = Settings.join_timeout,

@@ -82,6 +82,9 @@ class Job:
     def name(self, rank: int) -> str:
         return f"rank {self.env.first_rank + rank} on {self._details[rank]['host']}"
 
+    def own_address(self) -> str:
+        return network.address_towards(self._leader)
+
     def share_a_node(self, *ranks: int) -> bool:
         return len({(self._details[rank]["machine"], self._details[rank]["node"]) for rank in ranks}) == 1
 

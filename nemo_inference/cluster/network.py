@@ -32,16 +32,23 @@ def family(address: str) -> socket.AddressFamily:
     return socket.AF_INET6 if ":" in address else socket.AF_INET
 
 
+def address_towards(leader: str) -> str:
+    """This machine's address on its route to `leader`."""
+    with socket.socket(family(leader), socket.SOCK_DGRAM) as probe:
+        probe.connect((leader, 9))  # only chooses a route; nothing is sent
+        return str(probe.getsockname()[0])
+
+
 def choose_interfaces(leader: str) -> None:
     """Gloo would take the address of the host's name, which may be loopback or may be public."""
     if leader == LOOPBACK:
         for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(variable, socket.if_indextoname(1))
         return
+    address = address_towards(leader)
     with socket.socket(family(leader), socket.SOCK_DGRAM) as probe:
-        probe.connect((leader, 9))  # only chooses a route; nothing is sent
         for _, name in socket.if_nameindex():
             with suppress(OSError):
                 reply = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", name.encode()))
-                if socket.inet_ntoa(reply[20:24]) == probe.getsockname()[0]:
+                if socket.inet_ntoa(reply[20:24]) == address:
                     os.environ.setdefault("GLOO_SOCKET_IFNAME", name)

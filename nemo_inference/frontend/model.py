@@ -38,6 +38,7 @@ from nemo_inference.host import processor_name
 from nemo_inference.jobs.fingerprint import Fingerprint
 from nemo_inference.kernels.choice import Backend
 from nemo_inference.model.cache_groups import cache_groups
+from nemo_inference.model.tp_invariance import with_segments
 from nemo_inference.runner.describing import describe
 from nemo_inference.runner.runner import ModelRunner
 from nemo_inference.settings import DType, Settings
@@ -99,7 +100,7 @@ class LoadedModel:
             "dtype": engine.dtype,
             "quantisation": engine.quantize,
             "stored quantisation": self.checkpoint.quantization or "none",
-            "tensor-parallel size": self.settings.tensor_parallel,
+            "tensor-parallel size": "any" if self.settings.tp_invariant else self.settings.tensor_parallel,
             "expert parallelism": self.settings.expert_parallel,
             "kernels": f"{engine.kernels} on {device}",
             "longest prompt": longest_prompt or self.frontend.prompts.longest_prompt,
@@ -188,7 +189,7 @@ def _laid_out(settings: Settings, shape: Architecture) -> Architecture:
     if settings.expert_parallel:
         shape = shape.with_expert_parallel(settings.tensor_parallel)
     shape.shard(settings.tensor_parallel), shape.stages(settings.pipeline_parallel)
-    return shape
+    return with_segments(shape, settings.tensor_parallel) if settings.tp_invariant else shape
 
 
 def start_engine(settings: Settings, checkpoint: Checkpoint, replicas: Sequence[Runner]) -> Engine:

@@ -11,7 +11,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from nemo_inference.engine.buffer import BatchBuffer
 from nemo_inference.engine.call import Call, Caller
-from nemo_inference.errors import EngineStoppedError, QueryError, QueueFullError
+from nemo_inference.errors import EngineStoppedError, QueryError, QueueFullError, UnavailableError
 from nemo_inference.query import Output, Query
 
 TURN_SECONDS = 0.25
@@ -50,6 +50,7 @@ class _Work(Generic[T]):
     submitted: int = 0
     results: dict[int, list[Output]] = field(default_factory=dict)
     cached_tokens: dict[int, int] = field(default_factory=dict)
+    weight_version: str | None = None
 
 
 class Feeder(Generic[T]):
@@ -105,9 +106,13 @@ class Feeder(Generic[T]):
                 self._submit(work)
             else:
                 self._next = self._prepared(self._unprepared[0])
-                self._unprepared.clear()
+                self._unprepared.popleft()
         except QueueFullError:
             return False
+        except UnavailableError:
+            if self._caller.background:
+                return False
+            raise
         return True
 
     def _prepared(self, item: T) -> _Work[T] | None:
@@ -138,24 +143,36 @@ class Feeder(Generic[T]):
             [work.results[index]] = call.results()
         except EngineStoppedError:
             raise
-        except QueryError as error:
-            self._fail(work, error)
+        except UnavailableError:
+            self._start_again(work)
             return
+        except QueryError as error:
+            self._cancel(work)
+            self._outcomes.append((work.item, error))
+            return
+        if len(work.results) > 1 and call.weight_version != work.weight_version:  # a request has one version
+            self._start_again(work)
+            return
+        work.weight_version = call.weight_version
         work.cached_tokens[index] = call.cached_tokens.get(0, 0)
         if len(work.results) == len(work.line.queries):
             self._outcomes.append((work.item, _reply(work)))
 
-    def _fail(self, work: _Work[T], error: QueryError) -> None:
+    def _start_again(self, work: _Work[T]) -> None:
+        self._cancel(work)
+        self._unprepared.append(work.item)
+
+    def _cancel(self, work: _Work[T]) -> None:
         for index in range(work.submitted):
             if call := self._calls.pop((work, index), None):
                 call.cancel()
         if self._next is work:
             self._next = None
-        self._outcomes.append((work.item, error))
 
 
 def _reply(work: _Work[Any]) -> Outcome:
     try:
-        return work.line.reply([work.results[index] for index in range(work.submitted)], work.cached_tokens)
+        reply = work.line.reply([work.results[index] for index in range(work.submitted)], work.cached_tokens)
+        return reply | ({"weight_version": work.weight_version} if work.weight_version else {})
     except Exception as error:
         return error

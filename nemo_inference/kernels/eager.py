@@ -30,6 +30,7 @@ from nemo_inference.kernels.ops import (
     Route,
     Scale,
     Select,
+    TreeSum,
 )
 from nemo_inference.kernels.weights import WeightStore
 from nemo_inference.step import BLOCK_TOKENS
@@ -180,6 +181,11 @@ class EagerKernels(Kernels):
             tp_group.all_reduce(partial_sums := context.buffers[op.input])
             return partial_sums
 
+        def tree_sum(context: ForwardContext, terms: int) -> Tensor:
+            total = add_in_tree(context.buffers[op.input].unflatten(1, (terms, -1)).transpose(0, 1)).contiguous()
+            tp_group.all_reduce_in_tree(total)
+            return total
+
         match op:
             case Norm():
                 return self._norm(op, weights, dtype)
@@ -205,11 +211,21 @@ class EagerKernels(Kernels):
                 return self._concat(op)
             case AllReduce():
                 return reduce
+            case TreeSum():
+                return partial(tree_sum, terms=op.terms)
             case Add():
                 return lambda context: context.buffers[op.output].add_(context.buffers[op.input])
             case Select():
                 return partial(_select, op)
         raise NotImplementedError(f"the {self.name} back end has no {type(op).__name__} op")
+
+
+def add_in_tree(terms: Tensor) -> Tensor:
+    """Over the first axis, in the order of a `TreeSum`. It overwrites the terms."""
+    while len(terms) > 1:
+        terms[:-1:2].add_(terms[1::2])
+        terms = terms[::2]
+    return terms[0]
 
 
 def for_group(batch: Batch, group: CacheGroup) -> Batch:

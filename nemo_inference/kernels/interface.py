@@ -56,6 +56,9 @@ class Collectives(Protocol):
     def all_reduce(self, partial: Tensor) -> None:
         """Replace each rank's tensor by the sum of all."""
 
+    def all_reduce_in_tree(self, partial: Tensor) -> None:
+        """The same, in the order of a `TreeSum`."""
+
     def exchange(self, partial: Tensor, add: Callable[[Tensor], Tensor]) -> Tensor:
         """The terms of that sum, along a new first axis, for a back end that does the arithmetic: every rank's
         `partial`, or if that is large, only the sum. `add` then sums the terms of this rank's share of it."""

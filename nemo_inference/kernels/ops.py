@@ -165,6 +165,16 @@ class AllReduce(Op):
 
 
 @dataclass(frozen=True)
+class TreeSum(Op):
+    """The sum of the `terms` that lie side by side in the input of each tensor-parallel rank, in float32.
+
+    Neighbours are added in pairs, then those sums in pairs, and so on. An odd one out waits for the next round.
+    """
+
+    terms: int
+
+
+@dataclass(frozen=True)
 class AllReduceAdd(Op):
     """An all-reduce, the add of its sum to `residual`, and perhaps the norm of that. `output` is the last one's.
     Only `fusion.py` makes it."""

@@ -22,4 +22,5 @@ class RecurrentWeights(NamedTuple):
         convolution = weights.table(op.convolution, device, torch.float32)
         dt_bias, a_log, norm = (weights.vector(name, device) for name in (op.dt_bias, op.a_log, op.norm))
         skip = weights.vector(op.skip, device) if op.skip else None
-        return cls(convolution.data[:, 0].T.contiguous(), convolution.bias, dt_bias, a_log, skip, norm)
+        taps = weights.derived(lambda: convolution.data[:, 0].T.clone(memory_format=torch.contiguous_format))
+        return cls(taps, convolution.bias, dt_bias, a_log, skip, norm)

@@ -1,6 +1,7 @@
 """The weight store: one rank's weights by name, each in the format in which its back end holds it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
+from functools import partial
 from typing import Any, Literal, NamedTuple, cast
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from nemo_inference.architecture import NormSpec
 from nemo_inference.errors import StartupError
+from nemo_inference.kernels.residency import ReleasedMemory, drop_pages
 from nemo_inference.storage.quantized import BITS, Kind, Quantized, plain
 
 Format = Literal["float32", "bfloat16", "float16"] | Kind
@@ -34,20 +36,54 @@ class Weight(NamedTuple):
     handle: Any = None  # what native code knows of it
 
 
+Pack = Callable[[Parameters], Weight]
+Repack = Callable[[Weight, Parameters], Weight]
+"""Gives a weight new values, in such a way that compiled programs see them."""
+
+
 class WeightStore:
     """Reads a module when an op first asks for it, so that only one at a time is in memory unpacked."""
 
     def __init__(self, read: Callable[[str], Parameters]) -> None:
         self._read = read
         self._weights: dict[str, Weight] = {}
+        self._repacks: dict[str, Repack] = {}
+        self._refreshers: list[Callable[[], object]] = []
+        self._released = ReleasedMemory()
 
-    def load(self, name: str, pack: Callable[[Parameters], Weight]) -> Weight:
+    def load(self, name: str, pack: Pack, repack: Repack | None = None) -> Weight:
         """A module that is asked for twice, such as a tied embedding, is held once."""
         if name not in self._weights:
             self._weights[name] = pack(self._read(name))
+            self._repacks[name] = repack or partial(_overwrite, pack)
         return self._weights[name]
 
-    def stack(self, names: Sequence[str], pack: Callable[[Parameters], Weight]) -> Weight:
+    def derived(self, compute: Callable[[], Tensor]) -> Tensor:
+        """A tensor that is computed from loaded weights, now and after each `reload`."""
+        tensor = compute()
+        self._refreshers.append(lambda: tensor.copy_(compute()))
+        return tensor
+
+    def reload(self, read: Callable[[str], Parameters], modules: Container[str]) -> None:
+        """New values for these modules and their views, one at a time, in the memory that they have."""
+        self.restore()
+        for name, old in self._weights.items():
+            if name.partition(":")[0] in modules:
+                self._weights[name] = new = self._repacks[name](old, read(name))
+                if new.data.data_ptr() != old.data.data_ptr():  # its format has changed
+                    drop_pages(old.data)
+        for refresh in self._refreshers:
+            refresh()
+
+    def release(self) -> None:
+        """Give the weights' memory back. `restore` takes it again, and only `reload` fills it."""
+        self.restore()
+        self._released = ReleasedMemory(weight.data for weight in self._weights.values())
+
+    def restore(self) -> None:
+        self._released.restore()
+
+    def stack(self, names: Sequence[str], pack: Pack) -> Weight:
         """Modules of one shape in one tensor, along a new first axis. Each is then held as a view of it."""
         stack = None
         for index, name in enumerate(names):
@@ -99,6 +135,15 @@ def dense(parameters: Parameters, device: torch.device, dtype: torch.dtype) -> W
 
 def _tensors(weight: Weight) -> dict[str, Any]:
     return {key: it for key, it in weight._asdict().items() if isinstance(it, Tensor)}
+
+
+def _overwrite(pack: Pack, weight: Weight, parameters: Parameters) -> Weight:
+    for old, new in zip(weight, pack(parameters), strict=True):
+        if isinstance(old, Tensor) and isinstance(new, Tensor) and (old.shape, old.dtype) == (new.shape, new.dtype):
+            old.copy_(new)
+        elif isinstance(old, Tensor) or isinstance(new, Tensor) or old != new:
+            raise ValueError("the new values of a weight need another format than the old")
+    return weight
 
 
 def _float_copy(values: Tensor | None, device: torch.device) -> Tensor | None:

@@ -28,7 +28,7 @@ class Model:
     ) -> None:
         self.tp_group = tp_group = tp_group or TensorParallelGroup()
         self.shard = shard = Shard(checkpoint, tp_group.rank, tp_group.size)
-        weights = WeightStore(shard.read)
+        self.weights = weights = WeightStore(shard.read)
         self.kernels = kernels
         layers = layers or range(shard.whole.num_layers)
         self.is_first, self.is_last = layers.start == 0, layers.stop == shard.whole.num_layers

@@ -36,6 +36,7 @@ from nemo_inference.kernels.ops import (
 )
 from nemo_inference.model.cache_groups import CacheGroups, cache_groups
 from nemo_inference.model.shard import View, view
+from nemo_inference.model.tp_invariance import in_segments
 
 _UPDATE = "update"  # the buffer for this rank's part of what a sublayer adds to the residual stream
 _SHARED_GATE = RouterSpec(1, "sigmoid", normalize=False)  # a router of one expert
@@ -45,7 +46,8 @@ def lower_layers(shard: Architecture, layers: range, ranks: int, rank: int = 0) 
     """One tensor-parallel rank's part of `layers`, from the residual stream to the residual stream."""
     groups = cache_groups(shard)
     ops = tuple(op for index in layers for op in _LayerLowering(shard, index, groups, ranks, rank).ops())
-    return Program(ops, "hidden", ops[-1].output)
+    program = Program(ops, "hidden", ops[-1].output)
+    return in_segments(program, shard) if shard.sum_segments else program
 
 
 def lower_output_layer(shard: Architecture) -> Program:

@@ -2,6 +2,7 @@
 
 from enum import StrEnum
 
+import torch
 from torch import Tensor
 
 from nemo_inference.checkpoints import names
@@ -18,6 +19,7 @@ class View(StrEnum):
     REPEATED = "repeated"  # a norm, so many times over
     KEYS = "keys"  # what takes that one of a rank's query heads into the latent space
     VALUES = "values"  # what takes that head's result out of it
+    SEGMENT = "segment"  # that one of a rank's runs of a matrix's columns, with --tp-invariant
 
 
 def view(module: str, kind: View, number: int) -> str:
@@ -45,36 +47,42 @@ class Shard:
                 whole, mine = self._slots[module + ".weight"]
                 matrix = self._tensors[whole.name].read(self._head_rows(whole, mine, kind, head))
                 return Parameters(plain(matrix).T if kind == View.KEYS else matrix)
+            case module, View.SEGMENT, number:
+                weight, bias = self._module(module, int(number))
+                return Parameters(weight, torch.zeros_like(bias) if bias is not None and int(number) else bias)
         return self._module(name)
 
     def part(self, name: str) -> tuple[list[slice], slice, int]:
         """Of a matrix or a view of one: the whole's rows and columns that `read` takes, and the rows of zeros after."""
         module, *view = name.split(":")
         whole, mine = self._slots[module + ".weight"]
-        if view:
+        if view and View.SEGMENT not in view:
             return [self._head_rows(whole, mine, *view)], ALL, 0
-        runs = self._rows(whole, mine)
-        return runs, self._columns(whole, mine), mine.shape[0] - sum(len(range(whole.shape[0])[it]) for it in runs)
+        runs, columns = self._rows(whole, mine), self._columns(whole, mine, int(view[1]) if view else None)
+        return runs, columns, mine.shape[0] - sum(len(range(whole.shape[0])[it]) for it in runs)
 
     def _head_rows(self, whole: Slot, mine: Slot, kind: str, head: str) -> slice:
         return whole.rows_of(kind == View.VALUES)[self.rank * mine.groups + int(head)]
 
-    def _columns(self, whole: Slot, mine: Slot) -> slice:
+    def _columns(self, whole: Slot, mine: Slot, segment: int | None) -> slice:
+        if segment is not None:
+            size = whole.columns[0] // self.whole.sum_segments
+            return slice(start := self.rank * mine.columns[0] + segment * size, start + size)
         if whole.columns == mine.columns:
             return ALL
         return slice(self.rank * mine.columns[0], (self.rank + 1) * mine.columns[0])
 
-    def _module(self, module: str) -> Parameters:
+    def _module(self, module: str, segment: int | None = None) -> Parameters:
         """Where ranks split a matrix's columns, only rank 0 gets its bias, so that their sum holds it once."""
         whole, mine = self._slots[module + ".weight"]
         bias = self._slots.get(module + ".bias") if self.rank == 0 or whole.columns == mine.columns else None
-        weight = self._read(whole, mine)
+        weight = self._read(whole, mine, segment)
         return Parameters(
             plain(weight) if whole.module in names.PRECISE else weight, plain(self._read(*bias)) if bias else None
         )
 
-    def _read(self, whole: Slot, mine: Slot) -> Tensor | Quantized:
-        columns = self._columns(whole, mine)
+    def _read(self, whole: Slot, mine: Slot, segment: int | None = None) -> Tensor | Quantized:
+        columns = self._columns(whole, mine, segment)
         tensor = concatenate([self._tensors[whole.name].read(rows, columns) for rows in self._rows(whole, mine)])
         missing = mine.shape[0] - len(tensor)  # the end of a vocabulary that the ranks do not divide
         return pad_rows(tensor, missing) if missing else tensor

@@ -7,6 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from nemo_inference.kernels.eager import add_in_tree
+
 # From here on, two collectives, with each rank adding up one part, move less than one in which all add up all.
 _SCATTER_BYTES = 1 << 19
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # its name in older torch
@@ -27,6 +29,12 @@ class TensorParallelGroup:
     def all_reduce(self, partial: Tensor) -> None:
         if self.size > 1 and len(partial):
             partial.copy_(_add_in_order(self.exchange(partial, _add_in_order)))
+
+    def all_reduce_in_tree(self, partial: Tensor) -> None:
+        if self.size <= 3:  # for which the tree is the ranks' order
+            self.all_reduce(partial)
+        elif len(partial):
+            partial.copy_(add_in_tree(self.exchange(partial, add_in_tree)))
 
     def exchange(self, partial: Tensor, add: Callable[[Tensor], Tensor]) -> Tensor:
         """Collectives only move data here. NCCL chooses an all-reduce's algorithm, and cuts its ring's
@@ -62,6 +70,11 @@ class ShmTensorParallelGroup(TensorParallelGroup):
 
     def all_reduce(self, partial: Tensor) -> None:
         self._communicator.all_reduce(partial.numpy())
+
+    def exchange(self, partial: Tensor, add: Callable[[Tensor], Tensor]) -> Tensor:
+        everyone = partial.new_empty(self.size, *partial.shape)
+        self._communicator.gather(partial.view(1, -1).numpy(), everyone.view(1, -1).numpy())
+        return everyone
 
     def gather(self, logits: Tensor, vocab_size: int) -> Tensor:
         whole = logits if self.rank else logits.new_empty(len(logits), vocab_size)

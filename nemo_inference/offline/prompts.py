@@ -86,6 +86,6 @@ def to_line(request: JobRequest, response: Json) -> Json:
     text = (choices[0]["message"]["content"] if request.url == CHAT else choices[0]["text"]) if choices else None
     outcome = {"text": text, "choices": choices, "usage": body.get("usage"), "error": body.get("error")}
     first = body | (choices[0] if choices else {})
-    ids = {name: first[name] for name in ("prompt_token_ids", "token_ids") if name in first}
+    ids = {name: first[name] for name in ("prompt_token_ids", "token_ids", "weight_version") if name in first}
     scores = {"prompt_logprobs": body["prompt_logprobs"]} if "prompt_logprobs" in body else {}  # of a chat
     return {"index": request.position, **named, **outcome, **ids, **scores}

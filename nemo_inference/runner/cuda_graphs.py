@@ -40,6 +40,10 @@ class CudaGraphRunner:
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
         self._adapted_graphs: dict[int, torch.cuda.CUDAGraph] = {}
 
+    @property
+    def is_captured(self) -> bool:
+        return bool(self._graphs)
+
     def capture(self) -> None:
         _capturing.add(self)
         atexit.unregister(_release_all)
@@ -52,9 +56,6 @@ class CudaGraphRunner:
         """For the adapters that the model has now. It may come between two steps."""
         self._adapted_graphs.clear()
         if self._graphs and self._model.adapters.numbers:
-            self._buffers.starts.zero_()  # with no rows, the trial runs write nothing to the cache
-            self._buffers.wanted.zero_()
-            self._adapters.fill_(NO_ADAPTER)
             self._capture(self._adapted_graphs, adapted=True)
 
     def release(self) -> None:
@@ -86,6 +87,10 @@ class CudaGraphRunner:
         return self._out[: wanted if self._model.is_last else tokens]
 
     def _capture(self, graphs: dict[int, torch.cuda.CUDAGraph], adapted: bool) -> None:
+        """It may follow a step, whose rows would reach beyond a smaller size's tokens."""
+        self._buffers.starts.zero_()  # with no rows, the trial runs write nothing to the cache
+        self._buffers.wanted.zero_()
+        self._adapters.fill_(NO_ADAPTER)
         for size in reversed(self.sizes):  # the others then fit in the memory of the largest
             self._run(size, adapted)  # compiles the kernels for this size
             graph = torch.cuda.CUDAGraph()

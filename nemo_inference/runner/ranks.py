@@ -39,6 +39,7 @@ class Ranks:
         self.threads = settings.threads or max(1, usable_cores() // (share.core_sharers if share else 1))
         self.device = _gpu(share) if on_gpu else torch.device("cpu")
         self.bind_thread()
+        self.host = job.own_address() if job else None  # at which the other ranks reach this one
         self.has_nccl = False
         self.communicator: Any = None
         self.to_rank: dict[int, Link] = {}

@@ -15,6 +15,7 @@ from nemo_inference.errors import StartupError
 from nemo_inference.kernels.choice import Backend
 from nemo_inference.kernels.interface import Kernels
 from nemo_inference.model.cache_groups import cache_groups
+from nemo_inference.model.tp_invariance import check_invariance
 from nemo_inference.runner.adapters import AdapterLoader
 from nemo_inference.runner.batch import DeltaCodec
 from nemo_inference.runner.commands import COMMAND, RankCommands
@@ -22,6 +23,7 @@ from nemo_inference.runner.draft_choice import open_draft
 from nemo_inference.runner.loading import load_stage
 from nemo_inference.runner.ranks import Ranks
 from nemo_inference.runner.replica import DELTA, SAMPLE, Replica
+from nemo_inference.runner.updates import WeightUpdates
 from nemo_inference.settings import Quantize, Settings
 from nemo_inference.step import BLOCK_TOKENS
 
@@ -44,6 +46,8 @@ class ModelRunner:
         adapters = {id: open_adapter(it.path, checkpoint, it.revision) for id, it in sources.items()}
         self.adapter_checksums = {adapter_name(id): checksum(it) for id, it in adapters.items()}
         backend = backend or Backend(settings, checkpoint.dtype)
+        if whole.sum_segments:
+            check_invariance(checkpoint, layout.tensor, backend.triton)
         self.warning = backend.warning
         if self.warning:
             log.warning(self.warning)
@@ -62,6 +66,8 @@ class ModelRunner:
             ranks.barrier()
         self.commands = RankCommands(ranks)
         self.commands.handlers |= {LoadAdapter: loader.load, UnloadAdapter: loader.unload}
+        self.updates = WeightUpdates(checkpoint, settings, ranks, self.stage, cache)
+        self.commands.handlers |= self.updates.handlers()
         self.replicas = [Replica(n, ranks, self.stage, step_tokens, cache, self.commands) for n in range(layout.data)]
         self._codec = DeltaCodec()
         log.info(
@@ -114,6 +120,7 @@ def rank_facts(checkpoint: Checkpoint, settings: Settings, kernels: Kernels) -> 
         **{f"the model's {name}": value for name, value in weights_fingerprint(checkpoint).items()},
         "the dtype": str(kernels.dtype).removeprefix("torch."),
         "--expert-parallel": settings.expert_parallel,
+        "--tp-invariant": settings.tp_invariant,
         "--quantize": str(settings.quantize),
         "the kernels (--kernels can choose a path that all have)": f"{kernels.name} on {device}",
         "the kernels' compiler": kernels.compiler,

@@ -80,6 +80,8 @@ def track(app: Flask, policy: Policy, on_end: Callable[[RequestContext], None] |
     def answer(response: Response) -> Response:
         context = current()
         context.status, context.body, response.headers[REQUEST_ID] = response.status_code, None, context.id
+        if context.call and context.call.weight_version:
+            response.headers["X-Weight-Version"] = context.call.weight_version
         if request.blueprint == "anthropic":  # where that API's clients look
             response.headers["Request-Id"] = context.id
         is_poll = request.endpoint in _MONITORS and context.status == 200

@@ -169,7 +169,8 @@ def _respond(frontend: Frontend, asked: GenerationRequest, writer: _Writer, stre
     context = current()
     generation = context.submit(frontend.prepare(asked, context.caller()), streaming)
     if not streaming:
-        return reply(writer.whole(generation.result()))
+        whole, version = writer.whole(generation.result()), generation.call.weight_version
+        return reply(whole | {"weight_version": version} if version else whole)
     events = writer.stream(generation)
     first = next(filter(None, events))  # an error before the first event can still have its own status
     stream = relayed(_with_ending(chain([first], events), writer, context), generation.call, context.connection)

@@ -6,9 +6,11 @@ import pytest
 import torch
 
 from nemo_inference import Generator
+from nemo_inference.adapter import adapter_name
 from nemo_inference.errors import UnknownModelError
 from nemo_inference.query import Query
 from nemo_inference.server.policy import Policy
+from tests.bench.test_command import QUICK, measure
 from tests.support.adapters import save_adapter
 from tests.support.models import chosen, edit_json, reference_logprobs
 from tests.support.servers import command, in_process, together
@@ -56,6 +58,18 @@ def test_model_chooses_an_adapter_that_shares_no_prefix(server, saved, tiny):
     assert_peft_s(replies[1]["choices"][0], saved[1]["a"])
     assert names(server) == [server.frontend.name, "a"]
     assert server.ok("GET", "/v1/models/a").json["parent"] == server.frontend.name
+
+
+def test_bench_gives_its_requests_the_models_in_turn(server, monkeypatch):
+    put, seen = server.engine.buffer.put, []
+
+    def note(queries, *rest, **options):
+        seen.append(adapter_name(queries[0].adapter))
+        return put(queries, *rest, **options)
+
+    monkeypatch.setattr(server.engine.buffer, "put", note)
+    [run] = measure(server.url, *QUICK, "--model", "a", "--model", server.frontend.name)
+    assert (seen, run["model"]) == (["a", "a", "", "a"], f"a, {server.frontend.name}")  # after one that warms up
 
 
 def test_every_chat_api_takes_an_adapter(server):
@@ -118,7 +132,7 @@ def test_an_adapter_as_the_model_runs_on_its_base_beside_others(server, saved):
         generator.unload_lora_adapter("c")
         with pytest.raises(ValueError, match="no adapter is named c"):
             generator.unload_lora_adapter("c")
-        refusal = server.model.fingerprint().refusal(generator._open[0].fingerprint())
+        refusal = server.model.fingerprint().refusal(generator._loaded.fingerprint())
     assert refusal.endswith("differs in its adapter")
 
 

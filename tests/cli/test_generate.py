@@ -219,7 +219,7 @@ assert not sys.modules.keys() & {{"flask", "werkzeug", "waitress"}}
 
 def test_closing_the_class_frees_its_model_at_once(tiny_model):
     generator = Generator(tiny_model, kernels="torch")
-    model = generator._open[0].runner.stage.model
+    model = generator._loaded.runner.stage.model
     references = [weakref.ref(it) for it in (model.gpt, model.kernels._cache)]
     del model
     generator.close()

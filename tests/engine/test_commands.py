@@ -18,10 +18,10 @@ class Rename(Command):
     sizes: tuple[int, ...] = ()
 
     def after(self, state):
-        return state._replace(weight_version=self.version, refusal=None)
+        return state._replace(weight_version=self.version, lacks_weights=False)
 
     def after_failure(self, state):
-        return state._replace(refusal="half renamed")
+        return state._replace(lacks_weights=True)
 
 
 @pytest.fixture
@@ -66,9 +66,9 @@ def test_a_refused_command_changes_nothing_and_a_failed_one_says_so(server):
     with pytest.raises(InvalidRequestError, match="version: no"):
         run(Rename("refused"))
     buffer.put([Query([1], 1)]).results()
-    with pytest.raises(CommandError, match=r"ZeroDivisionError.*half renamed"):
+    with pytest.raises(CommandError, match=r"ZeroDivisionError.*only partly"):
         run(Rename(""))
-    with pytest.raises(UnavailableError, match="half renamed"):
+    with pytest.raises(UnavailableError, match="only partly"):
         buffer.put([Query([1], 1)])
     run(Rename("v"))
     buffer.put([Query([1], 1)]).results()

@@ -36,9 +36,12 @@ class Entry(NamedTuple):
     dtype: str  # by safetensors' names
     pickled: ChunkedTensor | None = None  # where its values lie, if the file is torch's
     span: Span | None = None  # likewise, if it is safetensors
+    held: Tensor | None = None  # the values, if they are in memory and in no file
 
     def read(self, *index: slice) -> Tensor:
         """`index` has a slice for each of the first axes."""
+        if self.held is not None:
+            return self.held[index]
         if self.pickled is not None:
             return _read_part(self.pickled, index)
         # Mapped for each read: a mapped file's pages count as this process's memory until it is closed.

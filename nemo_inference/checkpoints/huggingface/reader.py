@@ -43,15 +43,20 @@ def open_checkpoint(
     revision: str | None = None,
     max_model_len: int | None = None,
     check: Callable[[Architecture], object] = lambda shape: None,
+    running: Tokenizer | None = None,
 ) -> Checkpoint:
-    """The weights come last, so that a model that we or `check` refuse is not downloaded."""
+    """The weights come last, so that a model that we or `check` refuse is not downloaded.
+
+    With the tokenizer of a `running` model, the folder needs none.
+    """
     folder = hub.config_folder(model, revision)
     family, config, architecture, rope = read_model_config(folder, max_model_len)
     scheme = read_scheme(folder)
     check(architecture)
-    tokenizer = read_tokenizer(tokenizer_name or model, None if tokenizer_name else folder, config)
+    tokenizer = running or read_tokenizer(tokenizer_name or model, None if tokenizer_name else folder, config)
     vision = _open_vision(folder, config, tokenizer)
-    is_processors = bool(vision or not tokenizer.source.chat_template) and _use_processors_template(folder, tokenizer)
+    may_be_processors = not running and bool(vision or not tokenizer.source.chat_template)
+    is_processors = may_be_processors and _use_processors_template(folder, tokenizer)
     template = ChatTemplate(tokenizer, chat_template, wants_parts=bool(vision or is_processors) and not chat_template)
     generation = read_generation_config(folder, config)
     tensors = find_tensors(weights := hub.weights_folder(model, folder, revision), family, architecture, scheme)

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -104,11 +104,18 @@ class JoinedTensor:
 
 
 def find_tensors(folder: Path, family: Family, shape: Architecture, scheme: Scheme) -> dict[str, JoinedTensor]:
-    """Every tensor of the model. One that is missing, misshapen or left over is an error.
+    return join_entries(entries(folder), family, shape, scheme)
+
+
+def join_entries(
+    found: Iterable[Entry], family: Family, shape: Architecture, scheme: Scheme, some: bool = False
+) -> dict[str, JoinedTensor]:
+    """Every tensor of the model, or with `some`, those of which a part is there. One that is missing, misshapen or
+    left over is an error.
 
     As in transformers, a stored output layer that differs from the embedding is kept, tied or not.
     """
-    renamed = ((_WRAPPERS.sub("", entry.name.removeprefix(family.base)), entry) for entry in entries(folder))
+    renamed = ((_WRAPPERS.sub("", entry.name.removeprefix(family.base)), entry) for entry in found)
     stored = {
         name: it for name, it in renamed if not (name.startswith(family.others) or it.name.startswith(family.others))
     }
@@ -121,7 +128,11 @@ def find_tensors(folder: Path, family: Family, shape: Architecture, scheme: Sche
             stored.setdefault(words, stored.pop(output))
         else:
             shape = replace(shape, tied_embeddings=False)
-    tensors = {slot.name: _join(stored, scheme, family.sources(slot), slot, shape) for slot in slots(shape)}
+    tensors = {
+        slot.name: _join(stored, scheme, family.sources(slot), slot, shape)
+        for slot in slots(shape)
+        if not some or any(it.name.format(slot.expert) in stored for it in family.sources(slot))
+    }
     used = {entry.name for tensor in tensors.values() for matrix, _ in tensor.runs for entry in matrix.entries}
     others = (it for it in stored.values() if it.name not in used and not it.name.endswith(family.buffers))
     if unused := without_extras(others, scheme):
@@ -146,6 +157,8 @@ def first_rows(folder: Path, bases: tuple[str, ...], count: int) -> Iterator[Ten
 
 
 def _equal(first: Entry, second: Entry) -> bool:
+    if first.held is not None and second.held is not None and first.held.is_set_to(second.held):
+        return True
     rows = range(first.shape[0])
     runs = (slice(start, start + 4096) for start in rows[::4096])
     is_alike = first.shape == second.shape and {first.dtype, second.dtype} <= DTYPES.keys()

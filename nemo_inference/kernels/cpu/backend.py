@@ -31,6 +31,7 @@ from nemo_inference.kernels.ops import (
     Route,
     Scale,
     Select,
+    TreeSum,
 )
 from nemo_inference.kernels.recurrent_weights import RecurrentWeights
 from nemo_inference.kernels.weights import WeightStore
@@ -90,7 +91,7 @@ class CpuKernels(Kernels):
         return False
 
     def embedding(self, name: str, weights: WeightStore) -> Callable[[Tensor], Tensor]:
-        table = self._packer.matrix(weights.load(name, self._packer.pack))
+        table = self._packer.matrix(weights.load(name, self._packer.pack, self._packer.repack))
         return lambda ids: torch.from_numpy(self._machine.lookup(table, ids.numpy()))
 
     @property
@@ -143,12 +144,16 @@ class CpuKernels(Kernels):
             case Combine():
                 native.combine(*ends, numbers[op.routes])
             case Scale():
-                learned = weights.vector(op.weight, self.device).item() if op.weight else 1
-                native.scale(ends[0], op.factor * learned, op.soft_cap)
+                native.scale(ends[0], op.factor, op.soft_cap, self._vector(op.weight, weights))
             case Concat():
                 native.concat(*ends, [(numbers[name] if name else -1, start, size) for name, start, size in op.runs])
             case AllReduce():
                 native.all_reduce(ends[0], lambda sums: tp_group.all_reduce(torch.from_numpy(sums)))
+            case TreeSum():
+                if op.input != op.output:
+                    native.tree_sum(*ends, op.terms)
+                if tp_group.size > 1:
+                    native.all_reduce(ends[1], lambda sums: tp_group.all_reduce_in_tree(torch.from_numpy(sums)))
             case Add():
                 native.add(*ends)
             case Select():
@@ -186,4 +191,4 @@ def _lazy_matrix(rows: int, words: int) -> Tensor:
 
 
 def _matrix(packer: Packer, name: str, op: Linear | GroupedLinear, weights: WeightStore) -> Any:
-    return packer.matrix(weights.load(name, partial(packer.pack, gated=op.gated)), op.activation)
+    return packer.matrix(weights.load(name, partial(packer.pack, gated=op.gated), packer.repack), op.activation)

@@ -20,7 +20,7 @@ from nemo_inference.kernels.cuda.tiles import SPAN_KEYS, TILE_KEYS
 from nemo_inference.kernels.cuda.work import Work
 from nemo_inference.step import BLOCK_TOKENS
 
-_LOG2_E = 1.4426950408889634
+LOG2_E = 1.4426950408889634
 _SPAN_RESULT_BYTES, _LEAST_SPANS = 1 << 28, 4096  # room for the spans of a step's decoding rows
 _LARGE_ROWS = tl.constexpr(128)  # a tile of so many queries masks only keys at the diagonal or a window's edge
 _NOTHING = tl.constexpr(-1e30)  # the peak of no scores; finite, so that two of them differ by 0
@@ -63,12 +63,12 @@ class AttentionKernel:
         head_bytes = padded * dtype.itemsize
         narrow = dtype == torch.float32 or padded > 128  # or a tile would not fit in the registers
         keys = TILE_KEYS // (4 if padded > 256 else 2 if narrow else 1)
-        scale = _LOG2_E / spec.head_size**0.5 if spec.scale is None else _LOG2_E * spec.scale
+        scale = LOG2_E / spec.head_size**0.5 if spec.scale is None else LOG2_E * spec.scale
         entry = 0, 0 if latent_size else 2 * size
         sizes = kv_heads, heads, size, padded, extra, extra_padded, *entry
         self._gpu = gpu
-        self._heads = _Heads(*sizes, scale, _LOG2_E * spec.soft_cap, spec.window, keys)
-        self._sinks = None if sinks is None else sinks * _LOG2_E
+        self._heads = _Heads(*sizes, scale, LOG2_E * spec.soft_cap, spec.window, keys)
+        self._sinks = sinks  # for powers of 2: times LOG2_E
         spans, tiles = _tile_shapes(gpu, heads, padded, narrow)
         stages = gpu.stages(3, 2 * keys * head_bytes, 2 * tiles.rows * head_bytes)
         self._span_options = {"ROWS": spans.rows, "num_warps": spans.warps, "num_stages": stages}

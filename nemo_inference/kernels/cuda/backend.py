@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nemo_inference.architecture import RotarySpec
 from nemo_inference.kernels.cuda import adapters, experts, pointwise, quantized, sampling
-from nemo_inference.kernels.cuda.attention import AttentionKernel
+from nemo_inference.kernels.cuda.attention import LOG2_E, AttentionKernel
 from nemo_inference.kernels.cuda.gpu import Gpu
 from nemo_inference.kernels.cuda.matmul import Matrix, multiply
 from nemo_inference.kernels.cuda.norms import add_terms, normalize
@@ -63,6 +63,7 @@ class TritonKernels(EagerKernels):
         self.gpu = replace(self.gpu, one_tile_shape=True)
 
     def compile(self, program: Program, weights: WeightStore, tp_group: Collectives) -> EagerProgram:
+        self._norm_terms = tp_group.size if any(isinstance(op, AllReduce) for op in program.ops) else 1
         return super().compile(fuse_all_reduces(fuse_residuals(program)), weights, tp_group)
 
     def pack_adapter(self, terms: Mapping[str, LowRank]) -> dict[str, LowRank]:
@@ -103,7 +104,7 @@ class TritonKernels(EagerKernels):
     def _launch(self, op: Op, weights: WeightStore, tp_group: Collectives, dtype: torch.dtype) -> Launch:
         match op:
             case Norm():
-                return self._norm(op, weights, dtype, tp_group.size)
+                return self._norm(op, weights, dtype, self._norm_terms)
             case AllReduce() | AllReduceAdd():
                 return self._all_reduce(op, weights, tp_group, dtype)
         return super()._launch(op, weights, tp_group, dtype)
@@ -171,7 +172,9 @@ class TritonKernels(EagerKernels):
 
     def _attention(self, op: Attention, weights: WeightStore, layer: int) -> Launch:
         spec, head_norms = op.spec, self._head_norms(op, weights)
-        kernel = AttentionKernel(self.gpu, spec, self.dtype, self._vector(op.sinks, weights), op.latent_size)
+        sinks = self._vector(op.sinks, weights)
+        sinks = None if sinks is None else weights.derived(partial(torch.mul, sinks, LOG2_E))
+        kernel = AttentionKernel(self.gpu, spec, self.dtype, sinks, op.latent_size)
         self._rotary_tables[rotary := (spec.rotary, op.context_length)] = torch.empty(0)
 
         def launch(context: ForwardContext) -> Tensor:
@@ -269,8 +272,9 @@ class TritonKernels(EagerKernels):
         names = [norms.query] * op.spec.queries_per_kv + [norms.key]
         heads = [weights.norm(name, norms.spec, self.device) for name in names]
         biases = [head.bias for head in heads if head.bias is not None]
-        scales = torch.stack([head.data for head in heads] + [torch.ones_like(heads[0].data)] * norms.value)
-        return pointwise.StackedNorms(norms.spec, scales, torch.stack(biases) if biases else None)
+        scales = [head.data for head in heads] + [torch.ones_like(heads[0].data)] * norms.value
+        stacked = weights.derived(partial(torch.stack, biases)) if biases else None
+        return pointwise.StackedNorms(norms.spec, weights.derived(partial(torch.stack, scales)), stacked)
 
 
 def _interleaved(halves: Tensor) -> Tensor:

@@ -344,9 +344,10 @@ PYBIND11_MODULE(_native, m) {
       .def("route", append_route, py::keep_alive<1, 7>(), py::keep_alive<1, 8>())
       .def("grouped_linear", append_grouped_linear, py::keep_alive<1, 4>())
       .def("combine", [](OpList& self, int input, int output, int routes) { self.append(input, output, CombineOp{routes}); })
-      .def("scale", [](OpList& self, int buffer, float factor, float soft_cap) {
-        self.append(buffer, buffer, ScaleOp{factor, soft_cap});
-      })
+      .def("scale", [](OpList& self, int buffer, float factor, float soft_cap, const std::optional<Floats>& learned) {
+        require(!learned || learned->size() == 1, "a scale's weight is not one number");
+        self.append(buffer, buffer, ScaleOp{factor, soft_cap, learned ? learned->data() : nullptr});
+      }, "buffer"_a, "factor"_a, "soft_cap"_a, "learned"_a.noconvert(), py::keep_alive<1, 5>())
       .def("concat", [](OpList& self, int input, int output, std::vector<std::array<int, 3>> runs) {
         self.append(input, output, ConcatOp{std::move(runs)});
       })
@@ -356,6 +357,7 @@ PYBIND11_MODULE(_native, m) {
           reduce(Floats({rows.count, rows.width}, rows.data, py::none()));  // with an owner, it is a view
         }});
       })
+      .def("tree_sum", [](OpList& self, int input, int output, int terms) { self.append(input, output, TreeSumOp{terms}); })
       .def("add", [](OpList& self, int input, int output) { self.append(input, output, AddOp{}); })
       .def("select", [](OpList& self, int input, int output) { self.append(input, output, SelectOp{}); })
       .def("adapt", adapt)

@@ -119,12 +119,16 @@ struct CombineOp {
 };
 struct ScaleOp {
   float factor, soft_cap;
+  const float* learned;  // another factor, or null
 };
 struct ConcatOp {
   std::vector<std::array<int, 3>> runs;  // a buffer or -1, the first column, the columns
 };
 struct AllReduceOp {
   std::function<void(Rows)> reduce;
+};
+struct TreeSumOp {
+  int terms;
 };
 struct AddOp {};
 struct SelectOp {};
@@ -187,7 +191,7 @@ class OpList {
   struct Entry {
     int input, output;
     std::variant<NormOp, LinearOp, AttentionOp, RecurrenceOp, GateOp, RouteOp, GroupedLinearOp, CombineOp, ScaleOp,
-                 ConcatOp, AllReduceOp, AddOp, SelectOp> op;
+                 ConcatOp, AllReduceOp, TreeSumOp, AddOp, SelectOp> op;
     std::unique_ptr<Terms> terms;
   };
 
@@ -290,7 +294,8 @@ class OpList {
   }
 
   void apply(const ScaleOp& op, Rows x, Buffer&, StepPlan&) {
-    machine.each_row(x.count, [&](int row) { machine.path.scale(x[row], x.width, op.factor, op.soft_cap); });
+    const float factor = op.learned ? op.factor * *op.learned : op.factor;
+    machine.each_row(x.count, [&](int row) { machine.path.scale(x[row], x.width, factor, op.soft_cap); });
   }
 
   void apply(const ConcatOp& op, Rows x, Buffer& y, StepPlan&) {
@@ -309,6 +314,18 @@ class OpList {
   }
 
   void apply(const AllReduceOp& op, Rows x, Buffer&, StepPlan&) { op.reduce(x); }
+
+  // Only this rank's terms, which it overwrites.
+  void apply(const TreeSumOp& op, Rows x, Buffer& y, StepPlan&) {
+    require(op.terms > 0 && x.width % op.terms == 0, "a buffer does not hold so many terms");
+    const int width = x.width / op.terms;
+    y.renew(x.count, width);
+    machine.each_row(x.count, [&](int row) {
+      for (int apart = width; apart < x.width; apart *= 2)
+        for (int at = 0; at + apart < x.width; at += 2 * apart) machine.path.add_scaled(x[row] + at + apart, width, 1, x[row] + at);
+      std::copy_n(x[row], width, y.rows[row]);
+    });
+  }
 
   void apply(const AddOp&, Rows x, Buffer& y, StepPlan&) {
     y.existing(x.count, x.width);
