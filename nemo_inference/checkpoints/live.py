@@ -38,7 +38,7 @@ def live_tensors(source: Any, checkpoint: Checkpoint) -> LiveTensors:
     """`source` is a mapping, pairs of a name and a tensor, a module, or a list of a `GPTModel`'s virtual stages."""
     if isinstance(source, nn.Module):
         source = _gpt_models([source]) or source.state_dict()
-    items = list(source.items() if isinstance(source, Mapping) else source)
+    items: list[Any] = list(source.items() if isinstance(source, Mapping) else source)
     if items and all(isinstance(it, nn.Module) for it in items) and (models := _gpt_models(items)):
         return _by_megatron_names((it for model in models for it in _shards(model)), is_model=True)
     if not all(isinstance(it, tuple | list) and len(it) == 2 and isinstance(it[0], str) for it in items):
@@ -130,4 +130,4 @@ def _shards(model: Any) -> Iterator[tuple[str, Tensor, int, int]]:
                 number, group = layer.mlp.local_expert_indices[int(expert[0])], model.pg_collection.expt_tp
                 name = _LOCAL_EXPERT.sub(str(number), name)
             name = names.layer_prefix(layer.layer_number - 1) + name
-        yield name, _checked(stored, tensor), *((group.rank(), group.size()) if group else (0, 1))
+        yield name, _checked(stored, tensor), group.rank() if group else 0, group.size() if group else 1

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from nemo_inference.kernels.ops import Add, AllReduce, AllReduceAdd, Linear, Norm, Op, Program
+from nemo_inference.kernels.ops import Add, AllReduce, AllReduceAdd, GroupedLinear, Linear, Norm, Op, Program, TreeSum
 
 
 def fuse_residuals(program: Program) -> Program:
@@ -37,6 +37,20 @@ def fuse_all_reduces(program: Program) -> Program:
                 ops[-1] = AllReduceAdd(sums, op.output, op.output)
             case AllReduceAdd(norm=None) as first, Norm() as norm if op.input == first.residual != op.output:
                 ops[-1] = replace(first, output=op.output, norm=norm)
+            case _:
+                ops.append(op)
+    return program._replace(ops=tuple(ops))
+
+
+def fuse_tree_sums(program: Program) -> Program:
+    """The products of a matrix's segments, and this rank's part of their sum."""
+    ops: list[Op] = []
+    for index, op in enumerate(program.ops):
+        match ops[-1] if ops else None, op:
+            case GroupedLinear(routes=None, shares_input=False, activation=None) as first, TreeSum() if (
+                first.input != op.output != op.input == first.output and not program.readers(index, op.input)
+            ):
+                ops[-1:] = replace(first, output=op.output, summed=True), TreeSum(op.output, op.output, 1)
             case _:
                 ops.append(op)
     return program._replace(ops=tuple(ops))

@@ -78,6 +78,7 @@ class GroupedLinear(Op):
     shares_input: bool = False
     activation: Activation | None = None
     gated: bool = False
+    summed: bool = False  # the output is the slots' `TreeSum`
 
     @property
     def reads(self) -> tuple[str, ...]:

@@ -25,7 +25,7 @@ class ReleasedMemory:
         while self._sizes:
             storage, size = self._sizes[-1]
             storage.resize_(size)
-            storage.fill_(0)
+            torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).zero_()
             self._sizes.pop()
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -126,7 +127,7 @@ def concatenate(parts: Sequence[Tensor | Quantized]) -> Tensor | Quantized:
         return parts[0]
     quantized = [part for part in parts if isinstance(part, Quantized)]
     if len(quantized) < len(parts) or not all(_are_alike(quantized[0], part) for part in quantized):
-        return torch.cat([plain(part) for part in parts])
+        return _joined([plain(part) for part in parts])
     inputs = quantized[0].shape[1]
     size = math.gcd(*(part.group_size for part in quantized if not part._is_one_group)) or inputs
     quantized = [part if part.group_size == size else part._regrouped(size, 0, inputs) for part in quantized]
@@ -136,6 +137,14 @@ def concatenate(parts: Sequence[Tensor | Quantized]) -> Tensor | Quantized:
     kind = max((part.kind for part in quantized), key=BITS.__getitem__)
     codes, scales = torch.cat([part.codes for part in quantized]), torch.cat([part.scales for part in quantized])
     return Quantized(kind, codes, scales, size, offsets, quantized[0].order)
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    """NumPy makes the memory, since it asks for huge pages: filling small ones takes several times as long."""
+    if not all(part.is_cpu and part.dtype == parts[0].dtype and part.numel() for part in parts):
+        return torch.cat(parts)
+    memory = torch.from_numpy(np.empty(sum(part.nbytes for part in parts), np.uint8))
+    return torch.cat(parts, out=memory.view(parts[0].dtype).view(-1, *parts[0].shape[1:]))
 
 
 def _are_alike(one: Quantized, other: Quantized) -> bool:

@@ -40,6 +40,13 @@ def test_every_bfloat16_comes_back(cpu_kernels):
         torch.testing.assert_close(read(), matrix.float(), rtol=0, atol=0, equal_nan=True)
 
 
+def test_float32_weights_are_rounded_to_bfloat16_as_torch_rounds_them(cpu_kernels):
+    bits = torch.arange(-(1 << 15), 1 << 15, dtype=torch.int32) << 16
+    weight = torch.stack([bits | low for low in (0x7FFF, 0x8000, 0xFFFF)]).view(torch.float32).view(-1, 192)[:, :171]
+    _, read, _ = loaded(cpu_kernels(torch.bfloat16), weight)
+    torch.testing.assert_close(read(), weight.bfloat16().float(), rtol=0, atol=0, equal_nan=True)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("rows", [1, 6, 50])
 def test_products_use_the_weights_that_12_bits_cannot_hold(cpu_kernels, dtype, rows):

@@ -5,7 +5,6 @@ from pathlib import Path
 import pytest
 import torch
 
-from nemo_inference import Generator
 from nemo_inference.checkpoints.random_weights import SHAPES, llama_shape
 from nemo_inference.errors import StartupError
 from nemo_inference.model.tp_invariance import with_segments
@@ -16,7 +15,7 @@ from tests.support.families import ALL
 from tests.support.forks import on_ranks
 from tests.support.models import save_tiny
 from tests.training import ranks
-from tests.training.test_updates import save_changed
+from tests.training.test_updates import fresh, save_changed
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "megatron"
 TP2, PP2, EP2 = ({f"{kind}_model_parallel_size": 2} for kind in ("tensor", "pipeline", "expert"))
@@ -33,25 +32,17 @@ def gpt_run(folder, name, trainers, **options):
 
 
 @pytest.fixture(scope="module")
-def quick(tmp_path_factory):
-    """In one process, since each must import Megatron."""
-    model = save_tiny(folder := tmp_path_factory.mktemp("biased"), **BIASED)
+def biased(tmp_path_factory):
+    """A model, and an adapter that names it as its base."""
+    model = save_tiny(tmp_path_factory.mktemp("biased"), **BIASED)
     save_adapter(adapter := str(tmp_path_factory.mktemp("adapter")), model)
-    runs = [(size, ranks.answers_of, [model, adapter], INVARIANT) for size in (1, 4)]
-    return (model, adapter), on_ranks(gpt_run(folder.parent, "llama", [PP2, TP2], tensor_parallel=2), *runs)
-
-
-def test_a_live_gpt_model_on_two_ranks_gives_the_answers_of_its_checkpoint(quick):
-    assert len(quick[1]) == 3  # the ranks compare the answers themselves
+    return model, adapter
 
 
 @pytest.mark.parametrize("which", [0, 1], ids=["base", "adapter"])
-def test_tp_invariant_gives_the_same_bits_on_one_rank_and_on_four_and_the_same_model_as_without_it(quick, which):
-    model, one, four = (it[which] for it in (quick[0], *quick[1][1:]))
-    assert one == four
-    with Generator(model, **ranks.SMALL) as generator:
-        plain = ranks.answers(generator)
-    ours, theirs = (it[0][0]["logprobs"]["token_logprobs"] for it in (one, plain))
+def test_tp_invariant_changes_only_the_last_bits(biased, which):
+    found = (fresh(biased[which], **options) for options in (INVARIANT, {}))
+    ours, theirs = (it[0][0]["logprobs"]["token_logprobs"] for it in found)
     assert ours != theirs
     assert ours == pytest.approx(theirs, abs=1e-4)
 
@@ -64,26 +55,33 @@ def test_tp_invariant_refuses_a_size_that_its_tree_cannot_have():
 
 
 @pytest.mark.slow
+def test_a_live_gpt_model_on_two_ranks_gives_the_answers_of_its_checkpoint(tmp_path):
+    runs = [
+        gpt_run(tmp_path, "llama", [PP2, TP2], tensor_parallel=2),
+        gpt_run(tmp_path, "mixtral", [EP2, TP2], tensor_parallel=2, expert_parallel=True),
+        gpt_run(tmp_path, "llama", [TP2], pipeline_parallel=2),
+        gpt_run(tmp_path, "llama", [TP2], tensor_parallel=2, quantize="int8"),
+    ]
+    assert len(on_ranks(*runs)) == len(runs)  # the ranks compare the answers themselves
+
+
+@pytest.mark.slow
 def test_updates_cross_layouts(tmp_path):
     old = save_tiny(tmp_path / "old")
     _, new = save_changed(old, tmp_path / "new")
     layouts = [{"pipeline_parallel": 2}, {"data_parallel": 2}, {"tensor_parallel": 2, **INVARIANT}]
     found = on_ranks(
-        gpt_run(tmp_path, "mixtral", [EP2, TP2], tensor_parallel=2, expert_parallel=True),
-        gpt_run(tmp_path, "llama", [TP2], pipeline_parallel=2),
-        gpt_run(tmp_path, "llama", [TP2], tensor_parallel=2, quantize="int8"),
         *((2, ranks.update_from_rank_0, old, new, layout) for layout in layouts),
         *((1, ranks.answers_of, [new, old], options) for options in ({}, INVARIANT)),
     )
-    assert found[3:6] == [found[6], found[6], found[7]]
+    assert found[:3] == [found[3], found[3], found[4]]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("options", [{}, {"dtype": "bfloat16"}, {"quantize": "int8"}, {"quantize": "int4"}], ids=str)
-def test_tp_invariant_agrees_at_every_size(tmp_path, options):
-    model = save_tiny(tmp_path, **BIASED)
-    one, *others = on_ranks(*((size, ranks.answers_of, [model], INVARIANT | options) for size in (1, 2, 4, 8)))
-    assert others == [one] * 3
+def test_tp_invariant_agrees_at_every_size(biased):
+    forms = {}, {"dtype": "bfloat16"}, {"quantize": "int8"}, {"quantize": "int4"}
+    found = on_ranks(*((size, ranks.answers_of, biased, INVARIANT | it) for it in forms for size in (1, 2, 4, 8)))
+    assert found == [one for one in found[::4] for _ in range(4)]
 
 
 @pytest.mark.slow

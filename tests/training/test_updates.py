@@ -66,7 +66,7 @@ def _case(name, model, quick=False, **options):
             dtype="float32",
         ),
         _case("int4", {}, True, quantize="int4"),
-        _case("gpt2 on torch", {"kind": "gpt2"}, True, kernels="torch", max_model_len=64),
+        _case("gpt2 on torch", {"kind": "gpt2"}, True, kernels="torch", max_model_len=64, max_batch_size=1),
         *(_case(name, model, name in ("gemma4_moe", "qwen3_next")) for name, model in ALL.items()),
     ],
 )
@@ -133,7 +133,8 @@ def test_after_an_update_fails_halfway_nothing_is_served_until_a_complete_one(ge
 
 @pytest.mark.parametrize("kernels", ["cpu", "torch"])
 def test_sleep_gives_memory_back_and_wake_serves_again(tiny_model, changed, kernels):
-    with Generator(tiny_model, **SMALL | {"kernels": kernels}) as generator:
+    options = {"kernels": kernels, "max_batch_size": 1}  # the torch back end's bits depend on the batch
+    with Generator(tiny_model, **SMALL | options) as generator:
         model, before = generator._loaded.runner.stage.model, answers(generator)
         generator.sleep()
         assert len(model.kernels._cache) == 0
@@ -149,7 +150,7 @@ def test_sleep_gives_memory_back_and_wake_serves_again(tiny_model, changed, kern
         with pytest.raises(RuntimeError, match="released"):
             answers(generator)
         generator.update_weights(changed[0])
-        assert answers(generator) == fresh(changed[1], kernels=kernels)
+        assert answers(generator) == fresh(changed[1], **options)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

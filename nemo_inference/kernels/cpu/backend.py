@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, partial
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from nemo_inference.architecture import NormSpec
-from nemo_inference.kernels.cpu.adapters import PackedAdapter, Panel, activation_matrix, pack_term
+from nemo_inference.kernels.cpu.adapters import PackedAdapter, Panel, pack_terms
 from nemo_inference.kernels.cpu.packing import Packer, lazy_words
-from nemo_inference.kernels.fusion import fuse_norms, fuse_residuals
+from nemo_inference.kernels.fusion import fuse_norms, fuse_residuals, fuse_tree_sums
 from nemo_inference.kernels.interface import Batch, Collectives, Compiled, Kernels
 from nemo_inference.kernels.ops import (
     Add,
@@ -52,13 +52,13 @@ class CpuKernels(Kernels):
         self._products: list[tuple[Any, int, Linear | GroupedLinear]] = []  # each with its program and place there
 
     def compile(self, program: Program, weights: WeightStore, tp_group: Collectives) -> Compiled:
-        program = fuse_norms(fuse_residuals(program))
+        program = fuse_tree_sums(fuse_norms(fuse_residuals(program)))
         numbers = {program.input: 0}  # the native code numbers the buffers
         native = self._native.Program(self._machine)
-        for index, op in enumerate(program.ops):
+        for op in program.ops:
             if isinstance(op, Linear | GroupedLinear):
                 self.matrices |= dict.fromkeys(op.weights, op)
-                self._products.append((native, index, op))
+                self._products.append((native, len(native), op))
             numbers.setdefault(op.output, len(numbers))
             self._append(native, op, numbers, weights, tp_group)
         output = numbers[program.output]
@@ -70,24 +70,18 @@ class CpuKernels(Kernels):
         return run
 
     def pack_adapter(self, terms: Mapping[str, LowRank]) -> PackedAdapter:
-        packer = Packer(
-            self._native, self.name, self.dtype, self._machine
-        )  # its own memory, which goes when the adapter does
-        panel = Panel(*self._machine.panel)
-        return {name: pack_term(term, self.matrices[name].gated, packer, panel) for name, term in terms.items()}
+        with_gating = {name: (term, self.matrices[name].gated) for name, term in terms.items()}
+        return pack_terms(with_gating, Panel(*self._machine.panel), self.dtype)
 
     def use_adapters(self, adapters: Sequence[PackedAdapter]) -> bool:
-        identity = cache(
-            partial(activation_matrix, Packer(self._native, self.name, torch.float32), Panel(*self._machine.panel))
-        )
         for native, index, op in self._products:
-            blocks = [
-                (adapter, weight, number, *block)
+            terms = [
+                (adapter, weight, *packed[name])
                 for adapter, packed in enumerate(adapters)
                 for weight, name in enumerate(op.weights)
-                for number, block in enumerate(packed.get(name, ()))
+                if name in packed
             ]
-            native.adapt(index, blocks, identity(op.activation, op.gated) if blocks and op.activation else None)
+            native.adapt(index, terms)
         return False
 
     def embedding(self, name: str, weights: WeightStore) -> Callable[[Tensor], Tensor]:
@@ -138,9 +132,8 @@ class CpuKernels(Kernels):
                 native.route(*ends, op.spec, op.local.start, len(op.local), *vectors)
             case GroupedLinear():
                 matrices = tuple(_matrix(self._packer, name, op, weights) for name in op.weights)
-                native.grouped_linear(
-                    *ends, matrices, op.slots, numbers[op.routes] if op.routes else -1, op.shares_input
-                )
+                routes = numbers[op.routes] if op.routes else -1
+                native.grouped_linear(*ends, matrices, op.slots, routes, op.shares_input, op.summed)
             case Combine():
                 native.combine(*ends, numbers[op.routes])
             case Scale():

@@ -83,7 +83,8 @@ class Packer:
     def _plain(self, weight: Tensor) -> _Source:
         # Weights that were saved in bfloat16 stay so in a float32 model: the same bits, from fewer bytes.
         held = weight.dtype if weight.dtype == torch.bfloat16 else self._dtype
-        return _Source(format_of(held), weight.to(held))
+        is_ready = weight.dtype == torch.float32  # which the packer rounds, if it must
+        return _Source(format_of(held), weight if is_ready else weight.to(held))
 
     def _allocate(self, count: int) -> Tensor:
         if len(self._arena) < count:

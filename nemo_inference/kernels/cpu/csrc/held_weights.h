@@ -60,7 +60,8 @@ inline void pack(Machine& machine, HeldWeights& held, const Layout& layout, Inte
   require(!old.words || (old.inputs == layout.inputs && old.outputs == layout.outputs && old.gated == layout.gated),
           "new weights have another shape");
   const int rows = layout.outputs << layout.gated, size = layout.storage >= Storage::kFp8 ? 1 : 4 / inputs_in_step(layout.storage);
-  require(values.ndim() == 2 && values.shape(0) == rows && values.shape(1) == layout.inputs * size && values.strides(1) == 1 &&
+  const bool narrows = size == 2 && values.ndim() == 2 && values.shape(1) == 4 * layout.inputs;
+  require(values.ndim() == 2 && values.shape(0) == rows && values.shape(1) == layout.inputs * size << narrows && values.strides(1) == 1 &&
               values.strides(0) >= 0 && size_t(words.size()) == layout.panels() * layout.panel_words(),
           "a matrix does not have the stated shape");
   const int64_t groups = layout.scale_group ? rows * ceil_div(layout.inputs, layout.scale_group) : 0;
@@ -72,7 +73,7 @@ inline void pack(Machine& machine, HeldWeights& held, const Layout& layout, Inte
   require(!order || order->size() == layout.inputs, "an order is for another matrix");
   for (int input : packed.order) require(input >= 0 && input < layout.inputs, "an order names no input");
   const SourceMatrix source{reinterpret_cast<const char*>(values.data()), size_t(values.strides(0)),
-                            groups ? static_cast<const char*>(scales->data()) : nullptr, offsets ? offsets->data() : nullptr};
+                            groups ? static_cast<const char*>(scales->data()) : nullptr, offsets ? offsets->data() : nullptr, narrows};
   {
     py::gil_scoped_release released;
     machine.pack(packed, source);

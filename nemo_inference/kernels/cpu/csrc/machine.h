@@ -56,7 +56,8 @@ class Machine {
     if (failed) throw std::bad_alloc();
   }
 
-  void linear(const PackedMatrix& matrix, const NormWeights& norm, const float* x, int rows, float* y, bool add) {
+  void linear(const PackedMatrix& matrix, const NormWeights& norm, const float* x, int rows, float* y, bool add,
+              const RowTerm* terms = nullptr) {
     if (rows == 0) return;
     float* prepared = prepared_.reserve(rows * path.prepared_floats(*matrix.weights));
     const auto scratch = product_scratch(matrix.inputs);
@@ -64,7 +65,7 @@ class Machine {
       path.prepare(*matrix.weights, norm, x + size_t(row) * matrix.inputs, row, rows, prepared, scratch(thread));
     });
     int band = band_rows(rows), bands = ceil_div(rows, band);
-    Product product{matrix, prepared, rows, y, add};
+    Product product{matrix, prepared, rows, y, add, nullptr, terms};
     pool_.run(bands * matrix.panels, 1, [&](int index, int thread) {
       int first = index / matrix.panels * band;
       path.multiply(product, index % matrix.panels, first, std::min(band, rows - first), scratch(thread));
@@ -75,7 +76,7 @@ class Machine {
   // The slots are sorted by matrix, so each matrix is read once, as in `linear`, and a slot has the bits it has there.
   template <class Chosen>
   void grouped_linear(const std::vector<PackedMatrix>& matrices, int slots, Chosen chosen, const float* x,
-                      int slots_per_input, float* y) {
+                      int slots_per_input, float* y, const RowTerm* terms = nullptr) {
     std::vector<int> starts(matrices.size() + 2);
     for (int slot = 0; slot < slots; ++slot)
       if (chosen(slot) >= 0) ++starts[chosen(slot) + 2];
@@ -105,9 +106,45 @@ class Machine {
     pool_.run(bands.size() * panels, 1, [&](int index, int thread) {
       const auto [matrix, first, rows] = bands[index / panels];
       const int start = starts[matrix];
-      const Product product{matrices[matrix], prepared + start * each, starts[matrix + 1] - start, y, false, &sorted[start]};
+      const Product product{matrices[matrix], prepared + start * each, starts[matrix + 1] - start, y, false, &sorted[start], terms};
       path.multiply(product, index % panels, first, rows, scratch(thread));
     });
+  }
+
+  // Each matrix takes its own run of x's columns, and the products are added as a tree sum adds them, a panel at a
+  // time, while they are in the cache. `terms` are [matrices][rows].
+  void summed_linear(const std::vector<PackedMatrix>& matrices, const float* x, int rows, float* y, const RowTerm* terms) {
+    if (rows == 0) return;
+    const int count = matrices.size(), pairs = ceil_div(count, 2), columns = path.panel_columns;
+    const int inputs = matrices[0].inputs, outputs = matrices[0].outputs, panels = matrices[0].panels, band = band_rows(rows);
+    size_t each = 0;
+    for (const PackedMatrix& matrix : matrices) each = std::max(each, rows * path.prepared_floats(*matrix.weights));
+    const size_t tile = size_t(band) * columns;
+    float *prepared = prepared_.reserve(count * each), *tiles = tiles_.reserve(pool_.threads() * pairs * tile);
+    const auto scratch = product_scratch(inputs);
+    pool_.run(rows, kRowGrain, [&](int row, int thread) {
+      for (int n = 0; n < count; ++n)
+        path.prepare(*matrices[n].weights, {}, x + (size_t(row) * count + n) * inputs, row, rows, prepared + n * each, scratch(thread));
+    });
+    pool_.run(ceil_div(rows, band) * panels, 1, [&](int index, int thread) {
+      const int panel = index % panels, first = index / panels * band, height = std::min(band, rows - first);
+      float* sums = tiles + thread * pairs * tile;
+      for (int n = 0; n < count; ++n) {
+        float* origin = sums + n / 2 * tile - size_t(first + panel) * columns;  // of rows that are one panel wide
+        Product product{matrices[n], prepared + n * each, rows, origin, n % 2 == 1, nullptr, terms ? terms + n * rows : nullptr};
+        product.matrix.outputs = columns;
+        path.multiply(product, panel, first, height, scratch(thread));
+      }
+      add_in_tree(sums, pairs, tile, height * columns);
+      for (int row = 0; row < height; ++row)
+        std::copy_n(sums + row * columns, std::min(columns, outputs - panel * columns), y + size_t(first + row) * outputs + panel * columns);
+    });
+  }
+
+  // Adds neighbours in pairs, then those sums in pairs, and so on. The first term becomes the total.
+  void add_in_tree(float* terms, int count, size_t stride, int size) const {
+    for (int apart = 1; apart < count; apart *= 2)
+      for (int at = 0; at + apart < count; at += 2 * apart) path.add_scaled(terms + (at + apart) * stride, size, 1, terms + at * stride);
   }
 
   void route(const Router& router, const float* logits, int rows, int count, float* out) {
@@ -252,7 +289,7 @@ class Machine {
   static constexpr int kBandRows = 32 * kTileRows;
 
   Pool pool_;
-  Scratch prepared_, own_cache_, per_thread_;
+  Scratch prepared_, tiles_, own_cache_, per_thread_;
 };
 
 }  // namespace nemo

@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "inputs.h"
-#include "unpacking.h"
+#include "low_rank.h"
 
 namespace nemo {
 namespace {
@@ -31,6 +31,7 @@ void finish(const Product& product, int panel, int first_row, int rows, PanelRow
     for (int r = 0; r < rows; ++r) sums[r][v] *= load(&weights.scales[panel * kPanelColumns + v * kLanes]);
   for (int v = 0; !weights.bias.empty() && v < kPanelVectors; ++v)
     for (int r = 0; r < rows; ++r) sums[r][v] += load(&weights.bias[panel * kPanelColumns + v * kLanes]);
+  if (product.terms) add_terms(product, panel, first_row, rows, sums);
   for (int v = 0; v < kPanelVectors; v += span) {
     const int column = (panel * kPanelColumns + v * kLanes) >> (span - 1), left = weights.outputs - column;
     if (left <= 0) return;
@@ -186,6 +187,7 @@ void multiply_as(const Product& product, int panel, int first_row, int rows, Pan
   for (int first = 0; first < depth; first += kChunkSteps, header += chunk_words) {
     const int steps = std::min(kChunkSteps, depth - first);
     const bool is_last = first + steps == depth;
+    if (product.terms) fetch_terms(product, panel, first_row, rows, first / kChunkSteps, ceil_div(depth, kChunkSteps));
     Fetcher fetcher(header + chunk_words, is_last ? weights.chunk_words(steps) : chunk_words, unpacking + rows + tiles);
     Chunk chunk = open_chunk(weights, panel, header, steps, memory);
     if (unpacking) unpack(weights.storage, chunk, fetcher.share(unpacking, steps, ceil_div(unit_vectors * kPanelVectors * sizeof(Vec), 64 * kUnitVectors)), memory);

@@ -89,6 +89,7 @@ struct SourceMatrix {
   size_t row_bytes;
   const char* scales;    // [rows][inputs / scale_group]: float16 or float32
   const float* offsets;  // likewise, or null
+  bool narrows;          // the values are float32, and are stored as bfloat16
 };
 
 enum class Activation { kNone, kGelu, kGeluTanh, kGeluSigmoid, kRelu, kSquaredRelu, kSilu, kSwigluOai };
@@ -100,6 +101,24 @@ struct PackedMatrix {
   Activation activation;
 };
 
+constexpr int kRanksAtOnce = 8;
+
+// What a LoRA adapter adds to a matrix: `up` times `down`. Each holds pairs of vectors, which are float32, or with
+// `halves` the low and the high bfloat16 of one vector of words.
+struct LowRank {
+  const Word* down;       // [rank / kRanksAtOnce][pairs of vectors of inputs][kRanksAtOnce]
+  const Word* up;         // [panels][span / 2][a panel's vectors], with a pair for two places in the rank
+  const int32_t* firsts;  // a vector of packed columns uses only `span` of the rank, from here on
+  int inputs, rank, span;
+  bool halves;
+};
+
+// One row's term, or none.
+struct RowTerm {
+  const LowRank* term;
+  float* shrunk;  // `down` times the row
+};
+
 struct Product {
   PackedMatrix matrix;
   const float* x;  // [chunks][rows][a record, as `prepare` leaves it]
@@ -107,8 +126,10 @@ struct Product {
   float* y;  // [rows][outputs]
   bool add;  // add to y, instead of replacing it
   const int* y_rows = nullptr;  // the row of y for each row of x; null: the same
+  const RowTerm* terms = nullptr;  // for each row of y, or null; they are added before the activation
 
-  float* output(int row) const { return y + size_t(y_rows ? y_rows[row] : row) * matrix.outputs; }
+  size_t y_row(int row) const { return y_rows ? y_rows[row] : row; }
+  float* output(int row) const { return y + y_row(row) * matrix.outputs; }
 };
 
 }  // namespace nemo

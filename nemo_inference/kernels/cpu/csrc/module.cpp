@@ -130,8 +130,9 @@ void append_route(OpList& program, int input, int output, py::handle spec, int f
 }
 
 void append_grouped_linear(OpList& program, int input, int output, const py::tuple& matrices, int slots, int routes,
-                           bool shares_input) {
-  GroupedLinearOp op{{}, slots, routes, shares_input};
+                           bool shares_input, bool summed) {
+  GroupedLinearOp op{{}, slots, routes, shares_input, summed};
+  require(!summed || (routes < 0 && !shares_input && slots == int(matrices.size())), "only segments can be summed");
   for (py::handle held : matrices) {
     op.matrices.push_back(view(held.cast<const HeldMatrix&>(), program.machine.path));
     const PackedMatrix &first = op.matrices[0], &last = op.matrices.back();
@@ -142,30 +143,24 @@ void append_grouped_linear(OpList& program, int input, int output, const py::tup
   program.append(input, output, std::move(op));
 }
 
-// An adapter's number, the number of one of the op's matrices, the block's number, and its `TermBlock`.
-using HeldBlock = std::tuple<int, int, int, HeldMatrix, HeldMatrix, Integers>;
+// An adapter's number, the number of one of the op's matrices, and a `PackedTerm`.
+using HeldTerm = std::tuple<int, int, Integers, Integers, Integers, int, int, bool>;
 
-void adapt(OpList& program, int index, const std::vector<HeldBlock>& blocks, const std::optional<HeldMatrix>& activation) {
-  if (blocks.empty()) return program.adapt(index, nullptr);
+void adapt(OpList& program, int index, const std::vector<HeldTerm>& held) {
+  if (held.empty()) return program.adapt(index, nullptr);
   const Path& path = program.machine.path;
   const std::vector<PackedMatrix> matrices = program.matrices(index);
-  const PackedMatrix& base = matrices[0];
-  const auto identity = activation ? std::optional(view(*activation, path)) : std::nullopt;
-  require(identity ? identity->inputs == path.panel_columns && identity->weights->gated == base.weights->gated
-                   : base.activation == Activation::kNone && !base.weights->gated,
-          "an activation is for another matrix");
-  auto terms = std::make_unique<Terms>(matrices.size(), identity);
-  if (activation) terms->owners.push_back(activation->weights);
-  for (auto& [adapter, weight, block, held_down, held_up, array] : blocks) {
-    const PackedMatrix down = view(held_down, path), up = view(held_up, path);
-    const std::vector<int> columns(array.data(), array.data() + array.size());
-    require(adapter >= 0 && weight >= 0 && weight < int(matrices.size()) && int(columns.size()) == up.outputs &&
-                down.outputs % up.inputs == 0 && down.outputs / up.inputs * down.inputs == base.inputs,
+  const int64_t inputs = matrices[0].inputs, columns = int64_t(matrices[0].panels) * path.panel_columns;
+  auto terms = std::make_unique<Terms>(matrices.size());
+  for (auto& [adapter, weight, down, up, firsts, rank, span, halves] : held) {
+    require(adapter >= 0 && weight >= 0 && weight < int(matrices.size()) && span > 0 && span % 2 == 0 && rank % kRanksAtOnce == 0 &&
+                down.size() << halves == rank * round_up(inputs, 2 * path.lanes) && up.size() << halves == span * columns &&
+                firsts.size() * path.lanes == columns,
             "a term is for another matrix");
-    for (int column : columns)
-      require(column >= 0 && column < (identity ? base.panels * path.panel_columns : base.outputs), "a term has no such output");
-    terms->add(adapter, weight, block, down, up, columns);
-    terms->owners.insert(terms->owners.end(), {held_down.weights, held_up.weights});
+    for (int n = 0; n < firsts.size(); ++n) require(firsts.data()[n] >= 0 && firsts.data()[n] <= rank - span, "a span is outside the rank");
+    auto words = [](const Integers& array) { return reinterpret_cast<const Word*>(array.data()); };
+    const LowRank term{words(down), words(up), firsts.data(), int(inputs), rank, span, halves};
+    terms->add(adapter, weight, term, std::make_shared<std::tuple<Integers, Integers, Integers>>(down, up, firsts));
   }
   program.adapt(index, std::move(terms));
 }
@@ -328,7 +323,7 @@ PYBIND11_MODULE(_native, m) {
       .def("peak", [](Machine& self, const std::string& kind) { return self.peak(kStorages.at(kind)); },
            py::call_guard<py::gil_scoped_release>());
 
-  // Each method but `adapt` and `run` appends an op. A program keeps alive the weights that its ops point into.
+  // Each method but the last three appends an op. A program keeps alive the weights that its ops point into.
   py::class_<OpList>(m, "Program", py::module_local())
       .def(py::init<Machine&>(), py::keep_alive<1, 2>())
       .def("norm", [](OpList& self, int input, int output, const HeldNorm& norm) {
@@ -360,6 +355,7 @@ PYBIND11_MODULE(_native, m) {
       .def("tree_sum", [](OpList& self, int input, int output, int terms) { self.append(input, output, TreeSumOp{terms}); })
       .def("add", [](OpList& self, int input, int output) { self.append(input, output, AddOp{}); })
       .def("select", [](OpList& self, int input, int output) { self.append(input, output, SelectOp{}); })
+      .def("__len__", &OpList::size)
       .def("adapt", adapt)
       .def("run", run, "input"_a.noconvert(), "output"_a, "step"_a);
 }

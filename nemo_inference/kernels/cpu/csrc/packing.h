@@ -6,7 +6,18 @@
 namespace nemo {
 namespace {
 
+// Two vectors of float32 as bfloat16, as torch rounds them: unlike `to_bfloat16`, it keeps denormal numbers and NaN.
+INLINE Words narrowed(const Words (&wide)[2]) {
+  VectorOf<uint16_t, kLanes>::Type halves[2];
+  UNROLL for (int n = 0; n < 2; ++n) {
+    const Words w = wide[n], rounded = (Ints)(w & 0x7fffffff) > 0x7f800000 ? Words{} + 0x7fc00000 : w + 0x7fff + (w >> 16 & 1);
+    halves[n] = __builtin_convertvector(rounded >> 16, VectorOf<uint16_t, kLanes>::Type);
+  }
+  return load<Words>(halves);
+}
+
 // Copies a chunk of each column's row into `to`, as [steps][panel columns]. What lies beyond the matrix is zero.
+template <bool kNarrows>
 INLINE void transpose(const PackedWeights& weights, const SourceMatrix& source, const int* rows, int first, int steps, Word* to) {
   const int64_t size = 4 / inputs_in_step(weights.storage) / (weights.storage == Storage::kFp8 ? 2 : 1);
   const int64_t start = first * inputs_in_step(weights.storage) * size, wanted = steps * inputs_in_step(weights.storage) * size;
@@ -17,12 +28,20 @@ INLINE void transpose(const PackedWeights& weights, const SourceMatrix& source, 
       for (int i = 0; i < kLanes; ++i) {
         const int row = rows[column + i];
         const int64_t at = step * (wanted / steps), left = row < 0 ? 0 : std::max<int64_t>(0, bytes - at);
-        const char* from = source.values + std::max(0, row) * source.row_bytes + start + at;
-        __builtin_prefetch(from + 2 * wanted);
-        if (left >= int64_t(sizeof(Words)))
-          square[i] = load<Words>(from);
+        const char* from = source.values + std::max(0, row) * source.row_bytes + ((start + at) << kNarrows);
+        Words read[1 + kNarrows];
+        UNROLL for (int n = 0; n <= kNarrows; ++n) __builtin_prefetch(from + (2 * wanted << kNarrows) + n * sizeof(Words));
+        if (left >= int64_t(sizeof(Words))) {
+          UNROLL for (int n = 0; n <= kNarrows; ++n) read[n] = load<Words>(from + n * sizeof(Words));
+        } else {
+          Words some[1 + kNarrows] = {};
+          std::memcpy(some, from, left << kNarrows);
+          UNROLL for (int n = 0; n <= kNarrows; ++n) read[n] = some[n];
+        }
+        if constexpr (kNarrows)
+          square[i] = narrowed(read);
         else
-          std::memcpy(&(square[i] = Words{}), from, left);
+          square[i] = read[0];
         if (weights.storage == Storage::kFp8) square[i] = spread_bytes(square[i]);
       }
       transpose_square(square);
@@ -98,7 +117,8 @@ void pack_panel(PackedWeights& weights, const SourceMatrix& source, int panel) {
   for (int first = 0, depth = weights.depth(); first < depth; first += kChunkSteps, header += weights.chunk_words(kChunkSteps)) {
     const int steps = std::min(kChunkSteps, depth - first);
     Word* to = header + weights.header_words(steps);
-    transpose(weights, source, rows, first, steps, memory.words);
+    source.narrows ? transpose<true>(weights, source, rows, first, steps, memory.words)
+                   : transpose<false>(weights, source, rows, first, steps, memory.words);
     if (weights.storage == Storage::kPacked12)
       pack_12_bits(memory.words, steps, header, to, weights.escapes[panel]);
     else

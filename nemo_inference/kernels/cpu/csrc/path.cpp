@@ -11,6 +11,6 @@
 
 namespace nemo {
 const Path PATH = {NAME(PATH), kLanes, kPanelColumns, normalize, scale, add_scaled, pack_panel, read_row,
-                   prepared_floats, prepare, multiply, cache_token, attend, gate, convolve, scan, gated_norm, log_softmax,
+                   prepared_floats, prepare, multiply, shrink, cache_token, attend, gate, convolve, scan, gated_norm, log_softmax,
                    sample, read_through, keep_multiplying};
 }

@@ -111,6 +111,7 @@ struct Path {
   size_t (*prepared_floats)(const Layout&);  // of one row
   void (*prepare)(const PackedWeights&, const NormWeights&, const float* row, int index, int rows, float* prepared, float* scratch);
   void (*multiply)(const Product&, int panel, int first_row, int rows, float* scratch);
+  void (*shrink)(const LowRank&, const float* row, int first_rank, float* shrunk);
   void (*cache_token)(const PagedAttention&, int token, TokenPlace);
   void (*attend)(const PagedAttention&, const TokenPlace* places, const QueryRow* rows, AttentionTask, float* scratch);
   void (*gate)(const float* gates, int count, float* row);

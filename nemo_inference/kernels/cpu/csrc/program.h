@@ -3,7 +3,6 @@
 
 #include <array>
 #include <cmath>
-#include <deque>
 #include <functional>
 #include <map>
 #include <stdexcept>
@@ -112,7 +111,7 @@ struct RouteOp {
 struct GroupedLinearOp {
   std::vector<PackedMatrix> matrices;
   int slots, routes;  // `routes` is a buffer, or -1
-  bool shares_input;
+  bool shares_input, summed;
 };
 struct CombineOp {
   int routes;
@@ -185,6 +184,8 @@ class OpList {
   // Replaces that product's terms, between two runs.
   void adapt(int index, std::unique_ptr<Terms> terms) { ops_.at(index).terms = std::move(terms); }
 
+  size_t size() const { return ops_.size(); }
+
   Buffer& buffer(int number) { return buffers_.at(number); }
 
  private:
@@ -213,29 +214,20 @@ class OpList {
     float* out = op.accumulate ? y.existing(x.count, op.matrix.outputs) : y.renew(x.count, op.matrix.outputs);
     if (!terms_) return machine.linear(op.matrix, op.norm, x.data, x.count, out, op.accumulate);
     if (op.norm.scale) apply(NormOp{op.norm, x.width}, x, normed_, plan), x = normed_.rows;
-    adapted({op.matrix}, x, 1, 1, [](int) { return 0; }, out, plan,
-            [&](auto& matrices, float* sums) { machine.linear(matrices[0], {}, x.data, x.count, sums, op.accumulate); });
+    const int32_t* adapters = adapters_of(x, plan);
+    const RowTerm* terms = shrink(x.count, [&](int row) { return Terms::Use{adapters[row], 0, x[row]}; });
+    machine.linear(op.matrix, {}, x.data, x.count, out, op.accumulate, terms);
   }
 
-  // A product with `slots` slots for each token, and with `terms_`. `multiply(matrices, sums)` is the product without.
-  template <class Chosen, class Multiply>
-  void adapted(std::vector<PackedMatrix> matrices, Rows x, int slots, int slots_per_input, Chosen chosen, float* out,
-               const StepPlan& plan, Multiply multiply) {
+  // Of each row of x, or null if the running op adds no terms.
+  const int32_t* adapters_of(Rows x, const StepPlan& plan) const {
     const std::vector<int32_t>& adapters = plan.selected ? plan.wanted_adapters : plan.adapters;
-    require(int(adapters.size()) == x.count, "the adapters are for other tokens");
-    const int rows = x.count * slots, outputs = matrices[0].outputs, panels = matrices[0].panels;
-    const int width = terms_->activation ? panels * machine.path.panel_columns : outputs;
-    float* sums = terms_->activation ? sums_.reserve(size_t(rows) * width) : out;
-    {
-      std::deque<RawSums> raw;
-      for (PackedMatrix& matrix : matrices)
-        if (terms_->activation) matrix = raw.emplace_back(matrix, machine.path.panel_columns).matrix();
-      multiply(matrices, sums);
-    }
-    auto adapter = [&](int slot) { return adapters[slot / slots]; };
-    terms_->add_to(machine, rows, adapter, chosen, x.data, slots_per_input, sums, width, term_scratch_);
-    if (terms_->activation) terms_->activate(machine, sums, rows, panels, out, outputs, term_scratch_[0]);
+    require(!terms_ || int(adapters.size()) == x.count, "the adapters are for other tokens");
+    return terms_ ? adapters.data() : nullptr;
   }
+
+  template <class UseOf>
+  const RowTerm* shrink(int slots, UseOf use) { return terms_ ? terms_->shrink(machine, slots, use, row_terms_, shrunk_) : nullptr; }
 
   void apply(const AttentionOp& op, Rows x, Buffer& y, StepPlan& plan) {
     PagedAttention a = op.attention;
@@ -276,10 +268,15 @@ class OpList {
     const Rows routes = op.routes < 0 ? Rows{} : beside(x, op.routes, 2 * op.slots);
     auto chosen = [&](int slot) { return op.routes < 0 ? slot % op.slots : int(routes[slot / op.slots][slot % op.slots]); };
     for (int slot = 0; slot < x.count * op.slots; ++slot) require(chosen(slot) < int(op.matrices.size()), "no such matrix");
-    float* out = y.renew(x.count, op.slots * matrix.outputs);
     const int sharing = op.shares_input ? op.slots : 1;
-    auto multiply = [&](auto& matrices, float* sums) { machine.grouped_linear(matrices, x.count * op.slots, chosen, x.data, sharing, sums); };
-    terms_ ? adapted(op.matrices, x, op.slots, sharing, chosen, out, plan, multiply) : multiply(op.matrices, out);
+    const int32_t* adapters = adapters_of(x, plan);
+    auto use = [&](int slot) { return Terms::Use{adapters[slot / op.slots], chosen(slot), x.data + size_t(slot / sharing) * matrix.inputs}; };
+    if (op.summed) {
+      const RowTerm* terms = shrink(x.count * op.slots, [&](int n) { return use(n % x.count * op.slots + n / x.count); });
+      return machine.summed_linear(op.matrices, x.data, x.count, y.renew(x.count, matrix.outputs), terms);
+    }
+    float* out = y.renew(x.count, op.slots * matrix.outputs);
+    machine.grouped_linear(op.matrices, x.count * op.slots, chosen, x.data, sharing, out, shrink(x.count * op.slots, use));
   }
 
   void apply(const CombineOp& op, Rows x, Buffer& y, StepPlan&) {
@@ -321,8 +318,7 @@ class OpList {
     const int width = x.width / op.terms;
     y.renew(x.count, width);
     machine.each_row(x.count, [&](int row) {
-      for (int apart = width; apart < x.width; apart *= 2)
-        for (int at = 0; at + apart < x.width; at += 2 * apart) machine.path.add_scaled(x[row] + at + apart, width, 1, x[row] + at);
+      machine.add_in_tree(x[row], op.terms, width, width);
       std::copy_n(x[row], width, y.rows[row]);
     });
   }
@@ -345,8 +341,8 @@ class OpList {
   std::vector<Buffer> buffers_;
   const Terms* terms_ = nullptr;  // of the op that is running, if the step has adapters
   Buffer normed_;
-  Scratch sums_;
-  std::array<Scratch, 3> term_scratch_;
+  Scratch shrunk_;
+  std::vector<RowTerm> row_terms_;
 };
 
 }  // namespace nemo
