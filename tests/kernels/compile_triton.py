@@ -3,7 +3,7 @@ Prints each kernel's name, its shared memory, and the bytes of registers that a 
 
 Arguments: the compute capability, the processors, the bytes of shared memory, and then for each model
 SHAPE:RANKS:STEPS. STEPS is "all", one size of step, or "one-tile" for all sizes with one tile shape.
-A further :FORM names one of `FORMS`, in which the matrices are then quantised. With "lora", each has an adapter.
+A further :FORM names one of `FORMS`, in which the matrices are then quantised. With :lora, each has an adapter.
 """
 
 import json
@@ -67,8 +67,8 @@ def term_for(shard, name):
     return LowRank(empty(48, inputs), empty(outputs, 48))
 
 
-def compile_model(gpu, name, ranks, steps, form=None):
-    adapted, form = form == "lora", None if form == "lora" else form
+def compile_model(gpu, name, ranks, steps, *options):
+    adapted, form = "lora" in options, next((it for it in options if it != "lora"), None)
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
     shard, group = Shard(meta_checkpoint(name, 2, form), 0, ranks), TensorParallelGroup(dist.group.WORLD)
     kernels = TritonKernels(torch.bfloat16, META, replace(gpu, one_tile_shape=steps == "one-tile"))

@@ -11,8 +11,8 @@ from tests.support.quantized_forms import FORMS
 ROOT = Path(__file__).parents[2]
 A100, H100, B200 = (80, 108, 166_912), (90, 132, 232_448), (100, 148, 232_448)
 EVERY_SIZE = "llama-3-8b:1:all:lora llama-3-70b:8:all llama-3-70b:4:all nemotron-4-340b:8:all deepseek-v3:8:all:lora"
-RARER = "rare-layers:8:all:lora recurrent-layers:8:all llama-3-70b:8:one-tile"
-QUANTIZED = " ".join(f"llama-3-8b:1:all:{form} deepseek-v3:8:16:{form}" for form in FORMS)
+RARER = "rare-layers:8:all:lora recurrent-layers:8:all:lora llama-3-70b:8:one-tile"
+QUANTIZED = " ".join(f"llama-3-8b:1:all:{form} deepseek-v3:8:16:{form}:lora" for form in FORMS)
 
 
 def slow(*values, id):

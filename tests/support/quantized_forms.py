@@ -17,6 +17,7 @@ FORMS = {
     "gptq": ("int4", 128, True, True),
     "cut": ("int4", 48, False, False),
     "fp8": ("fp8", 128, False, False),
+    "fp8_channel": ("fp8", 0, False, False),
     "nvfp4": ("fp4", 16, False, False),
 }
 
