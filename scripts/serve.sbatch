@@ -13,8 +13,9 @@ echo "The HTTP port will be on $SLURMD_NODENAME"
 # When one rank dies, the others tell their callers and leave. --wait ends any that cannot. But with several replicas
 # only the dead rank's own must leave, so srun then waits without limit, and outlives a node.
 survival=(--wait=20)
-if [[ " $* " =~ \ (--data-parallel|-dp) || ${NEMO_INFERENCE_DATA_PARALLEL:-1} != 1 ]]; then
-  [[ " $* " == *" --exit-on-replica-loss "* ]] || survival=(--wait=0 --no-kill)
-fi
+replicas=${NEMO_INFERENCE_DATA_PARALLEL:-1} ends=${NEMO_INFERENCE_EXIT_ON_REPLICA_LOSS:-0}
+[[ " $* " =~ \ (--data-parallel|--data-parallel-size|-dp)[\ =]([0-9]+) ]] && replicas=${BASH_REMATCH[2]}
+[[ " $* " == *" --exit-on-replica-loss "* ]] && ends=1
+[[ $replicas == 1 || ${ends,,} =~ ^(1|t|true|y|yes|on)$ ]] || survival=(--wait=0 --no-kill)
 exec srun ${SLURM_CPUS_PER_TASK:+--cpus-per-task="$SLURM_CPUS_PER_TASK"} --kill-on-bad-exit=0 "${survival[@]}" \
   nemo-inference serve "$@"

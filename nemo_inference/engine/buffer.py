@@ -52,7 +52,7 @@ class BatchBuffer:
         self._counts = Counts()
         self._slots: dict[int, QueryState] = {}  # by id
         self._generation = 0
-        self._requests = count()
+        self._requests = count(loads.column, loads.front_ends)  # no two front ends have a number in common
         self._swept_at = -math.inf
         self._closed = False
         self.model_state = ModelState()

@@ -1,6 +1,5 @@
 """A front end's side of a replica that runs in another process. It has no thread, socket or clock of its own."""
 
-import logging
 import threading
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,8 +8,6 @@ from nemo_inference.engine.buffer import BatchBuffer
 from nemo_inference.engine.messages import Arrival, Started, Work, decode_report, encode_work
 from nemo_inference.errors import InvalidRequestError
 from nemo_inference.query import Output, Query, Ticket
-
-log = logging.getLogger(__name__)
 
 TICK_SECONDS = 0.5
 SILENT_TICKS = 4  # after which a replica gets no new work

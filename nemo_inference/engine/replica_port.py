@@ -55,7 +55,10 @@ class ReplicaPort:
         return len(self._entries)
 
     def receive(self, sender: Sender, data: bytes) -> None:
-        work, groups = decode_work(data), list[list[tuple[_Entry, Query]]]()
+        (work, unreadable), groups = decode_work(data), list[list[tuple[_Entry, Query]]]()
+        if unreadable:
+            error = StepError("the query could not be given to a replica; the server's log has the cause")
+            sender.send(encode_report(StepResults([Output(ticket, error=error) for ticket in unreadable])))
         with self._changed:
             for ticket in work.aborted:
                 if entry := sender.queries.get(ticket):

@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -38,8 +38,8 @@ class LinkedEngine(Engine):
         self._addresses: Sequence[Address | None] = [None] * len(self._links)
         self._channels: dict[int, tuple[Address, Channel]] = {}
         for replica in range(len(self._links)):
-            threading.Thread(target=self._receive, args=[replica], name="outputs", daemon=True).start()
-            threading.Thread(target=self._send, args=[replica], name="work", daemon=True).start()
+            for name, work in ("outputs", self._receive), ("work", self._send):
+                threading.Thread(target=self._run_link, args=[work, replica], name=name, daemon=True).start()
 
     def set_replicas(self, addresses: Sequence[Address | None]) -> None:
         """Where each replica that serves is listening."""
@@ -58,23 +58,26 @@ class LinkedEngine(Engine):
         for link in self._links:
             link.tick()
 
+    def _run_link(self, work: Callable[[int], None], replica: int) -> None:
+        try:
+            work(replica)
+        except BaseException:
+            self.fail()
+            log.exception("the link to replica %d cannot go on", replica)
+
     def _send(self, replica: int) -> None:
         while self.buffer.await_work(replica):
             self._links[replica].send_work()
 
     def _receive(self, replica: int) -> None:
-        try:
-            while True:
-                with self._changed:
-                    self._changed.wait_for(lambda: self._addresses[replica])
-                    address = self._addresses[replica]
-                assert address
-                with suppress(OSError):
-                    self._follow(replica, address, connect(*address, self._token))
-                time.sleep(_RETRY_SECONDS)
-        except BaseException:
-            self.fail()
-            log.exception("the link to replica %d cannot go on", replica)
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._addresses[replica])
+                address = self._addresses[replica]
+            assert address
+            with suppress(OSError):
+                self._follow(replica, address, connect(*address, self._token))
+            time.sleep(_RETRY_SECONDS)
 
     def _follow(self, replica: int, address: Address, channel: Channel) -> None:
         link = self._links[replica]

@@ -18,7 +18,7 @@ from nemo_inference.cluster.network import LOOPBACK
 from nemo_inference.cluster.store import host_for_launcher, host_store
 from nemo_inference.engine.counts import Counts
 from nemo_inference.engine.replica_link import TICK_SECONDS
-from nemo_inference.errors import EngineStoppedError
+from nemo_inference.errors import EngineStoppedError, StartupError
 from nemo_inference.scaleout.peer import Handlers, Peer
 from nemo_inference.scaleout.plan import Address, ForkRequest, ServerPlan
 
@@ -78,6 +78,13 @@ class Members:
                 request = ForkRequest(is_worker, number, member.life, self._port, store_port)
                 self._forker.start(name, tuple(request), partial(self._note_exit, member, name))
         return member
+
+    def admit(self, member: JobMember) -> None:
+        """From now on it serves, and `on_loss` finds it so."""
+        with self._changed:
+            if member.loss:
+                raise StartupError(f"{member} could not start: {member.loss}; its log has the cause")
+            member.serves = True
 
     def serving(self, is_worker: bool) -> list[JobMember]:
         with self._changed:

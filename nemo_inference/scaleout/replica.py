@@ -86,7 +86,8 @@ class ReplicaServer:
         if self._step_seconds > (timeout := self._plan.settings.step_timeout):
             log.error("ending replica %d: a step has not ended in %g s", self._index, timeout)
             os._exit(1)
-        if self._model.ranks.silence() <= _SILENT_RANK_SECONDS:
+        is_stuck = self._step_seconds > self._plan.settings.rank_timeout  # as when a GPU hangs
+        if not is_stuck and self._model.ranks.silence() <= _SILENT_RANK_SECONDS:
             for sender in list(self._senders):
                 sender.send(encode_report(StepResults([])))
 

@@ -126,7 +126,7 @@ class Supervisor(LinkedEngine):
 
     def _admit_replica(self, replica: JobMember) -> None:
         replica.address = self._call(replica, "serve", self.facts.longest_prompt)
-        replica.serves = True
+        self._members.admit(replica)
         self._announce()
 
     def _prepare_worker(self, worker: JobMember) -> None:
@@ -136,7 +136,7 @@ class Supervisor(LinkedEngine):
     def _admit_worker(self, worker: JobMember) -> None:
         with self.commands.lock:
             self._call(worker, "resume", self.buffer.model_state)
-            worker.serves = True
+            self._members.admit(worker)
             self._announce()
             self._call(worker, "serve")
         if not self.healthy and worker.peer:
@@ -180,9 +180,9 @@ class Supervisor(LinkedEngine):
                 self._bring_back(member)
                 return log.info("%s is back", member)
             except (StartupError, QueryError) as error:
-                if member.serves:  # and so its loss has been noted like any other
-                    return self._members.lose(member, str(error))
                 self._members.lose(member, str(error))
+                if member.serves:  # and so its loss has been noted like any other
+                    return None
                 log.error("%s cannot rejoin, and is tried again in %g s: %s", member, pause, error)
             self.wait(pause)
             pause = min(2 * pause, _LONGEST_RETRY_SECONDS)

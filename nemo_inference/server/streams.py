@@ -22,6 +22,6 @@ def relayed(events: Generator[bytes, None, None], call: Call, connection: Connec
 def _send_next(events: Iterator[bytes], connection: Connection) -> bool:
     if not connection.connected or connection.total_outbufs_len:
         return False
-    if event := next(events, b""):
+    if event := next(events, None):
         connection.write_chunk(event)
-    return True
+    return event is not None  # an error ends the events, and leaves the other queries' mail unread

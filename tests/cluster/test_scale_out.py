@@ -128,6 +128,20 @@ def test_limits_counts_and_stored_responses_are_the_whole_job_s_and_outlive_a_wo
     assert b'route="/v1/responses/<id>",status="404"} 1.0' in server.ok("GET", "/metrics").data
 
 
+def test_every_kind_of_query_crosses_to_a_replica_and_back(server, alone):
+    tool = {"type": "function", "function": {"name": "f", "parameters": {"type": "object", "properties": {}}}}
+    chat = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 6, "seed": 1, "stream": None}
+    nemo = {"sentences": ["a b"], "tokens_to_generate": 3, "random_seed": 1, "end_strings": ["b c"], "top_k": 2}
+    for route, body, key in [
+        ("/v1/chat/completions", chat | {"tools": [tool], "tool_choice": "required", "max_tokens": 2}, "usage"),
+        ("/v1/chat/completions", chat | {"response_format": {"type": "json_object"}, "logprobs": True}, "choices"),
+        (ROUTE, {"prompt": "a", "seed": -1, "allowed_token_ids": [7, 8], "prompt_logprobs": 2}, "choices"),
+        ("/generate", nemo | {"all_probs": True, "min_tokens_to_generate": 2}, "full_logprob"),
+    ]:
+        ours, theirs = (it.request("POST", route, body) for it in (server, alone))
+        assert (ours.status, ours.json.get(key)) == (200, theirs.json[key]), ours.data
+
+
 def test_the_batch_api_works_through_any_worker(server, alone):
     batch = ended(api := server.openai(), submit(api, batch_file(asked := bodies(6))))
     assert choices(api, batch) == live_choices(alone, asked, batch.seed)

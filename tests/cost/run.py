@@ -5,17 +5,21 @@ import resource
 import statistics
 import sys
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from nemo_inference.scaleout.plan import default_workers
+from nemo_inference.settings import Settings
 from tests.cost.load import bodies, call
 from tests.support.processes import cpu_seconds, processes_of
 from tests.support.servers import command
 
 GPU_TOKENS = 20_000  # a second, from an 8B model on one H100; calculated
 SERVE = "tiny", "--random-weights", "--kernels", "cpu", "--threads", 1, "--max-batch-size", 1000
+_KINDS = "rank", "worker", "coordinator"
 _SLOWED = """
 import time
 from nemo_inference.cli.main import main
@@ -54,9 +58,9 @@ def streams(count, tokens):
     return count, bodies(count, max_tokens=tokens, stream=True)
 
 
-def one_process(checkout, tokens, requests):
+def one_process(checkout, tokens, requests, counts):
     with serving(checkout) as server:
-        for count in 128, 256, 1000:
+        for count in counts:
             cost = sum(microseconds(server, *streams(count, tokens)).values())
             print(f"a streamed token among {count} streams: {cost:.0f} µs", flush=True)
         cost = sum(microseconds(server, 256, bodies(requests, max_tokens=1)).values())
@@ -70,17 +74,27 @@ def several_processes(checkout, tokens, requests):
     for what, parts in costs.items():
         shares = ", ".join(f"{name} {cost / sum(parts.values()):.0%}" for name, cost in parts.items())
         print(f"a {what} with two replicas and two workers: {sum(parts.values()):.0f} µs: {shares}")
-    for kind in "rank", "worker", "coordinator":
-        cost = sum(it for name, it in costs["streamed token"].items() if kind in name)
-        cores = " and ".join(f"{gpus * GPU_TOKENS * cost / 1e6:.2f} cores for {gpus} GPUs" for gpus in (8, 64))
-        print(f"{kind}s: {cost:.1f} µs for a token, which is {cores}")
+        ceilings(parts, what)
+
+
+def ceilings(parts, what):
+    """With a replica on each GPU and the default workers, if each process has a core and these costs."""
+    rank, worker, coordinator = (sum(it for name, it in parts.items() if kind in name) for kind in _KINDS)
+    print(f"  ranks {rank:.1f} µs, workers {worker:.1f}, coordinator {coordinator:.2f}")
+    for gpus in 8, 64:
+        workers = default_workers(Settings(model="tiny", data_parallel=gpus))
+        most = 1e6 / max(rank / gpus, worker / workers, coordinator)
+        cores = [gpus * GPU_TOKENS * cost / 1e6 for cost in (rank, worker)]
+        need = "; {} tokens a second take {:.1f} cores in ranks and {:.1f} in workers".format(gpus * GPU_TOKENS, *cores)
+        print(f"  {gpus} GPUs and {workers} workers: at most {most:.0f} a second{need * ('streamed' in what)}")
 
 
 def gaps(checkout, tokens):
     with serving(checkout, step_seconds=0.012) as server:
         seconds, closed = call(server.port, *streams(256, tokens))
     median, high = (statistics.quantiles(seconds, n=100)[at] * 1000 for at in (49, 98))
-    print(f"256 streams, 12 ms steps: events {median:.0f} ms apart, {high:.0f} at the 99th percentile; {closed} closed")
+    print(f"256 streams, 12 ms steps: events {median:.0f} ms apart, {high:.0f} at the 99th percentile, ", end="")
+    print(f"{1000 * max(seconds):.0f} at most; {closed} connections closed")
 
 
 def measure(
@@ -88,13 +102,19 @@ def measure(
     checkout: Annotated[Path, typer.Option(help="Whose server to measure; it needs its .venv.")] = Path(),
     tokens: Annotated[int, typer.Option(help="In each stream.", min=16)] = 200,
     requests: Annotated[int, typer.Option(min=256)] = 3000,
+    counts: Annotated[list[int], typer.Option("--streams", help="For `one`.", min=1, max=1000)] = (128, 256, 1000),
 ):
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    known = {"one": one_process, "several": several_processes, "gaps": lambda at, count, _: gaps(at, count)}
+    checkout = checkout.resolve()
+    known = {
+        "one": partial(one_process, checkout, tokens, requests, counts),
+        "several": partial(several_processes, checkout, tokens, requests),
+        "gaps": partial(gaps, checkout, tokens),
+    }
     if unknown := set(parts or ()) - known.keys():
         sys.exit(f"there is no part {unknown.pop()}")
     for part in parts or known:
-        known[part](checkout.resolve(), tokens, requests)
+        known[part]()
 
 
 if __name__ == "__main__":

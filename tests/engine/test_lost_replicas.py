@@ -248,6 +248,23 @@ def test_a_query_follows_its_prefix_from_any_worker_unless_that_replica_is_much_
     assert min(job.table.load(replica, False)[0] for replica in range(3)) > 0
 
 
+def test_a_query_that_a_replica_cannot_read_fails_alone():
+    job = SimulatedJob(random.Random(0), workers=1, replicas=1)
+    before = job.buffers[0].put([good := Query([1], 9, recipe=3)])
+    bad = job.buffers[0].put([Query([1], 9, Sampling(top_k=1.5), recipe=2), Query([1], 9, recipe=2)])
+    after = job.buffers[0].put([good])
+    job.settle(100)
+    assert [type(outputs[-1].error) for outputs in received(bad, 2)] == [StepError] * 2
+    assert [[it.token for it in call.results()[0]] for call in (before, after)] == [expected(good)] * 2
+
+
+def test_the_requests_of_two_workers_never_share_a_turn():
+    job = SimulatedJob(random.Random(0), workers=2, replicas=1)
+    for buffer in [*job.buffers.values()] * 2:
+        buffer.put([Query([1], 9)])
+    assert len({it.query.owner for buffer in job.buffers.values() for it in buffer._slots.values()}) == 4
+
+
 def test_the_limits_bind_the_whole_job():
     job = SimulatedJob(random.Random(0), workers=2, replicas=2)
     job.buffers[0].put([Query([1], 9)] * 6, caller=Caller("a", 8))

@@ -6,6 +6,7 @@ import signal
 import threading
 import time
 from collections import Counter
+from contextlib import contextmanager
 from itertools import cycle
 
 from tests.support.processes import processes_of
@@ -16,12 +17,12 @@ class Harm:
     """The last replica and the last worker are spared, so that a leak in either would have the whole run to show."""
 
     def __init__(self, server, replicas, workers, seconds):
-        self.done, self.pause, self.failure = Counter(), threading.Lock(), None
+        self.done, self.failure = Counter(), None
         self.victims = [f"nemo-rank-{n}" for n in range(replicas - 1)] + [
             f"nemo-worker-{n}" for n in range(workers - 1)
         ]
         self._server, self._seconds, self._without_a_worker = server, seconds, []
-        self._stopped = threading.Event()
+        self._stopped, self._striking, self._gate = threading.Event(), threading.Lock(), threading.Lock()
 
     def start(self):
         if self.victims and self._seconds:
@@ -31,17 +32,29 @@ class Harm:
         """Whether a worker was being lost at some time since `start`."""
         return any(end >= start for [end] in self._without_a_worker[-8:])
 
+    @contextmanager
+    def paused(self):
+        """Once the last victim is back. The gate keeps the next strike from coming first."""
+        with self._gate:
+            self._striking.acquire()
+        try:
+            assert not self.failure, self.failure
+            yield
+        finally:
+            self._striking.release()
+
     def stop(self):
-        with self.pause:
+        with self.paused():
             self._stopped.set()
-        assert not self.failure, self.failure
 
     def _run(self):
         due = time.monotonic()
         for number, victim in cycle([(n, name) for n in (signal.SIGKILL, signal.SIGSTOP) for name in self.victims]):
             due = max(due + self._seconds, time.monotonic())
             self._stopped.wait(due - time.monotonic())
-            with self.pause:
+            with self._gate:
+                pass
+            with self._striking:
                 if self._stopped.is_set():
                     return
                 try:

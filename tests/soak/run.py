@@ -3,7 +3,6 @@
 import resource
 import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
@@ -39,19 +38,18 @@ def _held_by(process):
     return Holdings(int(status["VmRSS"].split()[0]) >> 10, int(status["Threads"]), sockets)
 
 
-def load_in_rounds(server, harm, requests, threads, rounds):
-    callers, outcomes, held, start = Callers(server), Counter(), [], time.monotonic()
-    callers.may_have_been_cut = harm.may_have_cut
+def load_in_rounds(server, harm, requests, callers, rounds):
+    load, outcomes, held, start = Callers(server, harm.may_have_cut), Counter(), [], time.monotonic()
     harm.start()
-    with ThreadPoolExecutor(threads) as pool:
-        for number in range(rounds):
-            outcomes.update(pool.map(callers.call, range(number, requests, rounds)))
-            with harm.pause:
-                held.append(holdings(server, server.process.pid, but=harm.victims))
-            print(f"{outcomes.total()} requests: {{}} MiB, {{}} threads, {{}} sockets".format(*held[-1]), flush=True)
+    for number in range(rounds):
+        outcomes += load.run(len(range(number, requests, rounds)), callers)
+        with harm.paused():
+            held.append(holdings(server, server.process.pid, but=harm.victims))
+        figures = outcomes.total(), time.monotonic() - start, *held[-1]
+        print("{} requests in {:.0f} s: {} MiB, {} threads, {} sockets".format(*figures), flush=True)
     harm.stop()
-    stats, seconds = server.stats(), time.monotonic() - start
-    print(f"in {seconds:.0f} s, with {stats['num_preemptions_total']} preemptions: {dict(outcomes)}")
+    stats = server.stats()
+    print(f"{dict(outcomes)}; {stats['generation_tokens_total']} tokens, {stats['num_preemptions_total']} preemptions")
     if harm.done:
         print(f"{dict(harm.done)}; {stats['retries_total']} running sequences moved to another replica")
     return held
@@ -59,7 +57,7 @@ def load_in_rounds(server, harm, requests, threads, rounds):
 
 def soak(
     requests: Annotated[int, typer.Option(min=ROUNDS)] = 100_000,
-    threads: Annotated[int, typer.Option(min=1, max=256)] = 256,
+    callers: Annotated[int, typer.Option("--callers", "--threads", min=1, max=256)] = 256,
     streams: Annotated[int, typer.Option(help="To hold open at once, at the end.", min=1, max=1000)] = 1000,
     rounds: Annotated[int, typer.Option(min=2, max=ROUNDS)] = ROUNDS,
     replicas: Annotated[int, typer.Option(min=1)] = 1,
@@ -68,18 +66,19 @@ def soak(
 ):
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     options = "--random-weights", "--kernels", "cpu", "--host", "127.0.0.1"
-    layout = "--data-parallel", replicas, "--http-workers", workers, "--rank-timeout", 10
-    with command("tiny", *options, *layout, "--max-batch-size", 128, "--kv-cache-tokens", 8192) as server:
+    layout = "--data-parallel", replicas, "--http-workers", workers, "--rank-timeout", 5, "--threads", 1
+    sizes = "--max-batch-size", 128, "--kv-cache-tokens", 2048
+    with command("tiny", *options, *layout, *sizes, keeps=lambda line: " INFO POST " not in line) as server:
         harm = Harm(server, replicas, workers, harm_every)
         try:
-            held = load_in_rounds(server, harm, requests, threads, rounds)
+            held = load_in_rounds(server, harm, requests, callers, rounds)
         finally:
             complaints = [line for line in server.log if " INFO " not in line]
             print("".join(complaints[-100:]), end="", flush=True)
-        assert held[-1].memory <= MOST_GROWTH * held[(rounds - 1) // 2].memory
-        assert held[-1].sockets == held[0].sockets
+        assert held[-1].memory <= MOST_GROWTH * held[(rounds - 1) // 2].memory, "the memory grows"
+        assert held[-1].sockets == held[0].sockets, "sockets are left open"
         assert held[-1].threads == held[0].threads or replicas * workers > 1  # workers start threads as needed
-        assert len(complaints) == harm.done.total()  # one line for each loss
+        assert len(complaints) == harm.done.total(), "the log has more than one line for each loss"
     with job([{}], "serve", "tiny", *options, "--port", 0, "--max-batch-size", streams) as forked:
         server = forked.client()
         assert hold_streams(server, streams) == streams

@@ -2,5 +2,5 @@ from tests.soak.run import soak
 
 
 def test_a_short_soak_finds_no_wrong_answer_and_no_leak(capsys):
-    soak(requests=900, threads=16, streams=100, rounds=3)
+    soak(requests=900, callers=16, streams=100, rounds=3)
     assert "900 requests" in capsys.readouterr().out

@@ -158,13 +158,15 @@ def in_process(model, wrap_runner=lambda runner: runner, policy=None, host="127.
 
 
 @contextmanager
-def command(*arguments, program=SERVE, port=("--port", "0"), **popen):
-    """`nemo-inference serve`. The client has the `process`, and its `log` so far."""
+def command(*arguments, program=SERVE, port=("--port", "0"), keeps=lambda line: True, **popen):
+    """`nemo-inference serve`. The client has the `process`, and the lines of its `log` so far that it `keeps`."""
     process = subprocess.Popen([*program, *port, *map(str, arguments)], stderr=subprocess.PIPE, text=True, **popen)
     log, urls = [], queue.SimpleQueue()
 
     def read():
         for line in process.stderr:
+            if not keeps(line):
+                continue
             log.append(line)
             if ready := re.search(r"ready at (\S+)", line):
                 urls.put(ready[1])
