@@ -60,6 +60,8 @@ class TextStream:
 
     def add(self, token: int, final: bool) -> list[str]:
         """The parts of the tokens that are now settled, oldest first. At the end, that is all of them."""
+        if not self._stops:
+            return [self._decode(token, final)]
         stand_in = self._rules.stand_ins.get(token, "")
         part = self._decode(token, final) + stand_in
         self._held.append((part, stand_in))
@@ -88,8 +90,6 @@ class TextStream:
     def _match(self, part: str) -> int:
         """How many characters at the end of the text do, or yet may, lie at or past a stop string."""
         stops, known, text = self._stops, len(self._partial_stop), self._partial_stop + part
-        if not stops:
-            return 0
         if self._tokens > self._rules.min_tokens:
             starts = ((text.find(stop, max(0, known - len(stop) + 1)), stop) for stop in stops)
             if found := [(start, stop) for start, stop in starts if start >= 0]:

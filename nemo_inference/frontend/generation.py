@@ -70,9 +70,11 @@ class Choice:
 
     def _text_events(self, text: TextStream, outputs: list[Output]) -> list[Event]:
         tokens: list[Token] = []
-        events, echoed = list[Event](), 0
+        events: list[Event] = []
+        echoed = 0
         for output in outputs:
-            self._scores += zip(output.logprobs, output.top_logprobs, strict=True)
+            if output.logprobs:
+                self._scores += zip(output.logprobs, output.top_logprobs, strict=True)
             if output.token is None:
                 continue
             if self._in_prompt:
@@ -83,7 +85,8 @@ class Choice:
                 self._finish = Finish.LENGTH
                 break
             tokens += (settled := self._settled(text, output.token, output))
-            events += self._read(self._reader, settled, text.stopped) if self._reader else []
+            if self._reader:
+                events += self._read(self._reader, settled, text.stopped)
         if not self._reader and (plain := "".join([token.text for token in tokens])):
             events.append(TextEvent(plain))
         return [TokensEvent(tokens, echoed), *events] if tokens else events
@@ -102,7 +105,8 @@ class Choice:
     def _settled(self, text: TextStream, token: int, output: Output) -> list[Token]:
         """The tokens whose text can no longer turn out to be part of a stop string."""
         self.token_ids.append(token)
-        self._logprob_sum += sum(output.logprobs[-1:])
+        if output.logprobs:
+            self._logprob_sum += output.logprobs[-1]
         self._unsettled.append(token)
         parts = text.add(token, final=output.is_last)
         self._finish = Finish.STOP if text.stopped else output.finish
@@ -117,7 +121,9 @@ class Choice:
         return events
 
     def _token(self, id: int, text: str) -> Token:
-        logprob, top = self._scores.popleft() if self.query.scoring else (None, {})
+        if not self.query.scoring:
+            return Token(id, text, None, {})
+        logprob, top = self._scores.popleft()
         scoring = self._request.scoring
         return Token(id, text, logprob, _likeliest(top, scoring.top)) if scoring else Token(id, text, None, {})
 

@@ -14,6 +14,8 @@ from nemo_inference.frontend.logs import log_only_errors, logs_json
 
 log = logging.getLogger(__name__)
 
+_YOUNG_OBJECTS = 10_000  # between collections; with Python's 700, each step's records would live through several
+
 
 def enter_rank() -> bool:
     """Tie this process to rank 0, and quieten its log if it is another. Returns whether it is rank 0."""
@@ -41,6 +43,7 @@ def quick_start() -> Iterator[None]:
     try:
         yield
         gc.freeze()  # also keeps the libraries' million objects out of collections during a step
+        gc.set_threshold(_YOUNG_OBJECTS)
         atexit.register(gc.unfreeze)  # or Triton's bindings would report leaks
     finally:
         gc.enable()

@@ -145,8 +145,10 @@ class Connection(HTTPChannel, Refreshed):
 
     def write_chunk(self, data: bytes) -> None:
         """Of a chunked reply that has begun, from any thread. It does not block while nothing else is unsent."""
-        with suppress(ClientDisconnected):
+        try:  # noqa: SIM105, since `suppress` would cost a microsecond for each event
             self.write_soon(b"%X\r\n%s\r\n" % (len(data), data))
+        except ClientDisconnected:
+            pass
 
     def shed(self) -> None:
         """Hang up, from any thread."""

@@ -35,6 +35,7 @@ def call(port, callers, bodies):
         caller.socket.sendall(waiting.pop())
         selector.register(caller.socket, selectors.EVENT_READ, caller)
     while selector.get_map():
+        time.sleep(0.001)  # or each write would pay for waking us, as it would not with callers on other machines
         ready = selector.select(120)
         assert ready, "the server has fallen silent"
         for caller in [key.data for key, _ in ready if key.data.has_whole_reply()]:

@@ -4,7 +4,8 @@ import os
 import resource
 import statistics
 import sys
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -58,13 +59,18 @@ def streams(count, tokens):
     return count, bodies(count, max_tokens=tokens, stream=True)
 
 
-def one_process(checkout, tokens, requests, counts):
-    with serving(checkout) as server:
-        for count in counts:
-            cost = sum(microseconds(server, *streams(count, tokens)).values())
-            print(f"a streamed token among {count} streams: {cost:.0f} µs", flush=True)
-        cost = sum(microseconds(server, 256, bodies(requests, max_tokens=1)).values())
-        print(f"a one-token request among 256 callers: {cost:.0f} µs", flush=True)
+def one_process(checkouts, tokens, requests, counts, rounds):
+    """The servers take turns, since a shared machine's speed drifts. It prints each one's median and range."""
+    loads = {f"a streamed token among {count} streams": partial(streams, count, tokens) for count in counts}
+    loads["a one-token request among 256 callers"] = lambda: (256, bodies(requests, max_tokens=1))
+    with ExitStack() as stack, ThreadPoolExecutor() as pool:
+        servers = list(pool.map(lambda checkout: stack.enter_context(serving(checkout)), checkouts))
+        for what, load in loads.items():
+            costs = [[sum(microseconds(server, *load()).values()) for server in servers] for _ in range(rounds)]
+            each = (
+                f"{statistics.median(it):.0f} µs ({min(it):.0f} to {max(it):.0f})" for it in zip(*costs, strict=True)
+            )
+            print(f"{what}: {' against '.join(each)}", flush=True)
 
 
 def several_processes(checkout, tokens, requests):
@@ -100,6 +106,8 @@ def gaps(checkout, tokens):
 def measure(
     parts: Annotated[list[str] | None, typer.Argument(help="Of one, several and gaps; by default all.")] = None,
     checkout: Annotated[Path, typer.Option(help="Whose server to measure; it needs its .venv.")] = Path(),
+    against: Annotated[Path | None, typer.Option(help="Another checkout, which `one` measures in turn.")] = None,
+    rounds: Annotated[int, typer.Option(help="For `one`.", min=1)] = 3,
     tokens: Annotated[int, typer.Option(help="In each stream.", min=16)] = 200,
     requests: Annotated[int, typer.Option(min=256)] = 3000,
     counts: Annotated[list[int], typer.Option("--streams", help="For `one`.", min=1, max=1000)] = (128, 256, 1000),
@@ -107,7 +115,9 @@ def measure(
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     checkout = checkout.resolve()
     known = {
-        "one": partial(one_process, checkout, tokens, requests, counts),
+        "one": partial(
+            one_process, [checkout, *([against.resolve()] if against else [])], tokens, requests, counts, rounds
+        ),
         "several": partial(several_processes, checkout, tokens, requests),
         "gaps": partial(gaps, checkout, tokens),
     }

@@ -60,7 +60,7 @@ class OpenAIBody(Body):
         if not isinstance(fields, dict):
             return fields
         given = {key: value for key, value in fields.items() if value is not None}
-        for key in ((given.keys() & cls.ignored) | (given.keys() & IGNORED)) - cls.model_fields.keys():
+        for key in [key for key in given if (key in IGNORED or key in cls.ignored) and key not in cls.model_fields]:
             log_once(key)
             del given[key]
         return given
