@@ -62,8 +62,8 @@ def generate(
         raise typer.BadParameter("give some after MODEL, in --input, or on standard input", param_hint="PROMPTS")
     launcher.check_size(settings.layout.size, str(settings.layout))
     input, output = (None if path == Path("-") else path for path in (input, output))
-    if output and output.suffix.lower() in (".csv", ".tsv") and not output_format:
-        log.warning("%s will hold JSON Lines, despite its name; for CSV, give --output-format csv", output)
+    if output:
+        _warn_of_a_misleading_name(output, output_format)
     columns = prompt_column, pass_through or [], output_format or OutputFormat.JSONL
     from nemo_inference.offline import run  # brings numpy, which --help should not wait for
 
@@ -72,6 +72,14 @@ def generate(
     elif failed := run.lead(settings, Task(prompts or [], input, output, format, chat, defaults, seed, *columns)):
         log.error("%d of the lines failed; their results say why", failed)
         raise typer.Exit(_SOME_FAILED)
+
+
+def _warn_of_a_misleading_name(output: Path, format: OutputFormat | None) -> None:
+    ending = output.suffix.lower()
+    if not format and ending in (".csv", ".tsv", ".xlsx", ".parquet"):
+        log.warning("%s will hold JSON Lines, despite its name; for CSV, give --output-format csv", output)
+    if format is OutputFormat.CSV and ending in (".tsv", ".xlsx", ".parquet", ".json", ".jsonl"):
+        log.warning("%s will hold CSV, separated by commas, despite its name", output)
 
 
 def _object(text: str) -> dict[str, Any]:

@@ -125,6 +125,7 @@ class Source:
             said = self._said(problems or self._refusals)
             is_guess = self._task.format is InputFormat.AUTO and self._format is InputFormat.JSONL
             if is_guess and any(it.code == "invalid_json_line" for it in problems):
+                said.append("JSON must be one array of prompts, or have one whole prompt on each line")
                 said.append("if each line is a prompt as it stands, give --format text")
             if self._format in _TABLES and any(it.param and it.param != "custom_id" for it in problems):
                 said.append("if a column has a request field's name by chance, give it to --pass-through")

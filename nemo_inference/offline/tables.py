@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import logging
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -14,6 +15,8 @@ from pydantic_core import PydanticSerializationError, to_json
 
 from nemo_inference.jobs.lines import LONGEST_LINE, Line, MalformedError, Problem
 
+log = logging.getLogger(__name__)
+
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"  # for a single column, whose commas a spreadsheet that separates by semicolons leaves unquoted
 _HEAD_LINES = 30  # among which the header must be
@@ -24,6 +27,7 @@ class _Header(NamedTuple):
     cells: list[str]
     separator: str
     end: int  # its last line
+    rows_above: int  # that are not blank
 
 
 def read_csv(file: io.BufferedReader, has_prompt: Callable[[list[str]], bool]) -> Iterator[Line]:
@@ -37,6 +41,8 @@ def read_csv(file: io.BufferedReader, has_prompt: Callable[[list[str]], bool]) -
             if not (header := _find_header(head, has_prompt)):
                 return
             names, number = _names(header), header.end + 1
+            if header.rows_above:  # it may be a row of data, in which a cell has the name of the prompts' column
+                log.warning("line %d is taken for the header, and what is above it is skipped", header.end)
             is_padded = len(names) > 1 and all(cell.startswith(" ") for cell in header.cells[1:])
             rest = chain(head[header.end :], lines)
             rows = csv.reader(rest, delimiter=header.separator, skipinitialspace=is_padded, strict=True)
@@ -60,9 +66,9 @@ def _find_header(head: list[str], has_prompt: Callable[[list[str]], bool]) -> _H
 
 def _headers(head: list[str], separator: str) -> Iterator[_Header]:
     rows = csv.reader(head, delimiter=separator)
-    for cells in rows:
-        if any(map(str.strip, cells)) and not cells[0].startswith("sep="):  # Excel's hint
-            yield _Header(cells, separator, rows.line_num)
+    filled = (it for it in rows if any(map(str.strip, it)) and not it[0].startswith("sep="))  # Excel's hint
+    for above, cells in enumerate(filled):
+        yield _Header(cells, separator, rows.line_num, above)
 
 
 def _names(header: _Header) -> list[str]:

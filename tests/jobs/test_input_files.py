@@ -3,18 +3,22 @@ import hashlib
 import io
 import json
 import re
+import signal
 import tracemalloc
+from unittest.mock import patch
 
 import pyarrow
 import pytest
 from pyarrow import parquet
+from typer.main import get_command
 
+from nemo_inference.cli.main import app
 from nemo_inference.errors import StartupError
+from nemo_inference.offline.output import OutputFile
 from nemo_inference.offline.results import CsvWriter, JsonWriter
 from nemo_inference.offline.source import Source
 from nemo_inference.offline.task import InputFormat, Task
 from tests.support.batches import batch_file
-from tests.support.jobs import job
 
 ROWS = [
     {"id": "007", "prompt": 'Say "é", twice;\n\nplease', "max_tokens": 8, "temperature": 0.5},
@@ -121,6 +125,7 @@ def test_the_digest_is_the_one_that_earlier_releases_stored(source):
         ("a.xlsx", b"PK\x03\x04", "save the sheet as CSV"),
         ("a.json", '["a", "b" "c"]', "item 3: it is not valid JSON"),
         ("a.json", '[\n{"prompt": a}\n]', "item 1: it is not valid JSON"),
+        ("a.json", '{\n"prompts": ["a"]\n}', "JSON must be one array of prompts"),
         ("a.jsonl", '{"prompt": "a", "top_p": 2}', "line 1: top_p: "),
         ("a.parquet", "PAR1", "cannot be read as Parquet"),
         ("a.parquet", as_parquet([{"prompt": "a", "image": b"\xff"}]), "row 1: a column holds binary data"),
@@ -148,6 +153,8 @@ def test_an_input_s_problems_have_their_lines(source, tmp_path):
         ('{"prompt": "a"}\n{"prompt": "a", "n": 0}', "auto", "1 of the requests will fail"),
         ("id,question\n1,a\n2,b", "auto", "looks like a table"),
         ("id,question\n1,a\n2,b", "text", None),
+        ("question,delivery\na,prompt\nb,late", "csv", "line 2 is taken for the header"),
+        ("sep=;\n\nid;prompt\n1;a", "csv", None),
         ("One, two\nRed, green", "auto", None),
         ('{"prompt": "a", "team": 1, "id": 2, "metadata": {}}', "auto", None),
     ],
@@ -184,11 +191,24 @@ def test_results_keep_the_input_s_columns_and_csv_holds_no_formula(source):
     assert (rows[0]["prompt"], rows[0]["input_text"], rows[0]["details"]) == ("'=a", "-5", '{"logprobs":[0]}')
 
 
-def test_a_table_is_answered_as_a_table_and_is_recognised_in_another_format(tiny_model, tiny, tmp_path):
+@pytest.fixture
+def generate(tiny_model, monkeypatch):
+    """The command, in this process."""
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    monkeypatch.setattr("nemo_inference.cli.command.set_up_log", lambda *_: None)
+
+    def generate(input, output, *options):
+        line = [tiny_model, "-i", input, "-o", output, "--seed", 5, "--kernels", "cpu", "--threads", 1]
+        command = get_command(app).commands["generate"]
+        command.invoke(command.make_context("generate", [*map(str, line), *options]))
+
+    return generate
+
+
+def test_a_table_is_answered_as_a_table_and_is_recognised_in_another_format(generate, tiny, tmp_path, caplog):
     (input := tmp_path / "in.csv").write_text(SAVED["a.csv"])
-    output, options = tmp_path / "out.csv", ["--seed", 5, "--kernels", "cpu", "--threads", 1]
-    with job([{}], "generate", tiny_model, "-i", input, "-o", output, "--output-format", "csv", *options) as ranks:
-        assert ranks.codes() == [0]
+    generate(input, output := tmp_path / "out.tsv", "--output-format", "csv")
+    assert "out.tsv will hold CSV" in caplog.text
     with output.open(encoding="utf-8-sig", newline="") as file:
         found = [(row["id"], row["prompt"], row["text"]) for row in csv.DictReader(file)]
     replies = [tiny.complete(**body, seed=5 + n * 2**32) for n, (body, _) in enumerate(READ)]
@@ -196,7 +216,26 @@ def test_a_table_is_answered_as_a_table_and_is_recognised_in_another_format(tiny
         (row["id"], row["prompt"], it["choices"][0]["text"]) for row, it in zip(ROWS, replies, strict=True)
     ]
     (input := tmp_path / "in.parquet").write_bytes(SAVED["a.parquet"])
-    with job([{}], "generate", tiny_model, "-i", input, "-o", output, *options) as ranks:
-        assert ranks.codes() == [1]
-        assert re.search("will hold JSON Lines.*--output-format has changed", ranks.log(), re.DOTALL)
+    with pytest.raises(StartupError, match="--output-format has changed"):
+        generate(input, output)
+    assert "out.tsv will hold JSON Lines" in caplog.text
     assert Source(Task(input=input)).digest == Source(Task(input=tmp_path / "in.csv")).digest
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("format", ["csv", "jsonl"])
+def test_a_run_resumes_from_every_format_with_the_bytes_of_an_uninterrupted_one(generate, tmp_path, format):
+    def add_one_and_stop(output, results, add=OutputFile.add):
+        add(output, results[:1])
+        if results:
+            raise KeyboardInterrupt
+
+    (input := tmp_path / "whole.csv").write_text(SAVED["a.csv"])
+    generate(input, whole := tmp_path / "whole", "--output-format", format)
+    for name in "german.CSV", "a.tsv", "a.json", "pandas.jsonl", "a.parquet":
+        (input := tmp_path / name).write_bytes(SAVED[name].encode() if isinstance(SAVED[name], str) else SAVED[name])
+        with patch.object(OutputFile, "add", add_one_and_stop), pytest.raises(KeyboardInterrupt):
+            generate(input, output := tmp_path / f"{name}.out", "--output-format", format)
+        output.write_bytes(output.read_bytes()[:-3])
+        generate(input, output, "--output-format", format)
+        assert output.read_bytes() == whole.read_bytes(), name
