@@ -120,10 +120,12 @@ class Session:
         return body | {"model": body.get("model") or self._model}
 
     async def _only_model(self) -> str:
+        """The adapters that are listed after it do not count."""
         async with self._exchange("models", None, _Call()) as response:
             match wire.decode(await response.aread()):
-                case {"data": [{"id": str(name)}]}:
-                    return name
+                case {"data": [{"id": str(name)}, *others]}:
+                    if all(isinstance(it, dict) and it.get("parent") == name for it in others):
+                        return name
         raise ClientError("the server does not list exactly one model, so name one with model=")
 
     @asynccontextmanager

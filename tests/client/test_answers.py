@@ -146,7 +146,7 @@ def test_the_only_model_is_asked_for_once_and_one_of_several_is_never_guessed():
         with pytest.raises(ClientError, match="name one with model="):
             client.generate("a")
         client.generate("a", model="two")
-        models.pop()
+        models[1]["parent"] = "one"  # an adapter
         client.batch(["a"] * 3)
     listing, path = ("/api/models", None), "/api/completions"
     assert seen == [listing, (path, "two"), listing, *[(path, "one")] * 3]
