@@ -243,9 +243,10 @@ def seeing(app, bodies):
             messages = [{**it, "content": str(len(str(it["content"])))} for it in body["messages"]]
             data = json.dumps(body | {"messages": messages}).encode()
             request.environ.update({"wsgi.input": io.BytesIO(data), "CONTENT_LENGTH": str(len(data))})
+        if request.path != "/v1/models":
+            return app  # a stream cannot be buffered, since it writes to its connection itself
         response = Response.from_app(app, request.environ, buffered=True)
-        if request.path == "/v1/models":
-            response.data = json.dumps({"data": [response.json["data"][0] | {"input_modalities": ["text", "image"]}]})
+        response.data = json.dumps({"data": [response.json["data"][0] | {"input_modalities": ["text", "image"]}]})
         return response
 
     return wrapper
@@ -268,6 +269,7 @@ def test_images_go_as_data_urls_where_the_model_takes_them_even_under_a_prefix(v
         expect(tab.problem).to_have_text("huge.png is too large; the limit is 24 MiB.")
         tab.button("Remove gone.gif").click()
         tab.say("what is it?")
+        expect(tab.problem).to_be_empty()
         urls = ["data:image/gif;base64," + base64.b64encode(files[name]).decode() for name in ("<b>.GIF", "long.gif")]
         parts = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
         assert bodies[0]["messages"] == [{"role": "user", "content": [*parts, {"type": "text", "text": "what is it?"}]}]

@@ -11,6 +11,7 @@ from nemo_inference.images.tower import Tower
 from nemo_inference.server.app import create_app
 from nemo_inference.server.listener import Listener
 from nemo_inference.server.policy import Policy
+from tests.support.adapters import save_adapter
 from tests.support.images import noise, save_tiny_vision, saved
 from tests.support.runners import Gate, Scripted
 from tests.support.servers import PATIENCE, in_process, listening
@@ -160,3 +161,24 @@ def test_a_thought_is_folded_above_its_answer(visit, scripted, shaded):
     assert "".join(tab.page.locator(".token").all_text_contents()) == "the foxthe dog" * shaded
     tab.say("b")
     assert tab.posted[-1]["messages"][1] == {"role": "assistant", "content": "the dog", "reasoning_content": "the fox"}
+
+
+def test_a_chosen_adapter_answers_and_one_that_has_gone_is_not_swapped_for_the_base(visit, tiny_model, tmp_path):
+    save_adapter(tmp_path, tiny_model)
+    with in_process(tiny_model, policy=Policy(admin_key="admin"), lora=(f"poet={tmp_path}",)) as server:
+        tab, answers = visit(server.url), []
+        tab.choose("Completion")
+        tab.set(temperature=0)
+        for label, fields in ("None", {}), ("poet", {"model": "poet"}):
+            tab.page.get_by_label("Adapter").select_option(label=label)
+            tab.say("the fox")
+            answers.append(server.complete("the fox", max_tokens=12, temperature=0, **fields)["choices"][0]["text"])
+            assert tab.answer() == "the fox" + answers[-1]
+        assert answers[0] != answers[1]
+        gone = server.request("POST", "/v1/unload_lora_adapter", {"lora_name": "poet"}, Authorization="Bearer admin")
+        assert gone.status == 200
+        with tab.page.expect_response("**/v1/models"):
+            tab.page.evaluate("dispatchEvent(new Event('focus'))")
+        tab.say("the fox")
+        expect(tab.problem).to_contain_text("this server has only")
+        assert tab.posted[-1]["model"] == "poet"
