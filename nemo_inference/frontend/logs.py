@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 from datetime import UTC, datetime
 from enum import StrEnum
 
@@ -42,6 +43,7 @@ def set_up_log(format: LogFormat = LogFormat.TEXT, level: LogLevel = LogLevel.IN
     if format == LogFormat.JSON:
         handler.setFormatter(JsonFormatter())
         logging.captureWarnings(True)
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # a download's bar is no JSON
     text = "%(asctime)s " * timed + "%(levelname)s %(message)s"
     logging.basicConfig(format=text, level=max(number, logging.WARNING), handlers=[handler])
     _OURS.setLevel(number)

@@ -3,6 +3,7 @@ import os
 import signal
 import socket
 import subprocess
+import sys
 
 import pytest
 from typer.main import get_command
@@ -71,3 +72,14 @@ def test_a_last_error_is_json_too_and_the_level_hides_the_rest():
         ended = subprocess.run([*SERVE, *options], capture_output=True, env=environment, timeout=PATIENCE)
     entry = json.loads(ended.stderr)
     assert (ended.returncode, entry["level"], entry["message"][:13]) == (1, "error", "cannot listen")
+
+
+def test_a_json_log_has_no_progress_bar_of_a_download():
+    program = """
+import nemo_inference.cli.main
+from nemo_inference.frontend.logs import LogFormat, set_up_log
+set_up_log(LogFormat.JSON)
+from huggingface_hub.utils import tqdm
+list(tqdm(range(2)))
+"""
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True, check=True).stderr == b""
