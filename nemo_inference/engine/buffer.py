@@ -301,4 +301,3 @@ class BatchBuffer:
                 self._query_ended.notify()
             self._admission.charge(state.query.owner.client, state.call.is_unread)
             self._pacer.flush(state, time.monotonic())
-            state.call.ended += 1  # only now, so that whoever sees it finds the mail

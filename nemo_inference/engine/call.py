@@ -94,6 +94,7 @@ class Call:
     def post(self, index: int, outputs: list[Output], needs_thread: bool) -> bool:
         """Under the buffer's lock. Returns whether the mail is left for `relay`, and the caller is not woken."""
         self.mailbox.put((index, outputs))
+        self.ended += outputs[-1].is_last  # after the mail and before the wake-up, or `_sleep` could miss both
         self.caller.on_mail()
         if self._send_next and not needs_thread:
             return True

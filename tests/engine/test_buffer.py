@@ -1,3 +1,4 @@
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -134,3 +135,20 @@ def test_an_output_of_a_step_that_is_being_retried_is_stale():
     buffer.deliver([Output(old[0], 1, finish=Finish.STOP), Output(call.tickets[0], 2, finish=Finish.STOP)])
     assert [output.token for output in call.results()[0]] == [2]
     assert (buffer.counts().retries, buffer.counts().stale_outputs) == (1, 1)
+
+
+def test_a_stream_that_reads_its_last_token_before_the_engine_goes_on_does_not_sleep_again(monkeypatch):
+    buffer = BatchBuffer(1, 0, 0)
+    call = buffer.put([QUERY], streaming=True)
+    buffer.drain(wait=False)
+    mails, wake = iter(call), call._wake
+    caller = threading.Thread(target=lambda: (next(mails), call.lend(lambda: False)), daemon=True)
+
+    def wake_and_lose_the_processor():
+        wake()
+        caller.start()
+        caller.join(PATIENCE / 10)
+
+    monkeypatch.setattr(call, "_wake", wake_and_lose_the_processor)
+    buffer.deliver([Output(call.tickets[0], 7, finish=Finish.LENGTH)])
+    assert not caller.is_alive()
