@@ -8,7 +8,7 @@ from nemo_inference.server.policy import Policy
 from nemo_inference.settings import Settings
 
 MOST_WORKERS = 256
-_MOST_DEFAULT_WORKERS = 32
+_MOST_DEFAULT_WORKERS = 64
 
 Address = tuple[str, int]
 
