@@ -1,6 +1,6 @@
 """Teaches a small model to write digits, by policy gradient: rollouts from `Generator`, and training steps in torch.
 
-    python examples/policy_gradient.py [--seed 0] [--steps 10] [--compare]
+    python examples/policy_gradient.py [--seed 0] [--steps 8] [--compare]
 
 Two runs with one seed print the same rewards and the same checksum.
 """
@@ -17,7 +17,7 @@ from nemo_inference import Generator
 PROMPTS = ["The answer is", "It happened in", "The price was", "We counted about"]  # three tokens each
 GROUP = 8  # rollouts of each prompt
 NEW_TOKENS = 8
-TRAINED_LAYERS = 2  # the last ones, which keeps a step to about a second on a CPU
+TRAINED_LAYERS = 2  # the last ones, which keeps a step to a few seconds on a CPU
 
 
 def rollouts(generator, prompts, seed):
@@ -84,7 +84,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("--steps", type=int, default=8)
     parser.add_argument("--learning-rate", type=float, default=1e-3)
     parser.add_argument("--compare", action="store_true", help="also time the same rollouts by transformers' generate")
     main(parser.parse_args())

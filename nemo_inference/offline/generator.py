@@ -88,7 +88,7 @@ class Generator:
             everyone = self._spmd.gather(_plain(mine)) if self._spmd else [mine]
             if problem := next((it for it in everyone if isinstance(it, str)), None):
                 raise ValueError(problem)
-            offers = TypeAdapter(list[Offer]).validate_python(everyone)
+            offers = TypeAdapter(list[Offer]).validate_python(everyone) if self._spmd else everyone
             return self._call(
                 lambda: update_weights(model.frontend.engine, weight_version, None, offers, live.is_model)
             )

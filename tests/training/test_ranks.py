@@ -78,10 +78,10 @@ def test_updates_cross_layouts(tmp_path):
 
 
 @pytest.mark.slow
-def test_tp_invariant_agrees_at_every_size(biased):
-    forms = {}, {"dtype": "bfloat16"}, {"quantize": "int8"}, {"quantize": "int4"}
-    found = on_ranks(*((size, ranks.answers_of, biased, INVARIANT | it) for it in forms for size in (1, 2, 4, 8)))
-    assert found == [one for one in found[::4] for _ in range(4)]
+@pytest.mark.parametrize("options", [{}, {"dtype": "bfloat16"}, {"quantize": "int8"}, {"quantize": "int4"}], ids=str)
+def test_tp_invariant_agrees_at_every_size(biased, options):
+    one, *others = on_ranks(*((size, ranks.answers_of, biased, INVARIANT | options) for size in (1, 2, 4, 8)))
+    assert others == [one] * 3
 
 
 @pytest.mark.slow

@@ -78,8 +78,8 @@ def test_wake_captures_the_graphs_again_after_a_large_step(_):
         graphs = runner.stage.graph_runner
         with asking(settings, runner) as ask:
             before = ask(QUERIES[:2])
-        graphs._buffers.wanted.fill_(graphs.sizes[-1] - 1)
         with torch.inference_mode():
+            graphs._buffers.wanted.fill_(graphs.sizes[-1] - 1)
             runner.commands.handlers[Sleep](Sleep())()
             assert not graphs.is_captured
             runner.commands.handlers[Wake](Wake())()
