@@ -12,8 +12,8 @@ from nemo_inference.storage.quantized import Kind, Quantized
 INT4_GROUP = 32
 
 _CPU_CHUNK, _GPU_CHUNK = 1 << 16, 1 << 23  # weights that are rounded at once; on a CPU, they stay in its cache
-_UNIT = 1 << 15  # what a group's largest weight is in the search
-_LARGEST_CODES = 7, 7.4, 7.8, 8.2, 8.6, 9  # what the search tries it as, before codes are rounded and clamped
+_UNIT = 1 << 12  # what a group's largest weight is in the search
+_LARGEST_CODES = 7, 7.4, 7.8, 8.1, 8.4, 8.8  # what the search tries it as, before codes are rounded and clamped
 _LARGEST_SCALE = 65280  # that both bfloat16 and float16 hold
 
 
@@ -52,8 +52,9 @@ def _fp8(rows: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _int4(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Of several scales for each group, takes the one with the least squared error. Its size is then corrected so
-    that the error is orthogonal to the weights: least squares alone would shrink every layer's output a little.
+    """Of several scales for each group, takes the one with the least squared error, in which a weight counts 1 to 15
+    times, by its square: a model misses its large weights the most. The scale is then corrected so that the error is
+    orthogonal to the weights, since least squares alone would shrink every layer's output a little.
 
     Only whole numbers below 2 ** 24 are summed, so no order of a sum, and no thread count, changes a bit."""
     inputs = rows.shape[1]
@@ -61,20 +62,21 @@ def _int4(rows: Tensor) -> tuple[Tensor, Tensor]:
     low, high = groups.amin(0), groups.amax(0)
     step = torch.where(high > -low, high, low) * (-1 / _UNIT)  # signed, so that the largest weight has the code -8
     values = (groups / step).nan_to_num_(0, 0, 0).round_()
-    codes, products = torch.empty_like(values), torch.empty_like(values)
+    importance = values.square().mul_(14 / _UNIT**2).round_().add_(1)
+    weighted, codes, products = values * importance, torch.empty_like(values), torch.empty_like(values)
 
     def correlation(factor: Tensor | float) -> Tensor:
         torch.mul(values, factor, out=codes).round_().clamp_(-8, 7)
-        return torch.mul(values, codes, out=products).sum(0)
+        return torch.mul(weighted, codes, out=products).sum(0)
 
     best, factors = torch.zeros_like(step), torch.zeros_like(step)
     for largest in _LARGEST_CODES:
         along = correlation(largest / _UNIT)
-        factor = codes.square_().sum(0) / along
+        factor = codes.square_().mul_(importance).sum(0) / along
         merit = along / factor
         best, factors = torch.maximum(best, merit), torch.where(merit > best, factor, factors)
     along = correlation(factors).clamp_(min=1)
-    energy = values.square_().mul_(2**-12).round_().sum(0) * 2**12
+    energy = weighted.mul_(values).mul_(2**-9).round_().sum(0) * 2**9
     scales = (step * energy / along).clamp_(-_LARGEST_SCALE, _LARGEST_SCALE).bfloat16().half().float()
     return codes.to(torch.int8).t().reshape(len(rows), -1)[:, :inputs], scales.view(len(rows), -1)
 

@@ -84,9 +84,11 @@ def test_int4_has_less_error_than_rounding_to_the_largest_weight_and_does_not_sh
     groups = weight.view(-1, 32)
     steps = groups.gather(1, groups.abs().argmax(1, keepdim=True)) / -8  # as GGUF's Q4_0
     rounded = round_matrix(weight, "int4")
-    error = rounded.dequantize() - weight
-    assert error.square().sum() < 0.93 * ((groups / steps).round().clamp(-8, 7) * steps - groups).square().sum()
-    assert (error * weight).sum().abs() < 1e-3 * weight.square().sum()
+    error = (rounded.dequantize() - weight).view(-1, 32)
+    plain_error = (groups / steps).round().clamp(-8, 7) * steps - groups
+    assert error.square().sum() < 0.97 * plain_error.square().sum()
+    assert (error * groups).square().sum() < 0.8 * (plain_error * groups).square().sum()
+    assert (error * groups).sum().abs() < 2e-3 * weight.square().sum()
     assert all(torch.equal(rounded.scales, rounded.scales.to(it).float()) for it in (torch.float16, torch.bfloat16))
 
 
