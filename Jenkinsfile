@@ -32,7 +32,7 @@ pipeline {
             agent { label 'gpu' }
             steps {
                 sh 'scripts/setup dev'
-                // Without a device it would only rehearse, and the stage would pass.
+                // Without a device it would only do a dry run, and the stage would pass.
                 sh '.venv/bin/python -c "import torch; assert torch.cuda.is_available()"'
                 sh 'scripts/gpu_check'
             }
