@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 _CONTEXT, _ENDS = "context length", "end tokens"
+_ADAPTER = "adapter "  # before each name that `--lora` gave, which the job's remaining lines may need
 _NEWER_KEY = "sampling defaults"  # as old as our reading of Llama 3.1's further end tokens from a NeMo checkpoint
 
 
@@ -19,6 +20,7 @@ class Fingerprint(NamedTuple):
             changes.remove(_CONTEXT)  # a release may allow a model more, as for linear rotary scaling
         if _ENDS in changes and _NEWER_KEY not in self.model and set(self.model[_ENDS]) < set(now.model[_ENDS]):
             changes.remove(_ENDS)
+        changes += [name for name in self.model if name.startswith(_ADAPTER) and name not in now.model]
         if changes:
             return f"it was begun on another model, which differs in its {', '.join(changes)}"
         return None

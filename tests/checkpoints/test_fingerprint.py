@@ -52,3 +52,9 @@ def test_only_a_job_from_before_llama_3_1_s_further_end_tokens_may_gain_some():
     assert Fingerprint(old, {}).refusal(now) is None
     assert "end tokens" in Fingerprint({"end tokens": [3]}, {}).refusal(now)
     assert "end tokens" in Fingerprint(now.model | old, {}).refusal(now)
+
+
+def test_a_job_resumes_with_a_further_adapter_but_not_without_one_of_its_own():
+    base, adapted = Fingerprint({"adapter": None}, {}), Fingerprint({"adapter": None, "adapter sql": "digest"}, {})
+    assert base.refusal(adapted) is None
+    assert adapted.refusal(base).endswith("differs in its adapter sql")
