@@ -99,14 +99,14 @@ def serve(
     ).for_serving()
     launcher.check_size(settings.layout.size, str(settings.layout))
     claims = (Listener(host, port), StateFolder(state_dir)) if leads else None
-    log.info("loading %s", settings.model)
     plan = ServerPlan(settings, policy, http_workers or default_workers(settings), exit_on_replica_loss)
+    if claims and listen_while_loading and plan.is_one_server_process:
+        claims[0].listen_while_loading()
+    log.info("loading %s", settings.model)
     if not plan.is_one_server_process:
         from nemo_inference.scaleout import launch
 
         return launch.lead(plan, *claims, listen_while_loading) if claims else launch.follow(plan)
-    if claims and listen_while_loading:
-        claims[0].listen_while_loading()
     with quick_start():
         from nemo_inference.frontend.model import LoadedModel
         from nemo_inference.server import serving

@@ -164,7 +164,8 @@ class State:
         if not needs:
             self._release(batch["input_file_id"])
             with storage_errors():
-                self.ledger_path(id).unlink(missing_ok=True)
+                for ending in "", "-journal":  # a write that failed on a full disk leaves its journal
+                    Path(f"{self.ledger_path(id)}{ending}").unlink(missing_ok=True)
         return batch
 
     def unfinished(self) -> list[Unfinished]:

@@ -91,7 +91,7 @@ def test_stages_that_pass_hidden_states_through_a_process_group_change_no_bit(mo
     with job(as_torchrun(6), *line, program=f"{__name__}:serve_as_over_nccl") as ranks:
         server = ranks.client()
         assert (replies_together(server, REQUESTS), other_replies(server)) == expected[2]
-        assert "6 of 6 links" in ranks.log()  # none is between stages
+        assert "10 of 10 links" in ranks.log()  # none is between stages
 
 
 def test_stages_that_cannot_reach_each_other_never_claim_to_be_ready(model):

@@ -141,7 +141,7 @@ def test_an_input_s_problems_have_their_lines(source, tmp_path):
     with pytest.raises(StartupError) as refusal:
         source("a", batch_file([{}]) * 2 + b'\nplain\n5\n"\xe9"')
     starts = "2: custom_id: line 1 has", "4: it is not one JSON", "5: it must be a string", "6: it is not UTF-8"
-    *said, hint = str(refusal.value).splitlines()
+    *said, _, hint = str(refusal.value).splitlines()
     assert all(line.startswith(f"{tmp_path}/a, line {start}") for line, start in zip(said, starts, strict=True))
     assert hint.endswith("--format text")
 

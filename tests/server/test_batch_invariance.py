@@ -22,7 +22,7 @@ def test_the_default_model_is_batch_invariant_also_under_preemption(smol):
     requests = varied_requests(32, longest_prompt=40, most_tokens=16)
     alone = replies_alone(smol, requests)
     assert replies_together(smol, requests) == alone
-    with in_process(SMOL, kv_cache_tokens=256) as server:
+    with in_process(SMOL, kv_cache_tokens=256, batch_wait_ms=500) as server:
         assert replies_together(server, requests) == alone
         assert server.engine.schedulers[0].preemptions
 

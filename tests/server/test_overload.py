@@ -150,7 +150,8 @@ def test_a_caller_that_reads_nothing_holds_up_nobody_and_is_dropped(tiny_model, 
 def stall(server, key):
     """A stream of 7 MB, of which only the head is read."""
     body = {"prompt": [[5] * 690] * 3, "max_tokens": 1, "echo": True, "logprobs": 20, "stream": True, "n": 7}
-    (caller := post(server, body, Authorization=f"Bearer {key}")).sock.setsockopt(SOL_SOCKET, SO_RCVBUF, 4096)
+    caller = post(server, body, Authorization=f"Bearer {key}")
+    caller.sock.setsockopt(SOL_SOCKET, SO_RCVBUF, 1 << 17)  # below loopback's segment size, TCP would crawl
     response = caller.getresponse()
     assert response.status == 200
     until(lambda: not len(server.engine.buffer))

@@ -45,6 +45,7 @@ def normalize(gpu: Gpu, spec: NormSpec, norm: Weight, terms: Tensor, ranks: int,
             CENTRED=spec.kind == "layer",
             EPSILON=spec.epsilon,
             num_warps=max(1, tile // 512),
+            maxnreg=128,  # all that 16 warps can have; left to itself, ptxas takes fewer and spills
         )
 
 
