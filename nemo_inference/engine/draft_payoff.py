@@ -9,6 +9,7 @@ from statistics import median_low
 _PROBING_SHARE = 0.01  # of the time, which a draft model that does not pay may spend on finding out if it now would
 _PLAIN_EVERY = 64  # steps; a plain step's time drifts with the machine and the length of the text
 _LONGEST_STEP = 8  # a longer one was held up by something else
+_SHORTEST_STEP = 0.7  # a shorter one shows that the plain step was held up when it was timed
 _BINS = 10  # of the draft model's confidence
 _HOPED_FOR = 0.6  # a token's time with a draft model, until it is measured
 _LEAST_SAVING = 0.1  # that is counted on, or a draft model that barely pays would never be measured again
@@ -53,9 +54,7 @@ class Payoff:
     def __init__(self) -> None:
         self._plain: defaultdict[int, deque[float]] = defaultdict(lambda: deque(maxlen=3))  # seconds, by rows
         self._since_plain: dict[int, int] = {}
-        self._token = _Ratio(
-            _HOPED_FOR, 16
-        )  # a sequence's time for a token, in the steps that the draft model drafted for
+        self._token = _Ratio(_HOPED_FOR, 16)  # a sequence's time for a token, while the draft model drafts
         self._drafting = _Ratio(0.1, 1)  # a step of the draft model
         self._verifying = _Ratio(0.02, 4)  # what a draft token adds to a step
         self._credit = 0.0  # what probing may still spend
@@ -95,6 +94,8 @@ class Payoff:
     def record_step(self, rows: int, drafts: int, gained: float, drafting: float, verifying: float | None) -> None:
         """A step with so many draft tokens in all, in which a row gained so many tokens on average, and the
         seconds that drafting them took, and verifying them, if that could be timed."""
+        if verifying is not None and self._steps(rows, verifying) < _SHORTEST_STEP:
+            self._plain[rows].append(verifying)
         before = min(self._steps(rows, drafting), _LONGEST_STEP)
         during = expected = 1 + drafts * max(0, self._verifying.value)
         if verifying is not None:
