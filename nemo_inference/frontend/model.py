@@ -6,20 +6,14 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
 from typing import Any, NoReturn
 
 import torch
 
 from nemo_inference import __version__
-from nemo_inference.adapter import OWN_ADAPTER, AdapterSource, adapter_name, named_adapters
-from nemo_inference.architecture import Architecture
-from nemo_inference.checkpoints.adapters.formats import base_of
+from nemo_inference.adapter import OWN_ADAPTER, adapter_name, named_adapters
 from nemo_inference.checkpoints.checkpoint import Checkpoint
 from nemo_inference.checkpoints.fingerprint import model_fingerprint
-from nemo_inference.checkpoints.formats import open_checkpoint
-from nemo_inference.checkpoints.huggingface.hub import is_local
-from nemo_inference.checkpoints.random_weights import random_checkpoint
 from nemo_inference.cluster.job import join
 from nemo_inference.cluster.launcher import assigned
 from nemo_inference.description import Description
@@ -27,21 +21,20 @@ from nemo_inference.engine.buffer import BatchBuffer
 from nemo_inference.engine.grammar import GrammarCompiler
 from nemo_inference.engine.loop import Engine
 from nemo_inference.engine.scheduler import Scheduler
-from nemo_inference.errors import IsAdapterError, StartupError
 from nemo_inference.frontend.conversations import ToolTemplate
 from nemo_inference.frontend.frontend import Frontend
 from nemo_inference.frontend.images import Images
 from nemo_inference.frontend.nemo_templates import templates
+from nemo_inference.frontend.opening import laid_out, open_model
 from nemo_inference.frontend.prompts import PromptEncoder
 from nemo_inference.frontend.sampling_defaults import read_defaults
 from nemo_inference.host import processor_name
 from nemo_inference.jobs.fingerprint import Fingerprint
 from nemo_inference.kernels.choice import Backend
 from nemo_inference.model.cache_groups import cache_groups
-from nemo_inference.model.tp_invariance import with_segments
 from nemo_inference.runner.describing import describe
 from nemo_inference.runner.runner import ModelRunner
-from nemo_inference.settings import DType, Settings
+from nemo_inference.settings import Settings
 from nemo_inference.step import Runner
 
 log = logging.getLogger(__name__)
@@ -60,7 +53,7 @@ class LoadedModel:
         if not checkpoint and (layout := settings.layout).size > 1 and assigned():
             join(layout.size, str(layout), settings.nodes, settings.join_timeout)  # so the others learn of a failure
         checkpoint = checkpoint or open_model(settings)
-        checkpoint = replace(checkpoint, architecture=_laid_out(settings, checkpoint.architecture))
+        checkpoint = replace(checkpoint, architecture=laid_out(settings, checkpoint.architecture))
         self.settings, self.checkpoint = settings, checkpoint
         self._sampling_defaults = read_defaults(checkpoint.generation_config, settings.generation_config)
         self.runner = ModelRunner(self.checkpoint, settings, backend)
@@ -148,48 +141,6 @@ def build_frontend(
         own_adapter=OWN_ADAPTER if checkpoint.adapter else "",
         first_adapters={adapter_name(id): id for id in named_adapters(settings)},
     )
-
-
-def open_model(settings: Settings) -> Checkpoint:
-    if settings.random_weights:
-        return random_checkpoint(settings.model, settings.chat_template, settings.revision, settings.max_model_len)
-    if not is_local(settings.model):  # kernels that cannot run here are refused before a download
-        Backend(replace(settings, dtype=DType.AUTO, gpu_memory_fraction=None), torch.float32)
-    try:
-        return _open_weights(settings)
-    except IsAdapterError:
-        return _open_base(settings)
-
-
-def _open_base(settings: Settings) -> Checkpoint:
-    """Of the adapter that was given as MODEL."""
-    base = base_of(settings.model, settings.revision)
-    tokenizer = settings.tokenizer or base.tokenizer
-    of_base = replace(settings, model=base.model, revision=base.revision, tokenizer=tokenizer)
-    try:
-        return replace(_open_weights(of_base), adapter=AdapterSource(settings.model, settings.revision))
-    except StartupError as error:
-        remedy = f"give the base as MODEL, with --lora NAME={settings.model}"
-        raise StartupError(f"cannot open the adapter's base model: {error}; {remedy}") from error
-
-
-def _open_weights(settings: Settings) -> Checkpoint:
-    return open_checkpoint(
-        settings.model,
-        settings.tokenizer,
-        settings.chat_template,
-        revision=settings.revision,
-        max_model_len=settings.max_model_len,
-        check=partial(_laid_out, settings),
-    )
-
-
-def _laid_out(settings: Settings, shape: Architecture) -> Architecture:
-    """With its experts dealt among the ranks, if they are to be. A layout that cannot hold it is refused."""
-    if settings.expert_parallel:
-        shape = shape.with_expert_parallel(settings.tensor_parallel)
-    shape.shard(settings.tensor_parallel), shape.stages(settings.pipeline_parallel)
-    return with_segments(shape, settings.tensor_parallel) if settings.tp_invariant else shape
 
 
 def start_engine(settings: Settings, checkpoint: Checkpoint, replicas: Sequence[Runner]) -> Engine:

@@ -8,7 +8,7 @@ from functools import partial
 from nemo_inference.cluster.forker import Forker
 from nemo_inference.cluster.network import LOOPBACK
 from nemo_inference.engine.loads import LoadTable
-from nemo_inference.frontend.model import open_model
+from nemo_inference.frontend.opening import open_model
 from nemo_inference.jobs.folder import StateFolder
 from nemo_inference.kernels.choice import Backend
 from nemo_inference.protocols.openai.batches.manager import Batches

@@ -14,7 +14,7 @@ from nemo_inference.cluster.network import LOOPBACK
 from nemo_inference.command import ModelState
 from nemo_inference.description import Description
 from nemo_inference.engine.loads import LoadTable
-from nemo_inference.frontend.model import open_model
+from nemo_inference.frontend.opening import open_model
 from nemo_inference.protocols.openai.batches.manager import Batches
 from nemo_inference.protocols.openai.responses.store import ResponseStore, StoredResponse
 from nemo_inference.scaleout.front import LinkedEngine, linked_frontend

@@ -130,7 +130,7 @@ def test_a_marker_that_is_a_special_token_ends_an_answer_too(tiny_model, monkeyp
     markers |= {"system_turn_start": "\x00", "turn_start": "<s>", "label_start": "\x12"}
     checkpoint = open_checkpoint(tiny_model)
     checkpoint = dataclasses.replace(checkpoint, nemo_config={"data": {"chat_prompt_tokens": markers}})
-    monkeypatch.setattr("nemo_inference.frontend.model.open_checkpoint", lambda *_, **__: checkpoint)
+    monkeypatch.setattr("nemo_inference.frontend.opening.open_checkpoint", lambda *_, **__: checkpoint)
     with in_process(tiny_model, wrap_runner=Scripted) as server:
         for marker in "<s>", "\x12":
             server.runner.script = checkpoint.tokenizer.encode(f"the fox\n{marker}User")
