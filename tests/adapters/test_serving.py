@@ -133,7 +133,7 @@ def test_an_adapter_as_the_model_runs_on_its_base_beside_others(server, saved):
         with pytest.raises(ValueError, match="no adapter is named c"):
             generator.unload_lora_adapter("c")
         refusal = server.model.fingerprint().refusal(generator._loaded.fingerprint())
-    assert refusal.endswith("differs in its adapter")
+    assert refusal.endswith("differs in its adapter, adapter a")
 
 
 def test_a_bad_adapter_stops_the_start(tiny_model, saved, tmp_path):

@@ -6,6 +6,7 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from http.client import HTTPConnection
+from pathlib import Path
 
 import pytest
 
@@ -79,11 +80,17 @@ def rest_of(response, start):
     return scores(choice for event in events for choice in strict_json(event.removeprefix("data: "))["choices"])
 
 
+def freeze(pid):
+    """A thread runs on for a moment after the signal, and could still accept a connection."""
+    os.kill(pid, signal.SIGSTOP)
+    until(lambda: all("State:\tT" in it.read_text() for it in Path(f"/proc/{pid}/task").glob("*/status")))
+
+
 def at_each_worker(running, server):
     """A connection to each, made while the other is stopped."""
     connections = []
     for other in pid(running, "worker-1"), pid(running, "worker-0"):
-        os.kill(other, signal.SIGSTOP)
+        freeze(other)
         connections.append(connection := server.send("GET", "/v1/models"))
         connection.getresponse().read()
         os.kill(other, signal.SIGCONT)
