@@ -57,3 +57,8 @@ PRECISE = ROUTER, SHARED_GATE  # small matrices that decide much, and are never 
 
 def layer_prefix(layer: int) -> str:
     return f"decoder.layers.{layer}."
+
+
+def module_of(name: str) -> str:
+    """A tensor's name without its ".weight" or ".bias"."""
+    return name.rpartition(".")[0]

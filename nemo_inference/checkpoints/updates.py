@@ -71,15 +71,11 @@ def from_offers(
     if unknown := next((name for name in offered if name not in wanted), None):
         reason = ", since its output layer is its embedding" * unknown.startswith(names.OUTPUT)
         raise StartupError(f"the model has no place for {unknown}{reason}")
-    if not (modules := {module_of(name) for name in offered}):
+    if not (modules := {names.module_of(name) for name in offered}):
         raise StartupError("the update holds no weights")
-    if half := next((name for name in wanted if module_of(name) in modules and name not in offered), None):
+    if half := next((name for name in wanted if names.module_of(name) in modules and name not in offered), None):
         raise StartupError(f"the weights lack {half}; a module's weight and bias are updated together")
     return {name: _joined(wanted[name], list(shares.values())) for name, shares in offered.items()}
-
-
-def module_of(name: str) -> str:
-    return name.rpartition(".")[0]
 
 
 def first_missing(shape: Architecture, tensors: Mapping[str, StoredTensor]) -> str | None:

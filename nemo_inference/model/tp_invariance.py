@@ -78,10 +78,8 @@ class _SegmentRewriter:
     def __init__(self, shard: Architecture) -> None:
         self._count = shard.sum_segments
         row_parallel = (slot for slot in slots(shard) if slot.module in _ROW_PARALLEL and slot.columns)
-        self._inputs = {slot.name.removesuffix(".weight"): slot.columns[0] for slot in row_parallel}
-        self._outputs = {
-            slot.name.removesuffix(".weight"): slot.shape[0] for slot in slots(shard) if slot.expert is not None
-        }
+        self._inputs = {names.module_of(slot.name): slot.columns[0] for slot in row_parallel}
+        self._outputs = {names.module_of(slot.name): slot.shape[0] for slot in slots(shard) if slot.expert is not None}
         self._unsummed: set[str] = set()
         self._gathered: set[str] = set()  # ranks fill different columns of these, and add zeros to the others
         self._experts: GroupedLinear | None = None  # their second product, which waits for the op that combines it

@@ -10,8 +10,9 @@ import torch
 
 from nemo_inference.checkpoints.checkpoint import Checkpoint
 from nemo_inference.checkpoints.live import LiveTensors
+from nemo_inference.checkpoints.names import module_of
 from nemo_inference.checkpoints.quantization import quantize
-from nemo_inference.checkpoints.updates import first_missing, from_disk, from_offers, module_of
+from nemo_inference.checkpoints.updates import first_missing, from_disk, from_offers
 from nemo_inference.cluster.tensor_server import Address, RemoteTensor, TensorClient, serving
 from nemo_inference.command import Command, Offer, Sleep, UpdateWeights, Wake
 from nemo_inference.errors import StartupError

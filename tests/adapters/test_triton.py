@@ -7,8 +7,8 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from nemo_inference.checkpoints.adapters.terms import module_of
 from nemo_inference.checkpoints.layout import slots
+from nemo_inference.checkpoints.names import module_of
 from nemo_inference.errors import StartupError
 from nemo_inference.runner.adapter_check import check_adapter_kernels
 from nemo_inference.runner.adapters import AdapterLoader
@@ -26,7 +26,9 @@ from nemo_inference.kernels.cuda.adapters import TermTable  # noqa: E402
 
 def random_adapter(rank, seed):
     torch.manual_seed(seed)
-    shapes = {module_of(it): it.shape for it in slots(CHECKPOINT.architecture) if it.layer == 1 and "fc1" in it.module}
+    shapes = {
+        module_of(it.name): it.shape for it in slots(CHECKPOINT.architecture) if it.layer == 1 and "fc1" in it.module
+    }
     return {name: LowRank(torch.randn(rank, it[1]) / 4, torch.randn(it[0], rank) / 4) for name, it in shapes.items()}
 
 

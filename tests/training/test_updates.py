@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from nemo_inference import Generator
 from nemo_inference.checkpoints.formats import open_checkpoint
-from nemo_inference.checkpoints.updates import module_of
+from nemo_inference.checkpoints.names import module_of
 from nemo_inference.model.gpt import Model
 from nemo_inference.model.shard import Shard
 from nemo_inference.server.policy import Policy

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nemo_inference.architecture import Architecture
 from nemo_inference.checkpoints import names
-from nemo_inference.checkpoints.adapters.terms import Adapter, Placed, StoredTerm, indices, joined, module_of
+from nemo_inference.checkpoints.adapters.terms import Adapter, Placed, StoredTerm, indices, joined
 from nemo_inference.checkpoints.layout import Slot, slots
 from nemo_inference.checkpoints.nemo import distributed, fiddle, rank_files
 from nemo_inference.checkpoints.nemo.config import model_section
@@ -57,7 +57,7 @@ def read_adapter(saved: SavedAdapter, shape: Architecture) -> Adapter:
     stored, adapter = saved.tensors(shape), {}
     for slot in slots(shape):
         if slot.module in _FUSED and slot.columns and (parts := _placed(stored, slot, saved.alpha)):
-            adapter[module_of(slot)] = joined(slot, parts)
+            adapter[names.module_of(slot.name)] = joined(slot, parts)
     if stored:
         raise StartupError(f"it holds {stored[min(stored)].name}, which is not LoRA on a linear layer of this model")
     return adapter

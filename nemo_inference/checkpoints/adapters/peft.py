@@ -11,7 +11,7 @@ from torch import Tensor
 
 from nemo_inference.architecture import Architecture
 from nemo_inference.checkpoints import names
-from nemo_inference.checkpoints.adapters.terms import Adapter, Placed, StoredTerm, indices, joined, module_of
+from nemo_inference.checkpoints.adapters.terms import Adapter, Placed, StoredTerm, indices, joined
 from nemo_inference.checkpoints.checkpoint import Checkpoint
 from nemo_inference.checkpoints.huggingface.families import llama
 from nemo_inference.checkpoints.huggingface.family import Family, StoredModule
@@ -68,7 +68,7 @@ def read_adapter(folder: Path, base: Checkpoint) -> Adapter:
         if len(slot.columns) == 1 and slot.module not in (names.WORDS, names.POSITIONS):
             found = ([*_placed(stored, variant.sources(slot), slot, shape)] for variant in variants)
             if parts := next(filter(None, found), None):
-                adapter[module_of(slot)] = joined(slot, parts)
+                adapter[names.module_of(slot.name)] = joined(slot, parts)
     for module in names.WORDS, names.OUTPUT:
         _check_copy(stored, str(family.modules[module][0]), base, names.WORDS if shape.tied_embeddings else module)
     if unused := stored.unused():

@@ -53,7 +53,3 @@ def joined(slot: Slot, parts: Sequence[Placed]) -> LowRank:
 
 def indices(runs: Iterable[slice]) -> Tensor:
     return torch.cat([torch.arange(run.start, run.stop) for run in runs])
-
-
-def module_of(slot: Slot) -> str:
-    return slot.name.removesuffix(slot.ending)

@@ -9,11 +9,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from nemo_inference.kernels.cpu.packing import lazy_words
+from nemo_inference.kernels.cpu.packing import LINE_WORDS, lazy_words
 from nemo_inference.storage.low_rank import LowRank
 
 _RANKS_AT_ONCE = 8
-_LINE_WORDS = 16
 
 
 class Panel(NamedTuple):
@@ -45,11 +44,11 @@ PackedAdapter = Mapping[str, PackedTerm]
 def pack_terms(terms: Mapping[str, tuple[LowRank, bool]], panel: Panel, dtype: torch.dtype) -> PackedAdapter:
     """Each term comes with whether its matrix is gated. They lie end to end, in memory that goes when they do."""
     packed = {name: _packed(term, gated, panel, dtype) for name, (term, gated) in terms.items()}
-    memory = lazy_words(1 + sum(it.down.size + it.up.size + 2 * _LINE_WORDS for it in packed.values())).numpy()
+    memory = lazy_words(1 + sum(it.down.size + it.up.size + 2 * LINE_WORDS for it in packed.values())).numpy()
 
     def moved(words: NDArray[np.int32]) -> NDArray[np.int32]:
         nonlocal memory
-        place, memory = memory[: words.size], memory[words.size + -words.size % _LINE_WORDS :]
+        place, memory = memory[: words.size], memory[words.size + -words.size % LINE_WORDS :]
         place[:] = words
         return place
 

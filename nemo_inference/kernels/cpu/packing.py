@@ -13,7 +13,7 @@ from nemo_inference.kernels.weights import Format, Parameters, Weight, format_of
 from nemo_inference.storage.quantized import Quantized
 
 _ARENA_WORDS = 64 << 20
-_LINE_WORDS = 16
+LINE_WORDS = 16
 
 
 def lazy_words(count: int) -> Tensor:
@@ -89,7 +89,7 @@ class Packer:
     def _allocate(self, count: int) -> Tensor:
         if len(self._arena) < count:
             self._arena = lazy_words(max(count, _ARENA_WORDS))
-        words, self._arena = self._arena[:count], self._arena[count + -count % _LINE_WORDS :]
+        words, self._arena = self._arena[:count], self._arena[count + -count % LINE_WORDS :]
         return words
 
 
